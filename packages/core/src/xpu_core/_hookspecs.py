@@ -1,0 +1,78 @@
+"""The hooks, in the order in which they fire. An implementation declares only the arguments that it uses.
+
+On activation: `xpu_config_sections`, `xpu_devices`, `xpu_target`.
+Once for each kernel: `xpu_select_grf`, whose trial builds call `xpu_compile`; `xpu_launch`; `xpu_kernel_ready`.
+No hook fires on a later launch.
+"""
+
+# mypy: disable-error-code="empty-body"
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import pluggy
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+    from xpu_core._config.model import Config
+    from xpu_core._report.model import KernelReport
+    from xpu_core._targets import Target
+    from xpu_core._types import Build, Builder, Device, GrfChoice, Kernel, Launcher, NativeCode, Program, Unavailable
+    from xpu_core._workers.pool import Workers
+
+hookspec = pluggy.HookspecMarker("xpu_core")
+hookimpl = pluggy.HookimplMarker("xpu_core")
+
+
+@hookspec
+def xpu_config_sections() -> Mapping[str, type[BaseModel]]:
+    """Add validated sections to the config, by name. Every plugin is asked, before the config is read.
+
+    Each field needs a default. Users set section `name` in `[tool.xpu-core.name]`, as `XPU_CORE_NAME__FIELD` or with
+    `activate(name={...})`. A plugin reads it with `config.section("name", Model)`.
+    """
+
+
+@hookspec
+def xpu_devices(config: Config) -> Sequence[Device | Unavailable]:
+    """List the devices that this driver can launch on, and say why any is absent. Every plugin is asked."""
+
+
+@hookspec(firstresult=True)
+def xpu_target(target: Target, config: Config, workers: Workers) -> Target | Unavailable | None:
+    """Offer to build for a GPU that the user named, which need not be present.
+
+    Return `target` with `compiler` filled in, less any `features` that this compiler lacks. The first `Target` wins.
+    `Unavailable` says what the build would need, and None leaves the question to the next plugin.
+    """
+
+
+@hookspec(firstresult=True)
+def xpu_select_grf(kernel: Kernel, target: Target, build: Builder, config: Config) -> GrfChoice | None:
+    """Choose the register mode, and perhaps warps and sub-group size, of one kernel for one target.
+
+    `build(mode)` makes a trial build and reports its spills. The first answer wins, and None leaves the kernel to the
+    next policy; the built-in one is last. Other plugins are not asked where the config or the kernel fixes the mode.
+    """
+
+
+@hookspec(firstresult=True)
+def xpu_compile(program: Program, target: Target, mode: str, config: Config, workers: Workers) -> NativeCode | None:
+    """Turn SPIR-V into native code. It fires on a cache miss only, and from several threads at once.
+
+    `mode` is `128`, `256`, `512` or `auto`. Run a compiler that can crash through `workers`, and raise `BuildError`
+    when it fails. The first answer wins; return None for a target that is not yours.
+    """
+
+
+@hookspec(firstresult=True)
+def xpu_launch(kernel: Kernel, build: Build, device: Device, config: Config) -> Launcher | None:
+    """Load the chosen build and return its launcher. The first answer wins; return None for another's device."""
+
+
+@hookspec
+def xpu_kernel_ready(report: KernelReport) -> None:
+    """Observe the decision for one kernel and target, before its first launch. Every plugin is called."""

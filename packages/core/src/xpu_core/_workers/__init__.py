@@ -1,0 +1,1 @@
+"""Long-lived processes that keep compilers away from the user's interpreter."""
