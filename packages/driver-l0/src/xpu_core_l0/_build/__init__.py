@@ -1,0 +1,1 @@
+"""SPIR-V to native code, in worker processes."""

@@ -1,0 +1,87 @@
+"""The part of a build that runs in a worker, where the compiler may crash. Requests and replies are JSON."""
+
+from __future__ import annotations
+
+import functools
+import io
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from elftools.elf.elffile import ELFFile
+from elftools.elf.sections import SymbolTableSection
+
+from xpu_core import BuildError, read_zebin
+from xpu_core_l0._ze import device, loader
+from xpu_core_l0._ze.handle import Context
+from xpu_core_l0._ze.module import Kernel, Module
+
+if TYPE_CHECKING:
+    Reply = tuple[dict[str, object], bytes]
+
+#: Older drivers would write a format that does not record the register count.
+_ZEBIN_FLAG = "-cl-intel-allow-zebin"
+#: Other undefined symbols are values that the driver patches in.
+_BUILT_IN_PREFIXES = ("_Z", "__spirv_", "__builtin_", "__imf_", "__devicelib_")
+
+
+def with_level_zero(request: Mapping[str, str], spirv: bytes) -> Reply:
+    context, gpu = _open(request["family"], request.get("device_id"))
+    try:
+        with (
+            Module(context.handle, gpu.handle, spirv, spirv_flags=f"{request['flags']} {_ZEBIN_FLAG}") as module,
+            Kernel(module, request["name"]) as kernel,  # unresolved symbols show only here
+        ):
+            return _reply(request["name"], module.native_binary(), module.log, kernel.properties().spillMemSize)
+    except loader.ZeError as error:
+        raise BuildError(str(error), log=error.log) from None
+
+
+def with_ocloc(request: Mapping[str, str], spirv: bytes) -> Reply:
+    with tempfile.TemporaryDirectory(prefix="xpu-core-ocloc-") as folder:
+        Path(folder, "in.spv").write_bytes(spirv)
+        command = [request["ocloc"], "compile", "-file", "in.spv", "-spirv_input", "-device", request["family"]]
+        command += ["-options", request["flags"], "--format", "zebin", "-output", "out", "-output_no_suffix"]
+        done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        log = done.stdout.decode(errors="replace")
+        outputs = [path for path in (Path(folder, "out"), Path(folder, "out.bin")) if path.exists()]
+        if done.returncode or not outputs:
+            how = f"died of signal {-done.returncode}" if done.returncode < 0 else f"exited with {done.returncode}"
+            raise BuildError(f"ocloc {how}", log=log)
+        binary = outputs[0].read_bytes()
+    reply = _reply(request["name"], binary, log, None)
+    if unresolved := _unresolved_functions(binary):
+        lines = "".join(f"unresolved external symbol {name}\n" for name in unresolved)
+        raise BuildError("the kernel calls functions that this ocloc lacks. Update it", log=lines + log)
+    return reply
+
+
+def _unresolved_functions(binary: bytes) -> list[str]:
+    """ocloc reports success for these, and the kernel fails only when a driver loads it."""
+    tables = [table for table in ELFFile(io.BytesIO(binary)).iter_sections() if isinstance(table, SymbolTableSection)]
+    undefined = [symbol.name for table in tables for symbol in table.iter_symbols() if symbol["st_shndx"] == "SHN_UNDEF"]
+    return [name for name in undefined if name.startswith(_BUILT_IN_PREFIXES)]
+
+
+def _reply(name: str, binary: bytes, log: str, spill_bytes: int | None) -> Reply:
+    for kernel in read_zebin(binary):
+        if kernel.name == name:
+            spill_bytes = kernel.spill_bytes if spill_bytes is None else spill_bytes
+            return {"registers": kernel.registers, "spill_bytes": spill_bytes, "log": log}, binary
+    raise BuildError(f"the compiler's output has no kernel named {name}", log=log)
+
+
+@functools.cache
+def _open(family: str, device_id: str | None) -> tuple[Context, device.Gpu]:
+    remedy = "Run `xpu-core doctor`" if device_id else 'Set l0.builder to "ocloc"'
+    try:
+        found = device.list_gpus()
+    except loader.ZeError as error:
+        raise BuildError(f"Intel's driver did not start for {family}: {error}. {remedy}") from None
+    for driver, gpu in found:
+        if gpu.device_id == int(device_id, 16) if device_id else gpu.family == family:
+            return Context(driver), gpu
+    others = ", ".join(gpu.family for _, gpu in found) or "no GPU"
+    raise BuildError(f"Intel's driver offers {others} instead of {family}. {remedy}")

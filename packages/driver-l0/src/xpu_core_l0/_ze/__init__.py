@@ -1,0 +1,1 @@
+"""Level Zero through ctypes: declarations, checked calls, and objects that close explicitly."""
