@@ -1,0 +1,102 @@
+"""The device that a tensor lives on: its tiles, and a short way to launch kernels there."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+import xpu_core
+
+from . import _tiles
+from ._errors import InputError
+from ._tiles import Kind, Tile
+
+
+class Device:
+    """One torch device under one xpu-core runtime (none for CUDA)."""
+
+    def __init__(self, where: torch.device) -> None:
+        self.runtime: xpu_core.Runtime | None = None
+        if where.type == "cuda":
+            if xpu_core.active() is not None:
+                raise InputError(
+                    f"The tensors are on {where}, but xpu-core is active and sends Triton's kernels to its own device. "
+                    "Call the op outside xpu_core.activate(), or move the tensors."
+                )
+            properties = torch.cuda.get_device_properties(where)
+            self.cores: int = properties.multi_processor_count
+            self._budgets = _tiles.cuda_budgets(getattr(properties, "shared_memory_per_block_optin", 48 * 1024))
+        elif where.type in ("cpu", "xpu"):
+            self.runtime = xpu_core.ensure_active("cpu" if where.type == "cpu" else "xpu")
+            target = self.runtime.target
+            self.cores = self.runtime.device.compute_units if target is None else target.cores
+            self._budgets = _tiles.cpu_budgets() if target is None else _tiles.intel_budgets(target)
+        else:
+            raise InputError(f"The fused ops do not run on {where}; move the tensors to xpu, cuda or cpu.")
+        self._index = where.index or 0
+        self._module: Any = torch.get_device_module(where)
+        self._has_siblings = self._module.device_count() > 1
+        self._tiles: dict[tuple[Kind, int, int], Tile] = {}
+        self._built: dict[tuple[object, ...], tuple[Callable[..., None], object, object, Callable[[int], int]]] = {}
+
+    def tile(self, kind: Kind, width: int, item_bytes: int) -> Tile:
+        """The tile of a kind of kernel, for rows of `width` elements of `item_bytes` each."""
+        key = (kind, (width - 1).bit_length(), item_bytes)
+        tile = self._tiles.get(key)
+        if tile is None:
+            tile = self._tiles[key] = _tiles.choose(self._budgets[kind], width, item_bytes)
+        return tile
+
+    def launch(
+        self,
+        kernel: Any,
+        programs: int,
+        warps: int,
+        tensors: tuple[Tensor | None, ...],
+        scalars: tuple[float, ...],
+        constants: tuple[int, ...],
+    ) -> None:
+        """Run `kernel(*tensors, *scalars, *constants)`.
+
+        Triton's own dispatch costs more than a small kernel runs for, so it sees only the first call of each build.
+        Our kernels are not specialised on scalars, which leaves dtypes, alignment and constants to tell builds apart.
+        """
+        if self._has_siblings and self._module.current_device() != self._index:
+            with self._module.device(self._index):
+                return self.launch(kernel, programs, warps, tensors, scalars, constants)
+        key = (id(kernel), warps, constants, *[t if t is None else (t.dtype, t.data_ptr() & 15) for t in tensors])
+        built = self._built.get(key)
+        if built is not None:
+            run, function, metadata, stream = built
+            return run(
+                programs,
+                1,
+                1,
+                stream(self._index),
+                function,
+                metadata,
+                None,
+                None,
+                None,
+                *tensors,
+                *scalars,
+                *constants,
+            )
+        compiled = kernel[(programs,)](*tensors, *scalars, *constants, num_warps=warps)
+        if compiled is not None:  # Triton's interpreter builds nothing.
+            stream = triton.runtime.driver.active.get_current_stream
+            self._built[key] = (compiled.run, compiled.function, compiled.packed_metadata, stream)
+        return None
+
+
+_devices: dict[torch.device, Device] = {}
+
+
+def device_of(x: Tensor) -> Device:
+    """The device of `x`. Activates xpu-core if `x` needs it."""
+    device = _devices.get(x.device)
+    if device is None or device.runtime is not xpu_core.active():
+        device = _devices[x.device] = Device(x.device)
+    return device

@@ -1,0 +1,70 @@
+"""The options that both cross entropies take: their checks, and the reduction that they ask for."""
+
+import math
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._checks import check_tensor, check_vector, number
+from .._errors import InputError, InputTypeError, UnsupportedError
+from .loss_launch import Labels
+
+Reduction = Literal["mean", "sum", "none"]
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+class LossOptions(NamedTuple):
+    """As the caller gave them."""
+
+    class_weight: Tensor | None = None
+    ignore_index: int = -100
+    reduction: Reduction = "mean"
+    label_smoothing: float = 0.0
+    softcap: float | None = None
+    z_loss: float = 0.0
+
+
+def checked_labels(
+    op: str, target: Tensor, shape: tuple[int, ...], classes: int, options: LossOptions, beside: Tensor
+) -> Labels:
+    """Check `target`, which must have `shape`, and the options, and put them as the kernels take them."""
+    check_tensor(op, "target", target, beside)
+    if target.dtype not in _INTEGERS:
+        raise InputTypeError(
+            f"{op}: target is {target.dtype}; pass integer class indices. "
+            "For class probabilities, use torch.nn.functional.cross_entropy."
+        )
+    if target.shape != shape:
+        raise InputError(f"{op}: target has shape {tuple(target.shape)}; pass one of shape {tuple(shape)}.")
+    if classes == 0:
+        raise InputError(f"{op}: there are no classes; pass at least one.")
+    class_weight = options.class_weight
+    check_vector(op, "the class weight", class_weight, classes, beside)
+    if class_weight is not None and class_weight.requires_grad and torch.is_grad_enabled():
+        raise UnsupportedError(f"{op}: the class weight requires a gradient, which it has none of; pass it detached.")
+    if not isinstance(options.ignore_index, int):
+        raise InputTypeError(f"{op}: ignore_index is a {type(options.ignore_index).__name__}; pass an int.")
+    if options.reduction not in ("mean", "sum", "none"):
+        raise InputError(f'{op}: reduction is {options.reduction!r}; use "mean", "sum" or "none".')
+    smoothing = number(op, "label_smoothing", options.label_smoothing)
+    if not 0.0 <= smoothing <= 1.0:
+        raise InputError(f"{op}: label_smoothing is {smoothing}; pass a value from 0 to 1.")
+    softcap = 0.0 if options.softcap is None else number(op, "softcap", options.softcap)
+    if options.softcap is not None and not 0.0 < softcap < math.inf:
+        raise InputError(f"{op}: softcap is {softcap}; pass a positive finite value, or None.")
+    number(op, "z_loss", options.z_loss)
+    class_weight = None if class_weight is None else class_weight.float()
+    return Labels(target.reshape(-1).long(), class_weight, classes, options.ignore_index, smoothing, softcap)
+
+
+def reduce(loss: Tensor, lse: Tensor, share: Tensor, target: Tensor, options: LossOptions) -> Tensor:
+    """The float32 result, from each row's loss, log-sum-exp and share in a mean."""
+    if options.reduction == "mean":
+        mean = loss.sum() / share.sum()
+        if not options.z_loss:
+            return mean
+        return mean + options.z_loss * (lse * lse).sum() / (target.long() != options.ignore_index).sum()
+    if options.z_loss:
+        loss = loss + options.z_loss * lse * lse
+    return loss.sum() if options.reduction == "sum" else loss.reshape(target.shape)

@@ -1,0 +1,178 @@
+"""The launches behind all three norms."""
+
+import torch
+from torch import Tensor
+
+from .._device import Device, device_of
+from .._layout import as_rows, ceil_div, dense, empty_dense, vector_size
+from .._operator import define, is_plain
+from .._triton.norm import column_sums, norm_backward, norm_forward, norm_statistics
+
+_SUM_COLUMNS = 16
+"""Columns per program of `column_sums`: few, so that a narrow weight still spreads over many cores."""
+
+
+def forward(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    y: Tensor,
+    total: Tensor | None,
+    eps: float,
+    offset: float,
+    center: bool,
+    round_first: bool,
+) -> None:
+    """Fill `y` with the norm of `x`, or of `x + residual`, which then goes to `total`."""
+    elements = x.numel()
+    if not elements:
+        return
+    width = x.shape[-1]
+    height = elements // width
+    device = device_of(x)
+    tile = device.tile("norm_forward", width, x.itemsize)
+    x, x_stride = as_rows(x, width)
+    residual, residual_stride = (None, 0) if residual is None else as_rows(residual, width)
+    vector = vector_size(width | x_stride | residual_stride)
+    device.launch(
+        norm_forward,
+        ceil_div(height, tile.rows),
+        tile.warps,
+        (x, residual, dense(weight), dense(bias), y, total),
+        (height, width, x_stride, residual_stride, eps, offset),
+        (center, round_first, tile.rows, tile.columns, tile.whole_rows, vector),
+    )
+
+
+def gradients(
+    dy: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    dsum: Tensor | None,
+    eps: float,
+    offset: float,
+    center: bool,
+    dweight_dtype: torch.dtype | None,
+    dbias_dtype: torch.dtype | None,
+    in_place: bool = False,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The gradients of x (with `dsum` added), weight and bias. A dtype of None means that one is not wanted."""
+    if in_place and is_plain(dy, x, weight, dsum) and dy.is_contiguous() and dy.dtype == x.dtype:
+        dx, dweight, dbias = dy, _vector(x, dweight_dtype), _vector(x, dbias_dtype)
+        _fill(dy, x, weight, dsum, dx, dweight, dbias, eps, offset, center)
+        torch.autograd.graph.increment_version(dy)
+    else:
+        dx, dweight, dbias = _backward_op(dy, x, weight, dsum, eps, offset, center, dweight_dtype, dbias_dtype)
+    return dx, None if dweight_dtype is None else dweight, None if dbias_dtype is None else dbias
+
+
+def _vector(x: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """Room for a parameter's gradient. An operator cannot return None, so an unwanted one is empty."""
+    return x.new_empty(0 if dtype is None else x.shape[-1], dtype=dtype)
+
+
+def _allocate(
+    dy: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    dsum: Tensor | None,
+    eps: float,
+    offset: float,
+    center: bool,
+    dweight_dtype: torch.dtype | None,
+    dbias_dtype: torch.dtype | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    return empty_dense(x, x.dtype), _vector(x, dweight_dtype), _vector(x, dbias_dtype)
+
+
+def _backward(
+    dy: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    dsum: Tensor | None,
+    eps: float,
+    offset: float,
+    center: bool,
+    dweight_dtype: torch.dtype | None,
+    dbias_dtype: torch.dtype | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    outputs = _allocate(dy, x, weight, dsum, eps, offset, center, dweight_dtype, dbias_dtype)
+    _fill(dy, x, weight, dsum, *outputs, eps, offset, center)
+    return outputs
+
+
+def _fill(
+    dy: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    dsum: Tensor | None,
+    dx: Tensor,
+    dweight: Tensor,
+    dbias: Tensor,
+    eps: float,
+    offset: float,
+    center: bool,
+) -> None:
+    if not x.numel():
+        dweight.zero_()
+        dbias.zero_()
+        return
+    width = x.shape[-1]
+    height = x.numel() // width
+    device = device_of(x)
+    item_bytes = max(x.itemsize, dy.itemsize)
+    tile = device.tile("norm_backward_bias" if center else "norm_backward", width, item_bytes)
+    weight = dense(weight)
+    dy, dy_stride = as_rows(dy, width)
+    x, x_stride = as_rows(x, width)
+    dsum, dsum_stride = (None, 0) if dsum is None else as_rows(dsum, width)
+    vector = vector_size(width | dy_stride | x_stride | dsum_stride)
+
+    statistics = None
+    if not tile.whole_rows:
+        statistics = x.new_empty((height, 5), dtype=torch.float32)
+        scan = device.tile("norm_statistics", width, item_bytes)
+        device.launch(
+            norm_statistics,
+            ceil_div(height, scan.rows),
+            scan.warps,
+            (dy, x, weight, statistics),
+            (height, width, dy_stride, x_stride, eps, offset),
+            (center, scan.rows, scan.columns, vector),
+        )
+
+    blocks = ceil_div(width, tile.columns)
+    row_tiles = ceil_div(height, tile.rows)
+    # A long running sum in one register loses digits that a float32 result would show.
+    longest_sum = 16 if x.dtype == torch.float32 else 1024
+    wave = max(device.cores * tile.programs_per_core // blocks, 1)
+    groups = min(row_tiles, wave * ceil_div(row_tiles, wave * longest_sum))
+    partials = [x.new_empty((groups, width), dtype=torch.float32) if out.numel() else None for out in (dweight, dbias)]
+    device.launch(
+        norm_backward,
+        groups * blocks,
+        tile.warps,
+        (dy, x, weight, dsum, statistics, dx, *partials),
+        (height, width, dy_stride, x_stride, dsum_stride, groups, eps, offset),
+        (center, tile.rows, tile.columns, tile.stages, vector),
+    )
+    for partial, out in zip(partials, (dweight, dbias), strict=True):
+        if partial is not None:
+            _sum_columns(device, partial, out)
+
+
+def _sum_columns(device: Device, partial: Tensor, out: Tensor) -> None:
+    height, width = partial.shape
+    tile = device.tile("column_sums", _SUM_COLUMNS, partial.itemsize)
+    device.launch(
+        column_sums,
+        ceil_div(width, tile.columns),
+        tile.warps,
+        (partial, out),
+        (height, width),
+        (tile.rows, tile.columns, vector_size(width)),
+    )
+
+
+_backward_op = define("norm_backward", _backward, _allocate, tensors=4)

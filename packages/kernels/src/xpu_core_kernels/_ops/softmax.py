@@ -1,0 +1,74 @@
+"""Softmax."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _autocast
+from .._checks import check_float
+from .._device import device_of
+from .._layout import as_rows, ceil_div, empty_dense, vector_size
+from .._operator import define
+from .._triton.softmax import softmax_backward, softmax_forward
+
+
+def softmax(x: Tensor) -> Tensor:
+    """`torch.softmax(x, dim=-1)`."""
+    check_float("softmax", "x", x)
+    return _softmax_op(x, torch.float32 if _autocast.widens(x) else x.dtype)
+
+
+def _allocate(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return empty_dense(x, dtype)
+
+
+def _forward(x: Tensor, dtype: torch.dtype) -> Tensor:
+    y = empty_dense(x, dtype)
+    if elements := x.numel():
+        width = x.shape[-1] if x.dim() else 1
+        height = elements // width
+        device = device_of(x)
+        tile = device.tile("softmax_forward", width, x.itemsize)
+        x, stride = as_rows(x, width)
+        constants = (tile.rows, tile.columns, tile.whole_rows, vector_size(width | stride))
+        programs = ceil_div(height, tile.rows)
+        device.launch(softmax_forward, programs, tile.warps, (x, y), (height, width, stride), constants)
+    return y
+
+
+def _allocate_gradient(dy: Tensor, y: Tensor, dtype: torch.dtype) -> Tensor:
+    return empty_dense(y, dtype)
+
+
+def _gradient(dy: Tensor, y: Tensor, dtype: torch.dtype) -> Tensor:
+    dx = empty_dense(y, dtype)
+    if elements := y.numel():
+        width = y.shape[-1] if y.dim() else 1
+        height = elements // width
+        device = device_of(y)
+        tile = device.tile("softmax_backward", width, y.itemsize)
+        dy, dy_stride = as_rows(dy, width)
+        y, y_stride = as_rows(y, width)
+        device.launch(
+            softmax_backward,
+            ceil_div(height, tile.rows),
+            tile.warps,
+            (dy, y, dx),
+            (height, width, dy_stride, y_stride),
+            (tile.rows, tile.columns, tile.whole_rows, vector_size(width | dy_stride | y_stride)),
+        )
+    return dx
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(output)
+    ctx.dtype = inputs[0].dtype
+
+
+def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor]:
+    return (_gradient_op(dy, ctx.saved_tensors[0], ctx.dtype),)
+
+
+_gradient_op = define("softmax_backward", _gradient, _allocate_gradient, 2)
+_softmax_op = define("softmax", _forward, _allocate, 1, _save, _backward)

@@ -1,0 +1,1 @@
+"""Puts the fused ops into one Hugging Face model."""

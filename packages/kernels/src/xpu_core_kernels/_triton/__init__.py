@@ -1,0 +1,1 @@
+"""The Triton kernels. Parameters come in the order that `Device.launch` takes: tensors, scalars, constants."""
