@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from xpu_core import Device, NativeCode, Program, Target, Unavailable, Workers, hookimpl
+from xpu_core import Build, Device, Launcher, NativeCode, Program, Target, Unavailable, Workers, hookimpl
+from xpu_core_l0 import _devices
 from xpu_core_l0._build import compilers
 from xpu_core_l0._settings import SECTION, Settings
 
@@ -20,7 +21,7 @@ def xpu_config_sections() -> Mapping[str, type[Settings]]:
 
 @hookimpl
 def xpu_devices() -> Sequence[Device | Unavailable]:
-    return [Unavailable("Intel GPU", "PyTorch sees none", "Install Intel's GPU driver and PyTorch's xpu build")]
+    return _devices.list_devices()
 
 
 @hookimpl
@@ -31,3 +32,12 @@ def xpu_target(target: Target, config: Config) -> Target | Unavailable | None:
 @hookimpl
 def xpu_compile(program: Program, target: Target, mode: str, config: Config, workers: Workers) -> NativeCode | None:
     return compilers.build(program, target, mode, config.section(SECTION, Settings), workers)
+
+
+@hookimpl
+def xpu_launch(build: Build, device: Device) -> Launcher | None:
+    if device.driver != _devices.DRIVER:
+        return None
+    from xpu_core_l0._launcher import GpuLauncher  # needs the native part, which builds can do without
+
+    return GpuLauncher(build.program, build.binary, device)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from xpu_core import BuildError, NativeCode, Program, Target, Unavailable, Workers
 from xpu_core_l0._build import simulation
-from xpu_core_l0._build.stack import COMPILER, DRIVER, OCLOC_LIBRARY, Stack, fingerprint, mentions
+from xpu_core_l0._build.stack import COMPILER, DRIVER, OCLOC_LIBRARY, Stack, fingerprint, mentions, version
 from xpu_core_l0._settings import Settings
 from xpu_core_l0._ze import loader
 
@@ -103,7 +103,7 @@ def _environment(way: str, target: Target, stack: Stack) -> dict[str, str | None
 
 def _attach(target: Target, way: str, runtime: Path, compiler: Path) -> Target:
     lacking = {name for name in target.features & _EXTENSIONS.keys() if not mentions(runtime, _EXTENSIONS[name])}
-    return replace(target, compiler=f"{way} {fingerprint(runtime, compiler)}", features=target.features - lacking)
+    return replace(target, compiler=f"{way} {fingerprint(runtime, compiler)}", compiler_version=version(runtime, compiler), features=target.features - lacking)
 
 
 def _ocloc_refusal(ocloc: Path, name: str, stack: Stack) -> str:

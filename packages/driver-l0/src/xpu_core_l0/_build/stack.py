@@ -62,7 +62,12 @@ class Stack:
 def fingerprint(*files: Path) -> str:
     """Text that changes when any of the files is replaced."""
     marks = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    return f"{files[0].name} {hashlib.sha256(repr(marks).encode()).hexdigest()[:16]}"
+    return hashlib.sha256(repr(marks).encode()).hexdigest()[:16]
+
+
+def version(runtime: Path, compiler: Path) -> str:
+    """Text that is the same on every machine with these releases. Not all builds put a version in the file's name."""
+    return f"{runtime.name}, {compiler.name} ({compiler.stat().st_size} bytes)"
 
 
 def mentions(file: Path, text: str) -> bool:

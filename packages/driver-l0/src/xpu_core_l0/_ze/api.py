@@ -249,7 +249,7 @@ FUNCTIONS = {
     "zeEventPoolDestroy": "p",
     "zeEventCreate": "ppp",
     "zeEventDestroy": "p",
-    "zeEventHostSynchronize": "pq",
+    "zeEventHostReset": "p",
     "zeEventQueryKernelTimestamp": "pp",
 }
 PARAMETER_TYPES = {"p": c_void_p, "u": c_uint32, "q": c_uint64}

@@ -1,0 +1,317 @@
+/* The launcher of every kernel, whatever its signature.
+ *
+ * It converts the common kinds of value itself. Anything else, and so every wrong value, goes to the Python subclass in
+ * _launcher.py, which also words all errors.
+ */
+
+#define Py_LIMITED_API 0x030A0000
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <pthread.h>
+#include <stdbool.h>
+#include <string.h>
+
+#include "arguments.h"
+
+/* Level Zero passes at most 2048 bytes of arguments, so no kernel has more. */
+#define MAX_PARAMS 2048
+
+typedef struct {
+    uint32_t (*set_argument)(void *kernel, uint32_t index, size_t size, const void *value);
+    uint32_t (*append_launch)(void *list, void *kernel, const void *grid, void *signal, uint32_t waits, void *events);
+    uint32_t (*append_barrier)(void *list, void *signal, uint32_t waits, void *events);
+    SubmitFunction submit;
+    void *kernel;
+    void *sycl_kernel;
+    uint32_t max_grid[3];
+    uint32_t group_size;
+} Binding;
+
+typedef struct {
+    PyObject_HEAD
+    Binding binding;
+    Param *params;
+    size_t count, visible;
+    /* A kernel object holds its arguments, so setting them and launching is one step. Never held with the GIL. */
+    pthread_mutex_t mutex;
+    bool open;
+} Launcher;
+
+static PyObject *is_xpu_name, *data_ptr_name;
+/* Negative stream -> (command list handle, lock's acquire, lock's release, set of the launchers recorded on it). */
+static PyObject *command_lists;
+
+/* Conversions return false for a value that they leave to Python, perhaps with an exception set. */
+
+static bool convert_unsigned(PyObject *object, uint32_t bits, uint64_t *value) {
+    if (!PyLong_Check(object))
+        return false;
+    *value = PyLong_AsUnsignedLongLong(object);
+    if (*value == UINT64_MAX && PyErr_Occurred())
+        return false;
+    return bits == 64 || *value >> bits == 0;
+}
+
+static bool convert_signed(PyObject *object, uint32_t bits, uint64_t *value) {
+    int overflow;
+    if (!PyLong_Check(object))
+        return false;
+    long long number = PyLong_AsLongLongAndOverflow(object, &overflow);
+    *value = (uint64_t)number;
+    return !overflow && (bits == 64 || (number >= -(1LL << (bits - 1)) && number < 1LL << (bits - 1)));
+}
+
+static bool convert_float(PyObject *object, uint32_t size_bytes, uint64_t *value) {
+    if (!PyFloat_CheckExact(object) || size_bytes < 4)
+        return false;
+    double wide = PyFloat_AsDouble(object);
+    float narrow = (float)wide;
+    *value = 0;
+    memcpy(value, size_bytes == 8 ? (void *)&wide : (void *)&narrow, size_bytes);
+    return true;
+}
+
+static bool convert_pointer(PyObject *object, uint64_t *value) {
+    if (object == Py_None) {
+        *value = 0;
+        return true;
+    }
+    if (PyLong_CheckExact(object))
+        return convert_unsigned(object, 64, value);
+    PyObject *is_xpu = PyObject_GetAttr(object, is_xpu_name);
+    Py_XDECREF(is_xpu);
+    if (is_xpu != Py_True)
+        return false;
+    PyObject *address = PyObject_CallMethodObjArgs(object, data_ptr_name, NULL);
+    bool converted = address && convert_unsigned(address, 64, value);
+    Py_XDECREF(address);
+    return converted;
+}
+
+static bool convert(const Param *param, PyObject *object, uint64_t *value) {
+    switch (param->kind) {
+    case KIND_POINTER:
+        return convert_pointer(object, value);
+    case KIND_SIGNED:
+        return convert_signed(object, param->bits, value);
+    case KIND_UNSIGNED:
+        return convert_unsigned(object, param->bits, value);
+    case KIND_FLOAT:
+        return convert_float(object, param->size_bytes, value);
+    default:
+        return false;
+    }
+}
+
+static bool convert_all(Launcher *self, PyObject *args, Launch *launch, long long *stream, uint64_t *values) {
+    uint64_t number;
+    if ((size_t)PyTuple_Size(args) != 4 + self->visible)
+        return false;
+    for (int axis = 0; axis < 3; axis++) {
+        if (!convert_unsigned(PyTuple_GetItem(args, axis), 32, &number) || number > self->binding.max_grid[axis])
+            return false;
+        launch->grid[axis] = (uint32_t)number;
+    }
+    if (!convert_signed(PyTuple_GetItem(args, 3), 64, &number) || !number)
+        return false;
+    *stream = (long long)number;
+    for (size_t index = 0; index < self->visible; index++)
+        if (!convert(&self->params[index], PyTuple_GetItem(args, 4 + (Py_ssize_t)index), &values[index]))
+            return false;
+    return true;
+}
+
+/* `_pack` raises, or returns the grid, the stream and the values as 64-bit words. */
+static bool convert_in_python(Launcher *self, PyObject *args, Launch *launch, long long *stream, uint64_t *values) {
+    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception))
+        return false;
+    PyErr_Clear();
+    PyObject *packed = PyObject_CallMethod((PyObject *)self, "_pack", "(O)", args);
+    if (!packed)
+        return false;
+    uint64_t head[4];
+    bool whole = PyBytes_Check(packed) && (size_t)PyBytes_Size(packed) == 8 * (4 + self->visible);
+    if (whole) {
+        memcpy(head, PyBytes_AsString(packed), sizeof head);
+        memcpy(values, PyBytes_AsString(packed) + sizeof head, 8 * self->visible);
+        for (int axis = 0; axis < 3; axis++)
+            launch->grid[axis] = (uint32_t)head[axis];
+        *stream = (long long)head[3];
+    } else {
+        PyErr_SetString(PyExc_SystemError, "_pack returned the wrong number of bytes");
+    }
+    Py_DECREF(packed);
+    return whole;
+}
+
+/* `_fail` always raises. */
+static PyObject *fail(Launcher *self, const char *what, uint32_t code, const char *detail) {
+    return PyObject_CallMethod((PyObject *)self, "_fail", "sIy", what, code, detail);
+}
+
+static PyObject *launch_on_queue(Launcher *self, void *queue, const Launch *launch) {
+    char error[ERROR_BYTES];
+    bool open, failed;
+    Py_BEGIN_ALLOW_THREADS
+    pthread_mutex_lock(&self->mutex);
+    open = self->open;
+    failed = open && self->binding.submit(queue, self->binding.sycl_kernel, launch, error);
+    pthread_mutex_unlock(&self->mutex);
+    Py_END_ALLOW_THREADS
+    if (!open)
+        return fail(self, "closed", 0, "");
+    if (failed)
+        return fail(self, "sycl", 0, error);
+    Py_RETURN_NONE;
+}
+
+/* Returns what failed, or NULL. The group size and the hidden arguments were set when the kernel was loaded. */
+static const char *append(const Launcher *self, void *list, const Launch *launch, uint32_t *code) {
+    const Binding *ze = &self->binding;
+    if (!self->open)
+        return "closed";
+    for (uint32_t index = 0; index < self->visible; index++) {
+        const Param *param = &self->params[index];
+        const uint64_t *value = &launch->values[index];
+        /* A null pointer is passed as no value: older drivers refuse the address 0. */
+        bool null = param->kind == KIND_POINTER && !*value;
+        if ((*code = ze->set_argument(ze->kernel, index, param->size_bytes, null ? NULL : value)))
+            return "zeKernelSetArgumentValue";
+    }
+    if ((*code = ze->append_launch(list, ze->kernel, launch->grid, NULL, 0, NULL)))
+        return "zeCommandListAppendLaunchKernel";
+    /* Commands on a list may overlap unless a barrier parts them. */
+    if ((*code = ze->append_barrier(list, NULL, 0, NULL)))
+        return "zeCommandListAppendBarrier";
+    return NULL;
+}
+
+static bool call_item(PyObject *entry, Py_ssize_t index) {
+    PyObject *result = PyObject_CallNoArgs(PyTuple_GetItem(entry, index));
+    Py_XDECREF(result);
+    return result != NULL;
+}
+
+static PyObject *launch_on_list(Launcher *self, long long stream, const Launch *launch) {
+    PyObject *key = PyLong_FromLongLong(stream);
+    if (!key)
+        return NULL;
+    const char *failed = "list";
+    uint32_t code = 0;
+    PyObject *entry = PyDict_GetItem(command_lists, key);
+    Py_XINCREF(entry);
+    if (entry && call_item(entry, 1)) {
+        /* The list may have been closed while this thread waited for it. */
+        if (PyDict_GetItem(command_lists, key) && PySet_Add(PyTuple_GetItem(entry, 3), (PyObject *)self) == 0) {
+            void *list = PyLong_AsVoidPtr(PyTuple_GetItem(entry, 0));
+            Py_BEGIN_ALLOW_THREADS
+            pthread_mutex_lock(&self->mutex);
+            failed = append(self, list, launch, &code);
+            pthread_mutex_unlock(&self->mutex);
+            Py_END_ALLOW_THREADS
+        }
+        call_item(entry, 2);
+    }
+    Py_XDECREF(entry);
+    Py_DECREF(key);
+    if (PyErr_Occurred())
+        return NULL;
+    if (failed)
+        return fail(self, failed, code, "");
+    Py_RETURN_NONE;
+}
+
+static PyObject *launcher_call(PyObject *object, PyObject *args, PyObject *keywords) {
+    Launcher *self = (Launcher *)object;
+    if (keywords && PyDict_Size(keywords))
+        return fail(self, "keywords", 0, "");
+    if (!self->open)
+        return fail(self, "closed", 0, "");
+    uint64_t values[self->count + 1];
+    memset(values + self->visible, 0, 8 * (self->count - self->visible));
+    Launch launch = {.group_size = self->binding.group_size, .count = self->count, .params = self->params, .values = values};
+    long long stream;
+    if (!convert_all(self, args, &launch, &stream, values) && !convert_in_python(self, args, &launch, &stream, values))
+        return NULL;
+    if (!launch.grid[0] || !launch.grid[1] || !launch.grid[2])
+        Py_RETURN_NONE;
+    return stream < 0 ? launch_on_list(self, stream, &launch) : launch_on_queue(self, (void *)stream, &launch);
+}
+
+static int launcher_init(PyObject *object, PyObject *args, PyObject *keywords) {
+    Launcher *self = (Launcher *)object;
+    const char *binding, *params;
+    Py_ssize_t binding_bytes, params_bytes, visible;
+    (void)keywords;
+    if (!PyArg_ParseTuple(args, "y#y#n", &binding, &binding_bytes, &params, &params_bytes, &visible))
+        return -1;
+    size_t count = (size_t)params_bytes / sizeof(Param);
+    if (self->params || binding_bytes != sizeof(Binding) || count > MAX_PARAMS || (size_t)visible > count) {
+        PyErr_SetString(PyExc_SystemError, "the native launcher does not match its Python side; reinstall the package");
+        return -1;
+    }
+    if (!(self->params = PyMem_Malloc((size_t)params_bytes + 1))) {
+        PyErr_NoMemory();
+        return -1;
+    }
+    memcpy(&self->binding, binding, sizeof(Binding));
+    memcpy(self->params, params, (size_t)params_bytes);
+    self->count = count;
+    self->visible = (size_t)visible;
+    pthread_mutex_init(&self->mutex, NULL);
+    self->open = true;
+    return 0;
+}
+
+static PyObject *launcher_shut(PyObject *object, PyObject *unused) {
+    Launcher *self = (Launcher *)object;
+    bool was_open;
+    (void)unused;
+    Py_BEGIN_ALLOW_THREADS
+    pthread_mutex_lock(&self->mutex);
+    was_open = self->open;
+    self->open = false;
+    pthread_mutex_unlock(&self->mutex);
+    Py_END_ALLOW_THREADS
+    return PyBool_FromLong(was_open);
+}
+
+static void launcher_dealloc(PyObject *object) {
+    PyTypeObject *type = Py_TYPE(object);
+    PyMem_Free(((Launcher *)object)->params);
+    ((freefunc)PyType_GetSlot(type, Py_tp_free))(object);
+    Py_DECREF(type);
+}
+
+static PyMethodDef launcher_methods[] = {
+    {"_shut", launcher_shut, METH_NOARGS, "Wait for a launch in progress and refuse later ones. True the first time."},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyType_Slot launcher_slots[] = {
+    {Py_tp_new, PyType_GenericNew}, {Py_tp_init, launcher_init},       {Py_tp_call, launcher_call},
+    {Py_tp_dealloc, launcher_dealloc}, {Py_tp_methods, launcher_methods}, {0, NULL},
+};
+
+static PyType_Spec launcher_spec = {
+    .name = "xpu_core_l0._native.Launcher",
+    .basicsize = sizeof(Launcher),
+    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    .slots = launcher_slots,
+};
+
+static PyModuleDef module_definition = {PyModuleDef_HEAD_INIT, .m_name = "xpu_core_l0._native", .m_size = -1};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    PyObject *module = PyModule_Create(&module_definition);
+    PyObject *type = PyType_FromSpec(&launcher_spec);
+    is_xpu_name = PyUnicode_InternFromString("is_xpu");
+    data_ptr_name = PyUnicode_InternFromString("data_ptr");
+    command_lists = PyDict_New();
+    if (!module || !is_xpu_name || !data_ptr_name || PyModule_AddObjectRef(module, "Launcher", type) < 0 ||
+        PyModule_AddObjectRef(module, "command_lists", command_lists) < 0)
+        Py_CLEAR(module);
+    Py_XDECREF(type);
+    return module;
+}

@@ -1,0 +1,115 @@
+"""Launches and copies that are recorded once and run many times, without SYCL."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import threading
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from xpu_core import ArgumentError, LaunchError
+from xpu_core_l0 import _devices
+from xpu_core_l0._ze import api, loader
+from xpu_core_l0._ze.event import TimestampEvent
+from xpu_core_l0._ze.handle import Owned
+
+if TYPE_CHECKING:
+    from xpu_core_l0._launcher import GpuLauncher
+
+_FOREVER = 2**64 - 1
+_streams = itertools.count(-1, -1)
+
+
+class CommandList(Owned):
+    """A Level Zero command list on `xpu:index`. Its commands run in the order in which they were recorded.
+
+    A launch that is given `stream` is recorded instead of run. The list holds addresses only: keep the tensors alive.
+    Free it with `close()` or `with`.
+    """
+
+    def __init__(self, index: int | None = None) -> None:
+        self._site = site = _devices.site(index)
+        from xpu_core_l0._native import command_lists  # present, or finding the site would have said what to install
+
+        self._recording = command_lists
+        self._lock = threading.Lock()
+        self._launchers: set[GpuLauncher] = set()
+        self._events: list[TimestampEvent] = []
+        self.stream = next(_streams)
+        owner, group = (site.context, site.gpu.handle), site.gpu.compute_queue_group()
+        with ExitStack() as resources:
+            description = api.CommandQueueDesc(ordinal=group, mode=api.Flag.COMMAND_QUEUE_MODE_ASYNCHRONOUS)
+            self._queue = loader.create("zeCommandQueueCreate", *owner, description)
+            resources.callback(loader.call, "zeCommandQueueDestroy", self._queue)
+            handle = loader.create("zeCommandListCreate", *owner, api.CommandListDesc(commandQueueGroupOrdinal=group))
+            resources.callback(loader.call, "zeCommandListDestroy", handle)
+            self._resources = resources.pop_all()
+        super().__init__(handle)
+        self._begin_recording()
+
+    def copy(self, destination: Any, source: Any) -> None:
+        """Record a copy between contiguous tensors or buffers of equal size, on the CPU or the GPU."""
+        for side in (destination, source):
+            if not hasattr(side, "data_ptr") or not getattr(side, "is_contiguous", lambda: True)():
+                raise ArgumentError(
+                    f"A copy needs contiguous tensors or buffers, and this {type(side).__name__} is not"
+                )
+        if destination.nbytes != source.nbytes:
+            raise ArgumentError(f"Cannot copy {source.nbytes} bytes to {destination.nbytes}. Make the sizes equal")
+        with self._lock:
+            handle = self._while_recording()
+            if source.nbytes:
+                span = (destination.data_ptr(), source.data_ptr(), source.nbytes)
+                loader.call("zeCommandListAppendMemoryCopy", handle, *span, None, 0, None)
+                loader.call("zeCommandListAppendBarrier", handle, None, 0, None)
+
+    def mark(self) -> None:
+        """Record a timestamp. `run()` returns the time from each to the next."""
+        with self._lock:
+            handle = self._while_recording()
+            self._events.append(TimestampEvent(self._site.context, self._site.gpu))
+            loader.call("zeCommandListAppendBarrier", handle, self._events[-1].handle, 0, None)
+
+    def run(self) -> list[float]:
+        """Wait for PyTorch's work on the device, run the list and wait for it. Returns the seconds between marks."""
+        with self._lock:
+            handle = self.handle
+            for launcher in self._launchers:
+                if launcher.closed or launcher.site.gpu.handle != self._site.gpu.handle:
+                    state = "has been unloaded" if launcher.closed else "is loaded on another device"
+                    raise LaunchError(f"Kernel {launcher.name} {state}. Call reset() and record the list again")
+            if self._recording.pop(self.stream, None):
+                loader.call("zeCommandListClose", handle)
+            for event in self._events:
+                event.reset()
+            self._site.wait()
+            loader.call("zeCommandQueueExecuteCommandLists", self._queue, 1, ctypes.c_void_p(handle), None)
+            loader.call("zeCommandQueueSynchronize", self._queue, _FOREVER)
+            return [later.seconds_since(earlier) for earlier, later in itertools.pairwise(self._events)]
+
+    def reset(self) -> None:
+        """Forget all commands, and record anew."""
+        with self._lock:
+            loader.call("zeCommandListReset", self.handle)
+            self._forget()
+            self._begin_recording()
+
+    def _destroy(self, handle: int) -> None:
+        with self._lock:
+            self._resources.close()
+            self._forget()
+
+    def _begin_recording(self) -> None:
+        self._recording[self.stream] = (self.handle, self._lock.acquire, self._lock.release, self._launchers)
+
+    def _while_recording(self) -> int:
+        if self.handle and self.stream not in self._recording:
+            raise LaunchError("This command list has run, so it takes no more commands. Call reset() first")
+        return self.handle
+
+    def _forget(self) -> None:
+        self._recording.pop(self.stream, None)
+        self._launchers.clear()
+        while self._events:
+            self._events.pop().close()

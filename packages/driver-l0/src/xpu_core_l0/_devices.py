@@ -1,0 +1,119 @@
+"""The GPUs of `torch.xpu`. Taking them from its queues keeps its numbering, whatever hides or splits cards."""
+
+from __future__ import annotations
+
+import glob
+import sys
+import warnings
+from dataclasses import dataclass, replace
+
+from xpu_core import Device, LaunchError, MissingComponentError, Target, Unavailable, describe_target
+from xpu_core_l0 import _sycl
+from xpu_core_l0._build import compilers, simulation
+from xpu_core_l0._ze.device import Gpu, describe
+
+DRIVER = "l0"
+_WHAT = "Intel GPU"
+_GET_TORCH = "Install PyTorch's xpu build"
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where PyTorch keeps the tensors of one device."""
+
+    index: int
+    queue: int
+    context: int
+    gpu: Gpu
+
+    def wait(self) -> None:
+        """Wait for the work of all of PyTorch's streams on this device."""
+        import torch
+
+        torch.xpu.synchronize(self.index)
+
+
+def site(index: int | None = None) -> Site:
+    if absent := _why_absent():
+        raise MissingComponentError(str(absent))
+    import torch
+
+    index = torch.xpu.current_device() if index is None else index
+    if not 0 <= index < torch.xpu.device_count():
+        raise MissingComponentError(f"There is no xpu:{index}. Give an index below {torch.xpu.device_count()}")
+    queue = torch.xpu.current_stream(index).sycl_queue
+    context, device = _sycl.shim().native_handles(queue)
+    return Site(index, queue, context, describe(device))
+
+
+def list_devices() -> list[Device | Unavailable]:
+    if absent := _why_absent():
+        return [absent]
+    import torch
+
+    try:
+        return [_device(site(index)) for index in range(torch.xpu.device_count())]
+    except (LaunchError, MissingComponentError) as error:
+        reason, _, remedy = str(error).partition(". ")
+        return [Unavailable(_WHAT, reason, remedy or "Update Intel's GPU driver")]
+
+
+def _why_absent() -> Unavailable | None:
+    no_driver = "With one in the machine, install Intel's GPU driver and join the group `render`"
+    # Importing PyTorch takes seconds, so it is not done just to hear a no.
+    if "torch" not in sys.modules and not _has_device_file():
+        return Unavailable(_WHAT, "this machine shows no GPU", no_driver)
+    try:
+        import torch
+    except ImportError:
+        return Unavailable(_WHAT, "PyTorch is not installed", _GET_TORCH)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # PyTorch warns of a count of zero
+        if hasattr(torch, "xpu") and torch.xpu.is_available():
+            return None
+    if not _has_device_file():
+        return Unavailable(_WHAT, "this machine shows no GPU", no_driver)
+    if not getattr(torch.version, "xpu", None):
+        return Unavailable(_WHAT, f"PyTorch {torch.__version__} was built without torch.xpu", _GET_TORCH)
+    return Unavailable(_WHAT, "torch.xpu finds none", f"{no_driver}; check ZE_AFFINITY_MASK")
+
+
+def _has_device_file() -> bool:
+    return bool(simulation.is_on() or glob.glob("/dev/dri/renderD*") or glob.glob("/dev/dxg"))
+
+
+def _device(place: Site) -> Device | Unavailable:
+    gpu = place.gpu
+    target = compilers.for_present_gpu(_target(gpu))
+    if isinstance(target, Unavailable):
+        return target
+    tiles = len(gpu.tiles())
+    shape = "one tile, " if gpu.is_tile else f"{tiles} tiles, " if tiles > 1 else ""
+    return Device(
+        driver=DRIVER,
+        description=f"{gpu.name} ({shape}{gpu.cores} cores, {gpu.memory_bytes / 2**30:.0f} GiB)",
+        torch_type="xpu",
+        index=place.index,
+        target=target,
+        compute_units=gpu.cores,
+        simulated=simulation.is_on(),
+    )
+
+
+def _target(gpu: Gpu) -> Target:
+    """Limits come from the device, and from the family's table only where Level Zero does not tell."""
+    family = describe_target(gpu.family)
+    # Xe-LP and older have one register size, and 7 threads.
+    threads = ((128, gpu.threads_per_engine),) if gpu.threads_per_engine < 8 else family.threads_by_registers
+    return replace(
+        family,
+        cores=gpu.cores,
+        engines_per_core=gpu.engines_per_core,
+        register_bytes=32 if 8 in gpu.sub_group_sizes else 64,
+        threads_by_registers=threads,
+        sub_group_sizes=gpu.sub_group_sizes,
+        max_work_group_size=gpu.max_work_group_size,
+        local_memory_bytes=gpu.local_memory_bytes,
+        has_fp64=gpu.has_fp64,
+        device_id=gpu.device_id,
+    )

@@ -1,0 +1,9 @@
+from collections.abc import Callable
+from typing import Any
+
+command_lists: dict[int, tuple[int, Callable[[], object], Callable[[], object], set[Any]]]
+
+class Launcher:
+    def __init__(self, binding: bytes, params: bytes, visible: int, /) -> None: ...
+    def __call__(self, grid_x: int, grid_y: int, grid_z: int, stream: int, /, *args: Any) -> None: ...
+    def _shut(self) -> bool: ...

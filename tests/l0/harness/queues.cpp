@@ -1,0 +1,26 @@
+// Real SYCL queues like those of torch.xpu: in order, and all in the platform's default context.
+#include <sycl/sycl.hpp>
+
+static std::vector<sycl::device> gpus() {
+    for (auto &platform : sycl::platform::get_platforms())
+        if (platform.get_backend() == sycl::backend::ext_oneapi_level_zero)
+            return platform.get_devices(sycl::info::device_type::gpu);
+    return {};
+}
+
+extern "C" {
+
+int device_count() { return static_cast<int>(gpus().size()); }
+
+sycl::queue *make_queue(int index) { return new sycl::queue(gpus().at(index), sycl::property::queue::in_order()); }
+
+void free_queue(sycl::queue *queue) { delete queue; }
+
+void queue_copy(sycl::queue *queue, void *to, const void *from, size_t size) { queue->memcpy(to, from, size); }
+
+void queue_wait(sycl::queue *queue) { queue->wait(); }
+
+void *allocate(sycl::queue *queue, size_t size) { return sycl::malloc_device(size, *queue); }
+
+void release(sycl::queue *queue, void *address) { sycl::free(address, *queue); }
+}
