@@ -49,17 +49,19 @@ class BuildError(XpuCoreError):
     """A compiler refused a kernel, crashed or ran out of time.
 
     A driver gives the cause and the log. Core fills in `kernel`, `stage` and `reproducer`.
-    `crashed` is true where the compiler gave no verdict: it died or was stopped.
+    `crashed` is true where the compiler died. `stopped` is true where something else ended it: the time limit, Ctrl-C
+    or a kill.
     """
 
     _LOG_LINES_SHOWN = 30
     _LOG_COLUMNS_SHOWN = 400
 
-    def __init__(self, cause: str, *, log: str = "", crashed: bool = False) -> None:
+    def __init__(self, cause: str, *, log: str = "", crashed: bool = False, stopped: bool = False) -> None:
         super().__init__(cause)
         self.cause = cause
         self.log = log
         self.crashed = crashed
+        self.stopped = stopped
         self.kernel: str | None = None
         self.stage: str | None = None
         self.reproducer: Path | None = None

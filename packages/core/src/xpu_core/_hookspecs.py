@@ -1,6 +1,6 @@
 """The hooks, in the order in which they fire. An implementation declares only the arguments that it uses.
 
-On activation: `xpu_config_sections`, `xpu_devices`, `xpu_target`.
+On activation: `xpu_config_sections`, `xpu_devices`, `xpu_target`, `xpu_activate`.
 Once for each kernel: `xpu_select_grf`, whose trial builds call `xpu_compile`; `xpu_launch`; `xpu_kernel_ready`.
 No hook fires on a later launch.
 """
@@ -10,6 +10,7 @@ No hook fires on a later launch.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 import pluggy
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
     from xpu_core._config.model import Config
     from xpu_core._report.model import KernelReport
+    from xpu_core._runtime import Runtime
     from xpu_core._targets import Target
     from xpu_core._types import Build, Builder, Device, GrfChoice, Kernel, Launcher, NativeCode, Program, Unavailable
     from xpu_core._workers.pool import Workers
@@ -47,6 +49,14 @@ def xpu_target(target: Target, config: Config, workers: Workers) -> Target | Una
 
     Return `target` with `compiler` filled in, less any `features` that this compiler lacks. The first `Target` wins.
     `Unavailable` says what the build would need, and None leaves the question to the next plugin.
+    """
+
+
+@hookspec
+def xpu_activate(runtime: Runtime) -> AbstractContextManager[object] | None:
+    """Attach to a runtime that has become active. Every plugin is called, for nested activations too.
+
+    A context manager that is returned is entered at once, and left when the runtime closes.
     """
 
 

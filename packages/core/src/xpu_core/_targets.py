@@ -10,7 +10,8 @@ class Target:
     """A processor that native code is built for.
 
     `features` may hold `dpas`, `dpas_tf32`, `block_io` and `bf16`; Triton uses only what is listed.
-    `compiler` identifies the native compiler and its version, and is part of every cache key.
+    `compiler` must change whenever the native compiler does, as it is part of every cache key. `compiler_version` is
+    for reports and tuning files, so it is the same on every machine that has that compiler.
     """
 
     name: str
@@ -27,6 +28,7 @@ class Target:
     features: frozenset[str] = frozenset()
     device_id: int = 0
     compiler: str = ""
+    compiler_version: str = ""
 
     @property
     def grf_modes(self) -> tuple[str, ...]:

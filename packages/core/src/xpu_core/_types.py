@@ -135,6 +135,10 @@ class GrfChoice:
 class Builder(Protocol):
     """The `build` argument of `xpu_select_grf`. Each variant is built at most once, and cached."""
 
+    @property
+    def warps_pinned(self) -> str | None:
+        """Why warps and sub-group size must stay as they are for this kernel, or None where they may change."""
+
     def __call__(self, mode: str | int, num_warps: int | None = None, sub_group_size: int | None = None) -> Build:
         """Build a variant. Raises `LimitError` if the target cannot hold it, and `BuildError` if a compiler fails."""
 

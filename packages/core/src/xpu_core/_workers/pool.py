@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from xpu_core._errors import BuildError
 from xpu_core._workers.process import WorkerProcess
 
 _Kind = tuple[str, frozenset[tuple[str, str | None]]]
@@ -79,6 +80,7 @@ class Workers:
     def __init__(self, count: int, timeout_s: float) -> None:
         self._count = count
         self._timeout_s = timeout_s
+        self._interruptions = 0
         self._begin_in_this_process()
 
     def run(
@@ -96,8 +98,10 @@ class Workers:
         """
         if self._pid != os.getpid():
             self._begin_in_this_process()
-        kind, pool = _kind(function, env), _shared_pool()
+        kind, pool, interruptions = _kind(function, env), _shared_pool(), self._interruptions
         with self._slots:
+            if interruptions != self._interruptions:
+                raise BuildError("the build was interrupted", stopped=True)
             worker = pool.take(kind)
             self._busy.add(worker)
             try:
@@ -115,7 +119,9 @@ class Workers:
         kind, pool = _kind(function, env), _shared_pool()
         pool.give_back(kind, pool.take(kind))
 
-    def _stop_running_calls(self) -> None:
+    def _interrupt(self) -> None:
+        """Fail every call that is running or waiting."""
+        self._interruptions += 1
         for worker in list(self._busy):
             worker.kill()
 

@@ -50,7 +50,9 @@ class WorkerProcess:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def call(self, function: str, arguments: Mapping[str, Any], data: bytes, timeout_s: float) -> tuple[Any, bytes, str]:
+    def call(
+        self, function: str, arguments: Mapping[str, Any], data: bytes, timeout_s: float
+    ) -> tuple[Any, bytes, str]:
         """Return the function's values, its bytes and what it printed."""
         try:
             self._connection.send_bytes(json.dumps([function, arguments]).encode())
@@ -58,11 +60,11 @@ class WorkerProcess:
             if not self._connection.poll(timeout_s):
                 self.kill()
                 cause = f"the compiler gave no answer in {timeout_s:g} s. Raise build_timeout_s, or use smaller blocks"
-                raise BuildError(cause, log=self._take_output(), crashed=True)
+                raise BuildError(cause, log=self._take_output(), stopped=True)
             reply = json.loads(self._connection.recv_bytes())
             data = self._connection.recv_bytes()
         except (EOFError, ConnectionError):
-            raise BuildError(self._cause_of_death(), log=self._take_output(), crashed=True) from None
+            raise self._death() from None
         if "error" in reply:
             raise BuildError(reply["error"], log=reply["log"] + self._take_output())
         return reply["values"], data, self._take_output()
@@ -79,14 +81,17 @@ class WorkerProcess:
         for file in (self._connection, self._lifeline, self._output):
             file.close()
 
-    def _cause_of_death(self) -> str:
+    def _death(self) -> BuildError:
         deadline = time.monotonic() + 2
         while self.alive and time.monotonic() < deadline:
             time.sleep(0.005)
         self.kill()
         code = self._process.returncode
         how = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
-        return f"the compiler's process died ({how}). Other kernels are not affected"
+        stopped = -code in (signal.SIGKILL, signal.SIGTERM)
+        remedy = "It may have run out of memory; try again" if stopped else "Try other block sizes or a newer compiler"
+        cause = f"the compiler's process died ({how}). {remedy}"
+        return BuildError(cause, log=self._take_output(), crashed=not stopped, stopped=stopped)
 
     def _take_output(self) -> str:
         output = os.pread(self._output.fileno(), _MAX_LOG_BYTES, 0)

@@ -1,0 +1,91 @@
+"""The settings of xpu-core."""
+
+from __future__ import annotations
+
+import fnmatch
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import platformdirs
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, StringConstraints
+
+from xpu_core._errors import ConfigError
+from xpu_core._variants import normalise_mode
+
+Section = TypeVar("Section", bound=BaseModel)
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _split(value: Any) -> Any:
+    return [item.strip() for item in value.split(",") if item.strip()] if isinstance(value, str) else value
+
+
+def _join_targets(value: Any) -> Any:
+    names = _split(value)
+    if isinstance(names, list | tuple):
+        return ",".join(dict.fromkeys(str(_lower(name)) for name in names)) or None
+    return value
+
+
+def _power_of_two(value: int) -> int:
+    if value < 1 or value & (value - 1):
+        raise ValueError("must be a power of two")
+    return value
+
+
+GrfMode = Annotated[str, BeforeValidator(normalise_mode)]
+PowerOfTwo = Annotated[int, AfterValidator(_power_of_two)]
+_Policy = Annotated[Literal["spill", "fit", "measure"], BeforeValidator(_lower)]
+_Bytes = Annotated[int, Field(ge=0)]
+_UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+_TargetNames = Annotated[str, StringConstraints(pattern=r"^[a-z0-9][\w.-]*(,[a-z0-9][\w.-]*)*$")]
+
+
+class KernelConfig(BaseModel):
+    """Settings for the kernels whose name matches a pattern. They win over the kernel's own options."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    grf_mode: GrfMode | None = None
+    num_warps: PowerOfTwo | None = None
+    sub_group_size: PowerOfTwo | None = None
+    policy: _Policy | None = None
+    spill_threshold_bytes: _Bytes | None = None
+
+
+class Config(BaseModel):
+    """All settings. `activate()` builds one from its arguments, `XPU_CORE_*` variables and `pyproject.toml`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    device: Annotated[Literal["auto", "gpu", "cpu"], BeforeValidator(_lower)] = "auto"
+    target: Annotated[_TargetNames | None, BeforeValidator(_join_targets)] = None
+    policy: _Policy | None = None
+    spill_threshold_bytes: _Bytes = 0
+    max_trials: Annotated[int, Field(ge=1)] = 6
+    kernels: dict[str, KernelConfig] = {}
+    tuning_file: _UserPath | None = None
+    launcher: Annotated[Literal["auto", "triton"], BeforeValidator(_lower)] = "auto"
+    build_only: bool = False
+    build_timeout_s: Annotated[float, Field(gt=0, le=86400)] = 600
+    workers: Annotated[int, Field(ge=1)] = Field(default_factory=lambda: min(len(os.sched_getaffinity(0)), 8))
+    cache_dir: _UserPath = Field(default_factory=lambda: platformdirs.user_cache_path("xpu-core"))
+    cache_max_bytes: Annotated[ByteSize, Field(ge=1 << 16)] = ByteSize(4 << 30)
+    disable_plugins: Annotated[tuple[str, ...], BeforeValidator(lambda value: _split(_lower(value)))] = ()
+    debug: bool = False
+
+    def for_kernel(self, name: str) -> KernelConfig:
+        """The first entry of `kernels` whose shell-style pattern matches the name, or an empty one."""
+        matches = (entry for pattern, entry in self.kernels.items() if fnmatch.fnmatchcase(name, pattern))
+        return next(matches, KernelConfig())
+
+    def section(self, name: str, model: type[Section]) -> Section:
+        """The section that a plugin added with `xpu_config_sections`."""
+        section = getattr(self, name, None)
+        if not isinstance(section, model):
+            raise ConfigError(f"The config has no section {name} of type {model.__name__}. Is its plugin switched off?")
+        return section

@@ -1,0 +1,1 @@
+"""The built-in GRF policies. Each is a plugin like any other."""

@@ -1,0 +1,1 @@
+"""What was decided for each kernel: the data, and its forms for people."""

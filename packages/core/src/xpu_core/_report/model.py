@@ -1,0 +1,126 @@
+"""The report. Its JSON form is versioned by `format`: keys are added, never changed or removed."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict
+
+from xpu_core._errors import ConfigError
+from xpu_core._files import read_versioned_json, write_text
+
+SUFFIXES = (".json", ".html")
+
+
+class TrialReport(BaseModel):
+    """One variant that was built, or that failed with `error`."""
+
+    model_config = ConfigDict(frozen=True)
+
+    mode: str
+    num_warps: int
+    sub_group_size: int
+    grf: int | None = None
+    spill_bytes: int | None = None
+    local_memory_bytes: int | None = None
+    occupancy: float | None = None
+    build_seconds: float | None = None
+    time_ms: float | None = None
+    error: str | None = None
+
+
+class KernelReport(BaseModel):
+    """The decision for one specialisation of a kernel on one target.
+
+    With the CPU as the target there are no registers to count, so `grf`, `occupancy` and the spills are None.
+    """
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    target: str = ""
+    location: str = ""
+    signature: str = ""
+    origin: str = "user"
+    mode: str = "default"
+    grf: int | None
+    num_warps: int
+    sub_group_size: int = 32
+    spill_bytes: int | None
+    #: The spill with nothing changed. None too where the kernel does not build like that.
+    default_spill_bytes: int | None
+    local_memory_bytes: int = 0
+    occupancy: float | None = None
+    #: Native builds for the target that this process really ran.
+    builds: int
+    #: Further ones for the CPU device, where that runs a kernel that was tuned for a GPU.
+    device_builds: int = 0
+    build_seconds: float = 0
+    decided_by: str = ""
+    reason: str
+    advice: str = ""
+    notes: tuple[str, ...] = ()
+    trials: tuple[TrialReport, ...] = ()
+    #: A hash of the kernel's IR, and the native compiler's version.
+    code: str = ""
+    compiler: str = ""
+
+
+class Report(BaseModel):
+    """All decisions of a run. `target` is the first of the targets, and each kernel names its own."""
+
+    model_config = ConfigDict(frozen=True)
+
+    format: int = 1
+    device: str
+    target: str | None
+    kernels: tuple[KernelReport, ...]
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Report:
+        """Read a JSON report. Raises `FormatError`."""
+        return read_versioned_json(Path(path), cls, "report")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write JSON, or one self-contained page, by the suffix `.json` or `.html`."""
+        path = check_report_path(Path(path))
+        if path.suffix.lower() == ".json":
+            write_text(path, self.model_dump_json(indent=2) + "\n")
+        else:
+            from xpu_core._report.page import render_page
+
+            write_text(path, render_page(self))
+
+    def save_tuning(self, path: str | os.PathLike[str]) -> None:
+        """Add the decisions to a tuning file. Its entries for other kernels and targets stay."""
+        from xpu_core._tuning import save_tuning
+
+        save_tuning(self.kernels, Path(path))
+
+
+def check_report_path(path: Path) -> Path:
+    if path.suffix.lower() not in SUFFIXES:
+        raise ConfigError(f"The name of the report {path} must end in {' or '.join(SUFFIXES)}")
+    return path
+
+
+def merge_kernels(kernels: Iterable[KernelReport]) -> tuple[KernelReport, ...]:
+    """One record for each decision, with the builds of its repeats added up."""
+    merged: dict[tuple[object, ...], KernelReport] = {}
+    for kernel in kernels:
+        key = (kernel.name, kernel.signature, kernel.target, kernel.code, kernel.mode, kernel.num_warps, kernel.reason)
+        if first := merged.get(key):
+            counts = {name: getattr(first, name) + getattr(kernel, name) for name in ("builds", "device_builds")}
+            kernel = first.model_copy(update=counts)
+        merged[key] = kernel
+    return tuple(merged.values())
+
+
+def merge_reports(reports: Iterable[Report]) -> Report:
+    first, *_ = reports = list(reports)
+    kernels = merge_kernels(kernel for report in reports for kernel in report.kernels)
+    notes = tuple(dict.fromkeys(note for report in reports for note in report.notes))
+    return first.model_copy(update={"kernels": kernels, "notes": notes})

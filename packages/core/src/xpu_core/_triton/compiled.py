@@ -1,0 +1,93 @@
+"""The `CompiledKernel` that Triton and its callers get from us."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from triton.compiler import compiler
+from triton.runtime.errors import OutOfResources
+
+from xpu_core._errors import BuildError, LimitError
+from xpu_core._targets import Target
+from xpu_core._triton.backend import describe_arch, gpu_target
+from xpu_core._triton.lowering import Lowered
+from xpu_core._triton.source import Source
+from xpu_core._types import Build
+
+
+@functools.cache
+def _metadata_type(fields: tuple[str, ...]) -> Any:
+    return collections.namedtuple("KernelMetadata", fields)
+
+
+def _build_flags(build: Build | None) -> str:
+    if build is None:
+        return ""
+    return "-cl-intel-enable-auto-large-GRF-mode" if build.mode == "auto" else f"-cl-intel-{build.mode}-GRF-per-thread"
+
+
+class CompiledKernel(compiler.CompiledKernel):  # type: ignore[misc]
+    """Already built and loaded. `n_spills` is in bytes, as with Intel's driver, and 0 where there is no target."""
+
+    __getattribute__ = object.__getattribute__  # the base class loads lazily from here, at a cost to each access
+    run: Any = None
+
+    def __init__(self, source: Source, stream: Callable[[], int]) -> None:
+        self.src = source.src
+        self.name = source.kernel.name
+        self.metadata_group: dict[str, str] = {}
+        self._stream = stream
+
+    def describe(self, lowered: Lowered, target: Target, tuned: Build | None) -> None:
+        """Show the program that runs, and the registers and spills of the build for the GPU."""
+        values = {name: tuple(value) if isinstance(value, list) else value for name, value in lowered.metadata.items()}
+        values |= {
+            "hash": lowered.key,
+            "target": gpu_target(describe_arch(target)),
+            "build_flags": _build_flags(tuned),
+            "grf_mode": tuned.mode if tuned else "default",
+        }
+        self.metadata = self.packed_metadata = _metadata_type(tuple(sorted(values)))(**values)
+        self.name, self.hash, self.kernel = lowered.program.name, lowered.key, lowered.program.spirv
+        self.module = self.function = id(self)
+        self.n_regs, self.n_spills = (tuned.registers, tuned.spill_bytes) if tuned else (0, 0)
+        self.n_max_threads = target.max_work_group_size
+        self._lowered = lowered
+        vars(self).pop("asm", None)
+
+    @functools.cached_property
+    def asm(self) -> dict[str, Any]:
+        return compiler.AsmDict({**self._lowered.texts(), "spv": self.kernel})  # type: ignore[no-any-return]
+
+    def _init_handles(self) -> None:
+        """Loading is done by the time that anyone gets this object."""
+
+    def __del__(self) -> None:
+        """Newer base classes unload through Triton's driver, which has not loaded this kernel."""
+
+    def __getitem__(self, grid: Sequence[int]) -> Callable[..., None]:
+        runner = super().__getitem__((*grid, 1, 1)[:3])
+        return lambda *args, stream=None: runner(*args, stream=self._stream() if stream is None else stream)
+
+
+class _KernelTooLarge(LimitError, OutOfResources):  # type: ignore[misc]
+    __init__ = Exception.__init__
+    __str__ = Exception.__str__
+    __reduce__ = Exception.__reduce__
+
+
+class _BuildTooLarge(BuildError, OutOfResources):  # type: ignore[misc]
+    __reduce__ = Exception.__reduce__
+
+    def __init__(self, *args: object) -> None:
+        Exception.__init__(self, *args)
+
+
+def skippable(error: LimitError | BuildError) -> Exception:
+    """The same error, also as the type for which `triton.autotune` passes over a config."""
+    twin = (_KernelTooLarge if isinstance(error, LimitError) else _BuildTooLarge)(*error.args)
+    vars(twin).update(vars(error))
+    return twin

@@ -1,0 +1,79 @@
+"""Which Triton is installed. Several distributions write the folder `triton`, and the last one wins."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import importlib.util
+import shlex
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from xpu_core._cache import key_of
+from xpu_core._errors import MissingComponentError
+
+_INTEL = ("triton-xpu", "pytorch-triton-xpu")
+_OTHERS = ("triton", "pytorch-triton", "triton-rocm", "pytorch-triton-rocm", "triton-windows")
+_DEFAULT_REQUIREMENT = "triton-xpu==3.3.0b1"
+
+
+def _folder() -> Path | None:
+    spec = importlib.util.find_spec("triton")
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def distributions() -> dict[str, str]:
+    """The version of each distribution that claims the `triton` folder in use."""
+    folder = _folder()
+    path = [str(folder.parent)] if folder else sys.path
+    return {
+        name: found.version
+        for name in (*_INTEL, *_OTHERS)
+        for found in importlib.metadata.distributions(name=name, path=path)
+    }
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What is wrong with the installed Triton, and the pip arguments that repair it, if any can."""
+
+    text: str
+    repair: tuple[tuple[str, ...], ...] = ()
+
+    def __str__(self) -> str:
+        commands = " && ".join(shlex.join(("pip", *arguments)) for arguments in self.repair)
+        return f"{self.text} Run `xpu-core doctor --fix`, or: {commands}" if commands else self.text
+
+
+def intel_triton_problem() -> Problem | None:
+    """Why Intel's Triton cannot be used, without importing it."""
+    installed, folder = distributions(), _folder()
+    intel = [f"{name}=={version}" for name, version in installed.items() if name in _INTEL]
+    install = ("install", "--no-deps", "--force-reinstall", intel[0] if intel else _DEFAULT_REQUIREMENT)
+    remove = (("uninstall", "--yes", *installed),) if installed else ()
+    names = " and ".join(f"{name} {version}" for name, version in installed.items())
+    if intel and len(installed) > 1:
+        return Problem(f"{names} are both installed, and overwrite each other's files.", (*remove, install))
+    if folder and (folder / "backends" / "intel" / "compiler.py").is_file():
+        return None
+    if intel:
+        return Problem(f"{names} has lost files, as happens when another Triton is uninstalled.", (install,))
+    if folder:
+        return Problem(f"The installed Triton ({names or folder}) has no Intel backend.", (*remove, install))
+    return Problem("Intel's Triton is not installed.", (install,))
+
+
+def require_intel_triton() -> None:
+    if problem := intel_triton_problem():
+        raise MissingComponentError(str(problem))
+
+
+@functools.cache
+def triton_identity() -> str:
+    """Changes when Triton's compiler does. It reads sizes and times, as hashing 400 MB would slow every start."""
+    folder = _folder()
+    assert folder is not None
+    patterns = ("_C/libtriton*", "compiler/*.py", "language/**/*.py", "backends/intel/*.py", "backends/intel/lib/*")
+    files = sorted(path for pattern in patterns for path in folder.glob(pattern))
+    return key_of([(path.name, (status := path.stat()).st_size, status.st_mtime_ns) for path in files])

@@ -1,0 +1,103 @@
+"""One specialisation of a Triton function, and Triton's front end for it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from triton._C.libtriton import get_cache_invalidating_env_vars
+from triton.compiler import compiler
+
+from xpu_core._cache import key_of
+from xpu_core._errors import ConfigError
+from xpu_core._targets import Target
+from xpu_core._triton.backend import SUB_GROUP_OPTIONS, backend_class, call_with_known, describe_arch, gpu_target
+from xpu_core._triton.conventions import Signature
+from xpu_core._triton.installation import triton_identity
+from xpu_core._triton.stages import new_context
+from xpu_core._types import Kernel
+from xpu_core._variants import Variant
+
+_VARIANT_OPTIONS = ("grf_mode", "num_warps", *SUB_GROUP_OPTIONS)
+
+
+def compiler_variables() -> dict[str, str]:
+    """The environment variables that change what Triton emits."""
+    intel = {name: value for name, value in os.environ.items() if name.startswith("TRITON_INTEL_")}
+    return {**get_cache_invalidating_env_vars(), **intel}
+
+
+class Source:
+    """Wraps Triton's `ASTSource` and the options that it was given."""
+
+    def __init__(self, src: Any, options: Mapping[str, Any] | None, backend: Any, origin: str) -> None:
+        if not isinstance(src, compiler.ASTSource):
+            raise ConfigError(f"xpu-core compiles an ASTSource, not {src!r}. Compile IR files outside activate()")
+        self.src = src
+        self.options: dict[str, Any] = dict(vars(backend.parse_options(dict(options or {}))))
+        self.signature = Signature(src)
+        self.variables = compiler_variables()
+        self._front_ends: dict[str, str] = {}
+        self._front_end_lock = threading.Lock()
+
+        defaults = vars(backend.parse_options({}))
+        changed = {k: v for k, v in sorted(self.options.items()) if k == "num_warps" or v != defaults.get(k)}
+        changed.pop(SUB_GROUP_OPTIONS[1], None)
+        changed.pop("extern_libs", None)  # paths of this machine
+        function = inspect.unwrap(src.fn.fn)
+        self.kernel = Kernel(
+            name=src.name,
+            location=f"{function.__code__.co_filename}:{function.__code__.co_firstlineno}",
+            signature=", ".join([*self.signature.describe(), *(f"{k}={v}" for k, v in changed.items())]),
+            num_warps=self.options["num_warps"],
+            sub_group_size=self.options[SUB_GROUP_OPTIONS[1]],
+            grf_mode=self.options.get("grf_mode", "default"),
+            origin=origin,
+        )
+
+    @functools.cached_property
+    def key(self) -> str:
+        """Covers all that goes into the compiler, apart from the variant and the target."""
+        own = self.src.hash()  # also collects the global values
+        # Triton's own hash leaves out the values of globals, and which parameter a constant belongs to.
+        used_globals = sorted((name, repr(value)) for (name, _), (value, _) in self.src.fn.used_global_vals.items())
+        options = {name: repr(value) for name, value in self.options.items() if name not in _VARIANT_OPTIONS}
+        return key_of(triton_identity(), own, self.signature.describe(), used_globals, options, self.variables)
+
+    @property
+    def language(self) -> str:
+        return str(getattr(getattr(self.src, "language", None), "name", "TRITON"))
+
+    def options_for(self, variant: Variant) -> dict[str, Any]:
+        lanes = dict.fromkeys(SUB_GROUP_OPTIONS, variant.sub_group_size)
+        return {**self.options, **lanes, "grf_mode": variant.mode, "num_warps": variant.num_warps}
+
+    def front_end(self, target: Target, variant: Variant) -> str:
+        """The kernel as Triton IR. Mistakes in the kernel's code raise Triton's own `CompilationError`."""
+        key = key_of(target.name, variant[1:])
+        with self._front_end_lock:
+            if key not in self._front_ends:
+                backend = backend_class()(gpu_target(describe_arch(target)))
+                self._front_ends[key] = self.run_front_end(backend, self.options_for(variant))
+            return self._front_ends[key]
+
+    def run_front_end(self, backend: Any, settings: Mapping[str, Any]) -> str:
+        options = backend.parse_options(dict(settings))
+        context = new_context(backend)
+        try:
+            module = call_with_known(
+                self.src.make_ir,
+                target=backend.target,
+                options=options,
+                codegen_fns=call_with_known(backend.get_codegen_implementation, options=options),
+                module_map=backend.get_module_map(),
+                context=context,
+            )
+        except Exception as error:
+            compiler.filter_traceback(error)
+            raise
+        return str(module)

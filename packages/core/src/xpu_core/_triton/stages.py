@@ -1,0 +1,66 @@
+"""Triton's stages from IR to SPIR-V. This runs in a worker: they print diagnostics, and can abort."""
+
+from __future__ import annotations
+
+import json
+import sys
+import tempfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+from triton._C.libtriton import ir
+from triton.backends import compiler as base
+
+from xpu_core._triton import ttir
+from xpu_core._triton.backend import backend_class, call_with_known, gpu_target, options_for_triton
+
+#: Printed before each stage, so that the log of a dead worker says where it was.
+STAGE_MARK = "xpu-core stage: "
+
+
+def new_context(backend: Any) -> Any:
+    context = ir.context()
+    context.disable_multithreading()  # its threads would not survive a fork
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    return context
+
+
+def lower(request: dict[str, Any], source: bytes) -> tuple[dict[str, Any], bytes]:
+    """Return facts about the kernel, and its SPIR-V followed by the compressed text of each stage."""
+    backend = backend_class()(gpu_target(request["arch"]))
+    options = options_for_triton(backend.parse_options({k: _tuples(v) for k, v in request["options"].items()}))
+    stages: dict[str, Any] = {}
+    language = getattr(getattr(base, "Language", None), request["language"], None)
+    call_with_known(backend.add_stages, stages=stages, options=options, language=language)
+
+    print(f"{STAGE_MARK}parse", file=sys.stderr, flush=True)
+    context = new_context(backend)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.mlir")
+        path.write_bytes(source)
+        module = ir.parse_mlir_module(str(path), context)
+    module.context = context
+
+    metadata, texts = dict(vars(options)), {}
+    for name, stage in stages.items():
+        print(f"{STAGE_MARK}{name}", file=sys.stderr, flush=True)
+        module = stage(module, metadata)
+        if name == "spv":
+            break
+        texts[name] = str(module)
+    inlined = next(iter(texts.values()))
+    facts = {
+        "metadata": json.loads(json.dumps(metadata, default=str)),
+        "spirv_bytes": len(module),
+        "digest": ttir.digest(inlined),
+        "warp_bound": ttir.why_warp_bound(inlined, options.num_warps),
+        "unrepeatable": ttir.why_unrepeatable(inlined),
+        "live_bytes": ttir.peak_live_bytes(inlined),
+    }
+    return facts, module + zlib.compress(json.dumps(texts).encode(), 1)
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value

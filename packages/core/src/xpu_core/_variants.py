@@ -1,0 +1,74 @@
+"""Register modes as users spell them, and the check of a variant against a target's limits."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from xpu_core._errors import ConfigError, LimitError
+from xpu_core._targets import Target
+
+_MODES = {
+    "small": "128",
+    "large": "256",
+    "128": "128",
+    "256": "256",
+    "512": "512",
+    "auto": "auto",
+    "default": "default",
+}
+
+
+def normalise_mode(value: object) -> str:
+    """The one spelling of a register mode: `128`, `256`, `512`, `auto` or `default`."""
+    mode = _MODES.get(str(value).strip().lower())
+    if mode is None:
+        raise ConfigError(f"Unknown grf_mode {value!r}. Use one of: {', '.join(_MODES)}")
+    return mode
+
+
+class Variant(NamedTuple):
+    """One way to build a kernel."""
+
+    mode: str
+    num_warps: int
+    sub_group_size: int
+
+    def __str__(self) -> str:
+        return f"{self.mode} registers, {self.num_warps} warps of {self.sub_group_size}"
+
+
+def resolve_mode(mode: object, num_warps: int, target: Target) -> str:
+    """The mode that is really built when `mode` is asked for."""
+    if target.kind == "cuda" and str(mode) in target.grf_modes:
+        return str(mode)
+    mode = normalise_mode(mode)
+    if target.kind != "intel":
+        return target.grf_modes[-1]
+    # The compiler's own choice ignores warps, and a launch with too many for 256 registers would fail.
+    if mode == "default" or (mode == "auto" and num_warps > target.max_warps("256", min(target.sub_group_sizes))):
+        return target.grf_modes[0]
+    return mode
+
+
+def check_variant(kernel: str, variant: Variant, target: Target, *, lanes_may_shrink: bool = False) -> None:
+    """Raise `LimitError` unless the target can run the variant.
+
+    Before Triton has seen the kernel, pass `lanes_may_shrink`: it gives 16 lanes to a kernel that uses DPAS.
+    """
+    mode, num_warps, lanes = variant
+    if mode not in (*target.grf_modes, "auto"):
+        modes = ", ".join(target.grf_modes)
+        raise LimitError(f"Kernel {kernel}: {target.name} has no grf_mode {mode}. Use one of: {modes}, auto")
+    if type(num_warps) is not int or num_warps < 1 or num_warps & (num_warps - 1):
+        raise LimitError(f"Kernel {kernel}: num_warps must be a power of two, not {num_warps!r}")
+    if type(lanes) is not int or lanes not in target.sub_group_sizes:
+        sizes = ", ".join(map(str, target.sub_group_sizes))
+        raise LimitError(f"Kernel {kernel}: {target.name} has no sub-group size {lanes!r}. Use one of: {sizes}")
+    if lanes_may_shrink and "dpas" in target.features:
+        lanes = min(target.sub_group_sizes)
+    limit = target.max_warps(target.grf_modes[0] if mode == "auto" else mode, lanes)
+    if num_warps > limit:
+        raise LimitError(
+            f"Kernel {kernel}: num_warps={num_warps} with grf_mode={mode} and sub-groups of {variant.sub_group_size} "
+            f"does not fit {target.name}, which allows {limit} warps. Use fewer warps, registers or lanes"
+        )

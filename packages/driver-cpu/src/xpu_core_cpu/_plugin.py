@@ -1,0 +1,64 @@
+"""The hooks of the CPU device."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.metadata
+import os
+from pathlib import Path
+
+from xpu_core import Build, Device, Launcher, NativeCode, Program, Target, Unavailable, Workers, hookimpl
+from xpu_core_cpu._launcher import CpuLauncher
+from xpu_core_cpu._opencl import INSTALL, find_library
+
+_DRIVER = "cpu"
+
+
+def _processor() -> dict[str, str]:
+    fields: dict[str, str] = {}
+    with open("/proc/cpuinfo") as lines:
+        for line in iter(lambda: lines.readline().strip(), ""):  # the first processor ends with an empty line
+            name, _, value = line.partition(":")
+            fields[name.strip()] = value.strip()
+    return fields
+
+
+def _compiler_identity(library: Path, processor: dict[str, str]) -> str:
+    """Binaries are made for this processor's instructions, by this runtime with these settings."""
+    settings = sorted(item for item in os.environ.items() if item[0].startswith("CL_CONFIG_"))
+    facts = repr([library.stat().st_size, processor.get("model name"), processor.get("flags"), settings]).encode()
+    return hashlib.sha256(facts + Path(__file__).with_name("_rewrite.py").read_bytes()).hexdigest()[:16]
+
+
+@hookimpl
+def xpu_devices() -> list[Device | Unavailable]:
+    library = find_library()
+    if library is None:
+        return [Unavailable("CPU device", "Intel's OpenCL CPU runtime is not installed", INSTALL)]
+    processor, cores = _processor(), len(os.sched_getaffinity(0))
+    version = f"OpenCL CPU runtime {importlib.metadata.version('intel-opencl-rt')}"
+    target = Target(
+        name="cpu",
+        kind="cpu",
+        cores=cores,
+        threads_by_registers=((128, 8),),
+        max_work_group_size=8192,
+        local_memory_bytes=256 * 1024,
+        compiler=f"{version} {_compiler_identity(library, processor)}",
+        compiler_version=version,
+    )
+    description = processor.get("model name", "CPU")
+    return [Device(driver=_DRIVER, description=description, torch_type="cpu", target=target, compute_units=cores)]
+
+
+@hookimpl
+def xpu_compile(program: Program, target: Target, workers: Workers) -> NativeCode | None:
+    if target.kind != "cpu":
+        return None
+    reply = workers.run("xpu_core_cpu._worker:build", {"name": program.name}, program.spirv)
+    return NativeCode(binary=reply.data, registers=0, spill_bytes=0, log=reply.log)
+
+
+@hookimpl
+def xpu_launch(build: Build, device: Device) -> Launcher | None:
+    return CpuLauncher(build, device) if device.driver == _DRIVER else None
