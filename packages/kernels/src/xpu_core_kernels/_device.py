@@ -15,16 +15,13 @@ from ._tiles import Kind, Tile
 
 
 class Device:
-    """One torch device under one xpu-core runtime (none for CUDA)."""
+    """One torch device under one xpu-core runtime. CUDA needs none."""
 
     def __init__(self, where: torch.device) -> None:
         self.runtime: xpu_core.Runtime | None = None
         if where.type == "cuda":
             if xpu_core.active() is not None:
-                raise InputError(
-                    f"The tensors are on {where}, but xpu-core is active and sends Triton's kernels to its own device. "
-                    "Call the op outside xpu_core.activate(), or move the tensors."
-                )
+                self.runtime = xpu_core.ensure_active("cuda")
             properties = torch.cuda.get_device_properties(where)
             self.cores: int = properties.multi_processor_count
             self._budgets = _tiles.cuda_budgets(getattr(properties, "shared_memory_per_block_optin", 48 * 1024))

@@ -138,6 +138,8 @@ def _save_with_sum(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tens
     ctx.save_for_backward(output[1], inputs[2])
     ctx.options = inputs[3:]
     ctx.set_materialize_grads(False)
+    if not (inputs[0].requires_grad or inputs[1].requires_grad):
+        ctx.mark_non_differentiable(output[1])
 
 
 def _backward_with_sum(ctx: Any, dy: Tensor | None, dsum: Tensor | None) -> tuple[Tensor | None, ...]:

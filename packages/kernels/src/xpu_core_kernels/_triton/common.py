@@ -51,7 +51,8 @@ def load_block(base, rows, stride, start, mask, VEC: tl.constexpr):
 @triton.jit
 def load_vector(base, start, mask):
     """A stretch of a vector as float32, repeated for each row of `mask`."""
-    return tl.load(base + start + tl.arange(0, mask.shape[1])[None, :], mask=mask, other=0.0).to(tl.float32)
+    pointers, mask = tl.broadcast(base + start + tl.arange(0, mask.shape[1])[None, :], mask)
+    return tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
 
 
 @triton.jit

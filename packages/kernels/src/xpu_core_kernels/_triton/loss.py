@@ -148,6 +148,7 @@ def loss_merge(
         share = tl.where(valid, 1.0, float("nan"))
     else:
         share = tl.load(weight_ptr + target, mask=valid, other=float("nan"))
+    share = tl.where(counted, share, 0.0)
     log_total = libdevice.log(total)
     on_target = share * (1.0 - smoothing)
     loss = on_target * ((peak - picked) + log_total)
@@ -158,7 +159,7 @@ def loss_merge(
         on_all += per_class * mass
     tl.store(loss_ptr + rows, tl.where(counted, loss, 0.0), mask=live)
     tl.store(lse_ptr + rows, tl.where(counted, peak + log_total, 0.0), mask=live)
-    tl.store(share_ptr + rows, tl.where(counted, share, 0.0), mask=live)
+    tl.store(share_ptr + rows, share, mask=live)
     tl.store(statistics_ptr + rows * 4, peak, mask=live)
     tl.store(statistics_ptr + rows * 4 + 1, divide(1.0, total), mask=live)
     tl.store(statistics_ptr + rows * 4 + 2, on_target, mask=live)
