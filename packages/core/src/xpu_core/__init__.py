@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from xpu_core._runtime import Runtime
     from xpu_core._spirv import read_spirv
     from xpu_core._targets import Target, describe_target
+    from xpu_core._triton.binding import bind
     from xpu_core._types import (
         Build,
         Builder,
@@ -76,6 +77,7 @@ __all__ = [
     "XpuCoreError",
     "activate",
     "active",
+    "bind",
     "describe_target",
     "ensure_active",
     "hookimpl",
@@ -97,6 +99,7 @@ _MODULES = (
     "_zebin",
     "_config.model",
     "_report.model",
+    "_triton.binding",
     "_runtime",
 )
 

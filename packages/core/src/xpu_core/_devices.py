@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,7 +27,10 @@ def choose_devices(offers: Sequence[Device | Unavailable], config: Config) -> li
         if not any(isinstance(offer, Device) for offer in offers) and not reasons:
             reasons = [NO_DRIVER]
         raise MissingComponentError("\n  ".join([f"No {' or '.join(kinds)} device can be used.", *map(str, reasons)]))
-    return [device for device in devices if device.driver == devices[0].driver]
+    devices = [device for device in devices if device.driver == devices[0].driver]
+    if config.launcher == "triton" and devices[0].torch_type == "xpu":
+        return [dataclasses.replace(device, driver="triton") for device in devices]  # the driver plugin still builds
+    return devices
 
 
 def find_target(name: str, plugins: Plugins, config: Config, workers: Workers) -> Target:

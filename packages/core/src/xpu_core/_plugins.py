@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 _GROUP = "xpu_core"
 _HOOKS = [name for name in vars(_hookspecs) if name.startswith("xpu_")]
 POLICIES = {name: f"xpu_core._policies.{name}" for name in ("spill", "fit", "measure")}
-_BUILT_IN = {**POLICIES}
+_BUILT_IN = {"triton": "xpu_core._triton.plugin", **POLICIES}
 
 
 def load_plugins(settings: Mapping[str, Any], extra: Iterable[object] = ()) -> tuple[Plugins, Config]:

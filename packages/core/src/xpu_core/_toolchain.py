@@ -16,7 +16,8 @@ from xpu_core._native import NativeCompiler
 from xpu_core._plugins import Plugins
 from xpu_core._targets import Target
 from xpu_core._triton import ttir
-from xpu_core._triton.backend import backend_class, describe_arch, gpu_target
+from xpu_core._triton.backend import backend_class, gpu_target
+from xpu_core._triton.capabilities import describe_arch
 from xpu_core._triton.compiled import CompiledKernel
 from xpu_core._triton.lowering import Asserts, Lowered, lower
 from xpu_core._triton.source import Source

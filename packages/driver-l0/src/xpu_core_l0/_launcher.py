@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import os
 import struct
 from contextlib import ExitStack
 from typing import Any, NoReturn
@@ -28,7 +29,7 @@ class GpuLauncher(_native.Launcher):
 
     def __init__(self, program: Program, binary: bytes, device: Device) -> None:
         self.name, self.closed = program.name, False
-        self._program, self._device = program, device
+        self._program, self._device, self._pid = program, device, os.getpid()
         self.site = site = _devices.site(device.index)
         self._max_grid = [min(limit, _MAX_PROGRAMS) for limit in site.gpu.max_grid]
         group_size = program.num_warps * program.sub_group_size
@@ -55,7 +56,7 @@ class GpuLauncher(_native.Launcher):
             self._resources = resources.pop_all()
 
     def close(self) -> None:
-        if self._shut():
+        if os.getpid() == self._pid and self._shut():  # a forked child has no use of the GPU
             self.closed = True
             self.site.wait()  # a kernel must outlive its launches
             self._resources.close()

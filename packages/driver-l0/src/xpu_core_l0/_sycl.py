@@ -14,8 +14,8 @@ from xpu_core import LaunchError, MissingComponentError
 _MAJORS = (8, 9)
 _ERROR_BYTES = 512
 _REBUILD = (
-    "Install a released wheel of xpu-core-driver-l0, or reinstall it with g++, Python's headers and PyTorch's xpu build "
-    'in place. Until then, activate(launcher="triton") keeps Triton\'s own launcher'
+    "Install a released wheel of xpu-core-driver-l0, or reinstall it with g++, Python's headers and PyTorch's xpu "
+    'build in place. Until then, activate(launcher="triton") keeps Triton\'s own launcher'
 )
 
 

@@ -11,35 +11,15 @@ from typing import Any
 from triton.backends import backends
 from triton.backends.compiler import GPUTarget
 
-from xpu_core._targets import Target
 from xpu_core._variants import normalise_mode
 
 SUB_GROUP_OPTIONS = ("threads_per_warp", "warp_size")
 _OLD_WORDS = {"128": "small", "256": "large"}
-# Each capability under all the names that it has had.
-_FEATURE_KEYS = {
-    "dpas": ("has_subgroup_matrix_multiply_accumulate",),
-    "dpas_tf32": ("has_subgroup_matrix_multiply_accumulate_tensor_float32",),
-    "block_io": ("has_subgroup_2d_block_io", "has_2d_block_io"),
-    "bf16": ("has_bfloat16_conversions", "has_bfloat16_conversion"),
-}
 
 
-def describe_arch(target: Target) -> dict[str, Any]:
-    """The target as the dictionary that `torch.xpu.get_device_capability` would give."""
-    return {
-        "name": target.name,
-        "arch": target.name,
-        "device_id": target.device_id,
-        "gpu_subslice_count": target.cores,
-        "gpu_eu_count": target.cores * target.engines_per_core,
-        "max_work_group_size": target.max_work_group_size,
-        "max_num_sub_groups": target.max_warps(target.grf_modes[0], min(target.sub_group_sizes)),
-        "sub_group_sizes": list(target.sub_group_sizes),
-        "has_fp64": target.has_fp64,
-        "__intel_already_queried_extensions__": True,
-        **{key: feature in target.features for feature, keys in _FEATURE_KEYS.items() for key in keys},
-    }
+def build_flags(mode: str) -> str:
+    """What Intel's Triton puts in `metadata.build_flags` for a register mode."""
+    return "-cl-intel-enable-auto-large-GRF-mode" if mode == "auto" else f"-cl-intel-{mode}-GRF-per-thread"
 
 
 def gpu_target(arch: Mapping[str, Any]) -> Any:

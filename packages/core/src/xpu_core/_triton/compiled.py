@@ -12,7 +12,8 @@ from triton.runtime.errors import OutOfResources
 
 from xpu_core._errors import BuildError, LimitError
 from xpu_core._targets import Target
-from xpu_core._triton.backend import describe_arch, gpu_target
+from xpu_core._triton.backend import build_flags, gpu_target
+from xpu_core._triton.capabilities import describe_arch
 from xpu_core._triton.lowering import Lowered
 from xpu_core._triton.source import Source
 from xpu_core._types import Build
@@ -21,12 +22,6 @@ from xpu_core._types import Build
 @functools.cache
 def _metadata_type(fields: tuple[str, ...]) -> Any:
     return collections.namedtuple("KernelMetadata", fields)
-
-
-def _build_flags(build: Build | None) -> str:
-    if build is None:
-        return ""
-    return "-cl-intel-enable-auto-large-GRF-mode" if build.mode == "auto" else f"-cl-intel-{build.mode}-GRF-per-thread"
 
 
 class CompiledKernel(compiler.CompiledKernel):  # type: ignore[misc]
@@ -47,7 +42,7 @@ class CompiledKernel(compiler.CompiledKernel):  # type: ignore[misc]
         values |= {
             "hash": lowered.key,
             "target": gpu_target(describe_arch(target)),
-            "build_flags": _build_flags(tuned),
+            "build_flags": build_flags(tuned.mode) if tuned else "",
             "grf_mode": tuned.mode if tuned else "default",
         }
         self.metadata = self.packed_metadata = _metadata_type(tuple(sorted(values)))(**values)
@@ -56,7 +51,7 @@ class CompiledKernel(compiler.CompiledKernel):  # type: ignore[misc]
         self.n_regs, self.n_spills = (tuned.registers, tuned.spill_bytes) if tuned else (0, 0)
         self.n_max_threads = target.max_work_group_size
         self._lowered = lowered
-        vars(self).pop("asm", None)
+        self.__dict__.pop("asm", None)
 
     @functools.cached_property
     def asm(self) -> dict[str, Any]:
@@ -89,5 +84,5 @@ class _BuildTooLarge(BuildError, OutOfResources):  # type: ignore[misc]
 def skippable(error: LimitError | BuildError) -> Exception:
     """The same error, also as the type for which `triton.autotune` passes over a config."""
     twin = (_KernelTooLarge if isinstance(error, LimitError) else _BuildTooLarge)(*error.args)
-    vars(twin).update(vars(error))
+    twin.__dict__.update(vars(error))
     return twin

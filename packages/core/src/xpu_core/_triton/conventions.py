@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from xpu_core._errors import ArgumentError, BuildError
 from xpu_core._spirv import EntryPoint
+from xpu_core._triton import descriptors
 from xpu_core._types import Param
 
 # Grid (3), stream, function, metadata, launch metadata, enter hook, exit hook.
@@ -19,11 +20,18 @@ _TYPE_NAMES = {"u1": "i1", "int1": "i1", "f32": "fp32"}
 
 
 class _Leaf(NamedTuple):
-    """A scalar or a pointer. `path` is the index of its argument, then indices into nested tuples."""
+    """A scalar or a pointer. `path` is the index of its argument, then indices into nested tuples.
+
+    `field` is the Python that reads it from there, if that is a tensor descriptor.
+    """
 
     path: tuple[int, ...]
     name: str
     type: str
+    field: str = ""
+
+    def expression(self, argument: str) -> str:
+        return argument + "".join(f"[{index}]" for index in self.path[1:]) + self.field
 
 
 class Signature:
@@ -32,7 +40,7 @@ class Signature:
     def __init__(self, src: Any) -> None:
         self._src = src
         self._names: list[str] = list(src.fn.arg_names)
-        self._constants = {self._path(key): value for key, value in src.constants.items()}
+        self.constants = {self._path(key): value for key, value in src.constants.items()}
         self._types = {self._path(key): kind for key, kind in src.signature.items()}
         leaves = (leaf for path, kind in sorted(self._types.items()) for leaf in self._flatten(path, kind))
         self._leaves = [leaf for leaf in leaves if leaf.type != "constexpr"]
@@ -43,36 +51,54 @@ class Signature:
         return (self._names.index(key) if isinstance(key, str) else key,)
 
     def _flatten(self, path: tuple[int, ...], kind: Any) -> Iterator[_Leaf]:
-        if path in self._constants:
+        if path in self.constants:
             return
         if isinstance(kind, tuple | list):
             for index, item in enumerate(kind):
                 yield from self._flatten((*path, index), item)
+        elif descriptors.is_descriptor(kind):
+            for field, part in descriptors.expand(kind):
+                yield _Leaf(path, self._name(path) + field.split()[0], part, field)
         else:
             yield _Leaf(path, self._name(path), _TYPE_NAMES.get(kind, kind))
 
     def _name(self, path: tuple[int, ...]) -> str:
         return self._names[path[0]] + "".join(f"[{index}]" for index in path[1:])
 
-    def describe(self) -> list[str]:
-        """Each value as `name: type` or `name=constant`. `:16` marks one that is known to be a multiple of 16."""
+    @functools.cached_property
+    def aligned(self) -> set[tuple[int, ...]]:
+        """The paths of the values that are known to be multiples of 16."""
         attrs = self._src.attrs
         if isinstance(attrs, dict):
-            aligned = {path for path, marks in attrs.items() if marks}
-        else:
-            aligned = {(index,) for index in attrs.divisibility_16}
-        parts = {leaf.path: f"{leaf.name}: {leaf.type}{':16' * (leaf.path in aligned)}" for leaf in self._leaves}
-        parts |= {path: f"{self._name(path)}={_constant(value)}" for path, value in self._constants.items()}
+            return {path for path, marks in attrs.items() if marks}
+        return {(index,) for index in attrs.divisibility_16}
+
+    def describe(self) -> list[str]:
+        """Each value as `name: type` or `name=constant`. `:16` marks one that is known to be a multiple of 16."""
+        parts = {}
+        for leaf in self._leaves:
+            kind = (
+                functools.reduce(operator.getitem, leaf.path[1:], self._types[leaf.path[:1]])
+                if leaf.field
+                else leaf.type
+            )
+            parts[leaf.path] = f"{self._name(leaf.path)}: {kind}{':16' * (leaf.path in self.aligned)}"
+        parts |= {path: f"{self._name(path)}={_constant(value)}" for path, value in self.constants.items()}
         return [parts[path] for path in sorted(parts)]
+
+    def expressions(self) -> list[str]:
+        """Python for each value that a launcher takes, where the kernel's arguments are `a0`, `a1` and so on."""
+        return [leaf.expression(f"a{leaf.path[0]}") for leaf in self._leaves]
 
     def params(self, entry: EntryPoint, local_memory_bytes: int) -> tuple[Param, ...]:
         """Widths and hidden parameters are read from the SPIR-V, since each Triton has its own."""
         if len(entry.params) < len(self._leaves):
             raise BuildError(f"its SPIR-V has {len(entry.params)} parameters for {len(self._leaves)} arguments")
-        params = [
-            Param(leaf.name, "ptr" if leaf.type[0] == "*" else leaf.type, found.size_bytes)
-            for leaf, found in zip(self._leaves, entry.params, strict=False)
-        ]
+        params = []
+        for leaf, found in zip(self._leaves, entry.params, strict=False):
+            if (leaf.type[0] == "*") != (found.kind == "ptr") or not found.size_bytes:
+                raise BuildError(f"this Triton passes {leaf.name} ({leaf.type}) in a way that xpu-core does not know")
+            params.append(Param(leaf.name, "ptr" if found.kind == "ptr" else leaf.type, found.size_bytes))
         for found in entry.params[len(params) :]:
             if found.kind not in ("ptr", "local"):
                 raise BuildError(f"this Triton adds a hidden {found.kind} parameter that xpu-core does not know")
@@ -93,43 +119,51 @@ class Signature:
         live = {leaf.path[0] for leaf in self._leaves}
         layouts = {}
         for passed in (sorted(live), [i for i in everything if i not in declared or i in live], list(everything)):
-            paths = [(_LEADING + passed.index(leaf.path[0]), *leaf.path[1:]) for leaf in self._leaves]
-            layouts[len(passed)] = _picker([(0,), (1,), (2,), (3,), *paths])
+            layouts[len(passed)] = _picker(
+                self._leaves, [_LEADING + passed.index(leaf.path[0]) for leaf in self._leaves]
+            )
         return layouts
 
     def make_run(self, launch: Callable[..., None], *, hooks: bool = True) -> Callable[..., None]:
         """`CompiledKernel.run`: takes any of Triton's conventions, and calls `launch(x, y, z, stream, *values)`."""
         layouts = {_LEADING + count: pick for count, pick in self._layouts.items()}
-        name = self._src.name
 
         def run(*args: Any) -> None:
-            if len(args) >= _OLD_LEADING and type(args[5]) is int and len(args) - 5 in layouts:
-                args = (*args[:3], args[9], args[10], args[13], args[13], args[11], args[12], *args[_OLD_LEADING:])
             pick = layouts.get(len(args))
-            if pick is None or type(args[5]) is int:
-                counts = " or ".join(str(count) for count in sorted(self._layouts, reverse=True))
-                raise ArgumentError(
-                    f"Kernel {name} expects {_LEADING} launch arguments ({_OLD_LEADING} in Triton's old convention) "
-                    f"and then {counts} of its own ({', '.join(self._names)}), but {len(args)} came in all"
-                )
+            if pick is None or type(args[5]) is int:  # the old convention has a cluster size there
+                args = self._from_old_convention(args)
+                pick = layouts[len(args)]
             if args[7] is not None and hooks:
                 args[7](args[6])
             launch(*pick(args))
             if args[8] is not None and hooks:
                 args[8](args[6])
 
+        vars(run)["launcher"] = launch
         return run
 
+    def _from_old_convention(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        if len(args) - _OLD_LEADING in self._layouts and type(args[5]) is int:
+            return (*args[:3], args[9], args[10], args[13], args[13], args[11], args[12], *args[_OLD_LEADING:])
+        counts = " or ".join(str(count) for count in sorted(self._layouts, reverse=True))
+        raise ArgumentError(
+            f"Kernel {self._src.name} expects {_LEADING} launch arguments ({_OLD_LEADING} in Triton's old convention) "
+            f"and then {counts} of its own ({', '.join(self._names)}), but {len(args)} came in all"
+        )
 
-def _picker(paths: list[tuple[int, ...]]) -> Callable[[tuple[Any, ...]], Any]:
-    if all(len(path) == 1 for path in paths):
-        return operator.itemgetter(*(path[0] for path in paths))
 
-    def pick(args: tuple[Any, ...]) -> list[Any]:
+def _picker(leaves: list[_Leaf], places: list[int]) -> Callable[[tuple[Any, ...]], Any]:
+    """A function from `run`'s arguments to the grid, the stream and the leaves, whose arguments are at `places`."""
+    if not any(leaf.expression("") for leaf in leaves):
+        return operator.itemgetter(0, 1, 2, 3, *places)
+    values = ", ".join(leaf.expression(f"args[{place}]") for leaf, place in zip(leaves, places, strict=True))
+    read = eval(f"lambda args: (*args[:4], {values})")
+
+    def pick(args: tuple[Any, ...]) -> Any:
         try:
-            return [functools.reduce(operator.getitem, path, args) for path in paths]
-        except (IndexError, TypeError):
-            raise ArgumentError("A tuple argument does not have the shape that the kernel was compiled for") from None
+            return read(args)
+        except (AttributeError, IndexError, TypeError):
+            raise ArgumentError("A tuple or a descriptor lacks the shape that the kernel was compiled for") from None
 
     return pick
 

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from triton.backends.driver import DriverBase
 
 from xpu_core._devices import stream_getter, torch_module
-from xpu_core._triton.backend import describe_arch, gpu_target
+from xpu_core._triton.backend import gpu_target
+from xpu_core._triton.capabilities import describe_arch
 
 if TYPE_CHECKING:
     from xpu_core._runtime import Runtime
@@ -48,6 +49,14 @@ class Driver(DriverBase):  # type: ignore[misc]
         self.utils = self
         self.get_current_device = runtime._current_index
         self.get_current_stream = stream_getter(runtime.device)
+
+    def __getattr__(self, name: str) -> Any:
+        """Intel's newer launchers reach their own native module through the active driver's `utils`."""
+        if name not in ("launch", "build_signature_metadata", "memset") or self._runtime.device.torch_type != "xpu":
+            raise AttributeError(f"xpu-core's driver for Triton has no {name}")
+        from xpu_core._triton.stock import intel_driver
+
+        return getattr(intel_driver().utils, name)
 
     @classmethod
     def is_active(cls) -> bool:

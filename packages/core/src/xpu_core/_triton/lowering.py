@@ -15,7 +15,8 @@ from xpu_core._reproducers import save_reproducer
 from xpu_core._spirv import read_spirv
 from xpu_core._targets import Target
 from xpu_core._triton import ttir
-from xpu_core._triton.backend import describe_arch, spirv_depends_on_mode
+from xpu_core._triton.backend import spirv_depends_on_mode
+from xpu_core._triton.capabilities import describe_arch
 from xpu_core._triton.source import Source, compiler_variables
 from xpu_core._triton.stages import STAGE_MARK
 from xpu_core._types import Param, Program
@@ -24,6 +25,7 @@ from xpu_core._workers.pool import Workers
 
 _LOWER = "xpu_core._triton.stages:lower"
 _REVISION = 1  # raise it when a change here or in the stages alters the result
+_TF32 = re.compile(r", inputPrecision = tf32(x3)?\b")
 _GPU_ONLY = re.compile(r"matrix_mad|MatrixMultiply|2d_?block|2DBlock|GenISA|__builtin_IB", re.IGNORECASE)
 
 #: What becomes of `tl.device_assert`. See `ttir.make_asserts_uniform`.
@@ -81,6 +83,8 @@ def lower(
 
     def make() -> Entry:
         text = source.front_end(target, variant)
+        if "dpas" in target.features and "dpas_tf32" not in target.features:
+            text = _TF32.sub("", text)  # Triton would use the instruction regardless; full precision is always valid
         has_asserts = ttir.has_asserts(text)
         if has_asserts and asserts != "keep":
             text = ttir.drop_asserts(text) if asserts == "drop" else ttir.make_asserts_uniform(text)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
 import functools
@@ -18,8 +17,10 @@ from triton.compiler import compiler
 from triton.runtime.jit import JITFunction
 
 from xpu_core._activation import active
+from xpu_core._triton import jit
 from xpu_core._triton.backend import backend_class
 from xpu_core._triton.driver import Driver, HostEvent
+from xpu_core._triton.warm import WarmCalls
 
 if TYPE_CHECKING:
     from xpu_core._runtime import Runtime
@@ -27,8 +28,8 @@ if TYPE_CHECKING:
 stock_compile = compiler.compile
 _stock_run = JITFunction.run
 _OWNER = "_xpu_core_patches"
-# What a JITFunction remembers of a driver: the first name from Triton 3.3 on, the next two before.
-_JIT_STATE = ("device_caches", "cache", "binder", _OWNER)
+_WARM = "_xpu_core_warm_calls"
+_JIT_STATE = (*jit.DRIVER_STATE, _OWNER, _WARM)
 
 
 @functools.wraps(stock_compile)
@@ -49,6 +50,7 @@ class Patches:
         self._undo = contextlib.ExitStack()
         self._lock = threading.Lock()
         self._adopted: dict[int, tuple[weakref.ref[Any], dict[str, Any]]] = {}
+        self._new_warm_calls: Callable[[], WarmCalls | None] = lambda: None
 
     def apply(self) -> None:
         for module in (triton, triton.compiler, compiler):
@@ -61,7 +63,10 @@ class Patches:
         backends["intel"] = dataclasses.replace(backends["intel"], compiler=backend_class(), driver=Driver)
         drivers = triton.runtime.driver
         self._undo.callback(vars(drivers).update, dict(vars(drivers)))  # reading `active` could start a driver
-        drivers.set_active(Driver(self._runtime))
+        driver = Driver(self._runtime)
+        drivers.set_active(driver)
+        if jit.has_plain_specialisation(backend_class()):
+            self._new_warm_calls = lambda: WarmCalls(_stock_run, driver.get_current_device, driver.get_current_stream)
         if self._runtime.device.kind == "cpu" and hasattr(triton.testing, "Event"):
             self._set(triton.testing, "Event", HostEvent)  # Intel's do_bench would ask torch.xpu for one
 
@@ -74,10 +79,13 @@ class Patches:
 
     def _make_run(self) -> Callable[..., Any]:
         @functools.wraps(_stock_run)
-        def run(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if function.__dict__.get(_OWNER) is not self:
+        def run(function: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+            state = function.__dict__
+            if state.get(_OWNER) is not self:
                 self._adopt(function)
-            return _stock_run(function, *args, **kwargs)
+            if warmup or state[_WARM] is None:
+                return _stock_run(function, *args, grid=grid, warmup=warmup, **kwargs)
+            return state[_WARM].run(function, grid, args, kwargs)
 
         return run
 
@@ -89,16 +97,14 @@ class Patches:
                 return
             saved = {name: state[name] for name in _JIT_STATE if name in state}
             self._adopted[id(function)] = (weakref.ref(function), saved)
-            if "device_caches" in state:
-                state["device_caches"] = collections.defaultdict(function.create_binder)
-            else:
-                state.update(cache=collections.defaultdict(dict), binder=None)
+            jit.forget_driver(function)
+            state[_WARM] = self._new_warm_calls()
             state[_OWNER] = self
 
     def _release_all(self) -> None:
         with self._lock:
             for reference, saved in self._adopted.values():
                 if (function := reference()) is not None:
-                    del vars(function)[_OWNER]
+                    del vars(function)[_OWNER], vars(function)[_WARM]
                     vars(function).update(saved)
             self._adopted.clear()

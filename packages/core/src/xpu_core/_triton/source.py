@@ -15,7 +15,8 @@ from triton.compiler import compiler
 from xpu_core._cache import key_of
 from xpu_core._errors import ConfigError
 from xpu_core._targets import Target
-from xpu_core._triton.backend import SUB_GROUP_OPTIONS, backend_class, call_with_known, describe_arch, gpu_target
+from xpu_core._triton.backend import SUB_GROUP_OPTIONS, backend_class, call_with_known, gpu_target
+from xpu_core._triton.capabilities import describe_arch
 from xpu_core._triton.conventions import Signature
 from xpu_core._triton.installation import triton_identity
 from xpu_core._triton.stages import new_context

@@ -43,7 +43,9 @@ def lower(request: dict[str, Any], source: bytes) -> tuple[dict[str, Any], bytes
         module = ir.parse_mlir_module(str(path), context)
     module.context = context
 
-    metadata, texts = dict(vars(options)), {}
+    # Newer stages read these three, which Triton's own `compile` would have supplied.
+    metadata = {"hash": "", "target": backend.target, "cache_dir": tempfile.gettempdir(), **vars(options)}
+    texts = {}
     for name, stage in stages.items():
         print(f"{STAGE_MARK}{name}", file=sys.stderr, flush=True)
         module = stage(module, metadata)

@@ -10,7 +10,7 @@ import subprocess
 from dataclasses import replace
 from pathlib import Path
 
-from xpu_core import BuildError, NativeCode, Program, Target, Unavailable, Workers
+from xpu_core import NativeCode, Program, Target, Unavailable, Workers
 from xpu_core_l0._build import simulation
 from xpu_core_l0._build.stack import COMPILER, DRIVER, OCLOC_LIBRARY, Stack, fingerprint, mentions, version
 from xpu_core_l0._settings import Settings
@@ -82,15 +82,9 @@ def build(program: Program, target: Target, mode: str, settings: Settings, worke
     elif way == _PRESENT:
         request["device_id"] = f"{target.device_id:#x}"
     reply = workers.run(f"{_WORKER}:{function}", request, program.spirv, env=_environment(way, target, stack))
-    registers, log = reply.values["registers"], reply.values["log"] + reply.log
-    # The compiler accepts flags that it does not know, and ignores them.
-    if mode == "512" and registers != 512:
-        raise BuildError(
-            f"this compiler used {registers} registers when asked for 512. Update Intel's compute runtime, "
-            "or choose a smaller mode",
-            log=log,
-        )
-    return NativeCode(binary=reply.data, registers=registers, spill_bytes=reply.values["spill_bytes"], log=log)
+    values = reply.values
+    log = values["log"] + reply.log
+    return NativeCode(binary=reply.data, registers=values["registers"], spill_bytes=values["spill_bytes"], log=log)
 
 
 def _environment(way: str, target: Target, stack: Stack) -> dict[str, str | None]:

@@ -83,7 +83,7 @@ def _u32(*names: str) -> list[tuple[str, Any]]:
 class Tagged(Structure):
     """A structure that starts with its own type and a pointer to an extension."""
 
-    _fields_ = [("stype", c_uint32), ("pNext", c_void_p)]
+    _fields_: ClassVar[Any] = [("stype", c_uint32), ("pNext", c_void_p)]
     STYPE: ClassVar[int]
 
     def __init__(self, **fields: object) -> None:
@@ -252,4 +252,4 @@ FUNCTIONS = {
     "zeEventHostReset": "p",
     "zeEventQueryKernelTimestamp": "pp",
 }
-PARAMETER_TYPES = {"p": c_void_p, "u": c_uint32, "q": c_uint64}
+PARAMETER_TYPES: dict[str, Any] = {"p": c_void_p, "u": c_uint32, "q": c_uint64}

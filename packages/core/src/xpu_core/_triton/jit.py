@@ -1,0 +1,50 @@
+"""What a `JITFunction` keeps and consults on each call, wherever this Triton has put it."""
+
+from __future__ import annotations
+
+import collections
+import os
+from collections.abc import Hashable
+from typing import Any
+
+import triton
+from triton.compiler.compiler import CompiledKernel
+
+#: What a function remembers of a driver: the first name from Triton 3.3 on, the other two before.
+DRIVER_STATE = ("device_caches", "cache", "binder")
+_knobs = getattr(triton, "knobs", None)
+
+
+def forget_driver(function: Any) -> None:
+    if hasattr(function, "device_caches"):
+        function.device_caches = collections.defaultdict(function.create_binder)
+    else:
+        function.cache, function.binder = collections.defaultdict(dict), None
+
+
+def compiled_kernels(function: Any, device: int) -> dict[str, Any]:
+    """The function's own cache. Its owner may clear or replace it at any time."""
+    caches = function.__dict__.get("device_caches")
+    return function.cache[device] if caches is None else caches[device][0]  # type: ignore[no-any-return]
+
+
+def launch_settings() -> Hashable | None:
+    """The process-wide settings that pick a specialisation, or None while a hook wants to see every launch."""
+    if _knobs is None:
+        if CompiledKernel.launch_enter_hook or CompiledKernel.launch_exit_hook:
+            return None
+        return os.environ.get("TRITON_DEBUG", "")
+    runtime = _knobs.runtime
+    enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook
+    # An unused hook is None, or later a chain with no calls.
+    if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
+        return None
+    if getattr(runtime, "add_stages_inspection_hook", None):
+        return None
+    return runtime.debug, getattr(_knobs.compilation, "instrumentation_mode", "")
+
+
+def has_plain_specialisation(backend: type) -> bool:
+    """Whether the backend leaves it to Triton what a kernel assumes of integers and pointers."""
+    own = {name for base in backend.__mro__ if base.__name__ != "BaseBackend" for name in vars(base)}
+    return not own & {f"get_{kind}_specialization" for kind in ("arg", "int", "tensor")}

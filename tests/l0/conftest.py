@@ -1,0 +1,40 @@
+import functools
+import os
+
+import pytest
+from l0.harness import remote
+
+import xpu_core
+
+
+@functools.cache
+def _stand_in():
+    from l0.harness.standin import StandInXpu
+
+    return StandInXpu().install()
+
+
+@pytest.fixture(scope="session")
+def shared_cache(tmp_path_factory):
+    return os.environ.get("L0_TEST_CACHE") or str(tmp_path_factory.mktemp("l0-cache"))
+
+
+@pytest.fixture
+def xpu(request, shared_cache, monkeypatch):
+    """A stand-in for torch.xpu over a simulated GPU, with xpu-core active on it. The test moves to another process."""
+    if not remote.INSIDE:
+        yield getattr(request, "param", remote.SYCL8), shared_cache
+        return
+    monkeypatch.setenv("TRITON_CACHE_DIR", f"{shared_cache}-triton")
+    stand_in = _stand_in()
+    with xpu_core.activate(device="gpu", cache_dir=shared_cache):
+        yield stand_in
+    stand_in.index = 0
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if "xpu" in pyfuncitem.funcargs and not remote.INSIDE:
+        remote.send(pyfuncitem, *pyfuncitem.funcargs["xpu"])
+        return True
+    return None

@@ -1,0 +1,91 @@
+"""Finding GPUs, and reading their limits."""
+
+import subprocess
+import sys
+
+import pytest
+from l0.harness import kernels
+from l0.harness.remote import Machine, on
+from l0.harness.trace import Trace
+
+import xpu_core
+from xpu_core_l0 import _devices
+
+TWO_CARDS = (("CreateMultipleRootDevices", "2"), ("CreateMultipleSubDevices", "2"))
+CARDS = Machine("two-cards", variables=TWO_CARDS)
+ONE_TILE = Machine("one-tile", variables=(*TWO_CARDS, ("ZE_AFFINITY_MASK", "1.1")))
+
+
+def test_with_no_gpu_the_answer_is_a_reason_and_imports_nothing_heavy():
+    code = (
+        "import os, sys, glob; before = dict(os.environ); glob.glob = lambda pattern: []\n"
+        "from xpu_core_l0 import _plugin\n"
+        "print(*_plugin.xpu_devices(), 'torch' in sys.modules, os.environ == before, "
+        "'libze' in open('/proc/self/maps').read())"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stderr == ""
+    assert done.stdout.startswith("Intel GPU: this machine shows no GPU")
+    assert done.stdout.endswith("False True False\n")
+
+
+def test_a_gpu_with_the_wrong_pytorch_names_the_right_one(monkeypatch):
+    import torch
+
+    monkeypatch.setattr(_devices, "_has_device_file", lambda: True)
+    monkeypatch.setattr(torch.xpu, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "xpu", None, raising=False)
+    assert "built without torch.xpu. Install PyTorch's xpu build" in str(_devices.list_devices()[0])
+
+
+def test_limits_come_from_the_device(xpu):
+    device = xpu_core.active().device
+    target = device.target
+    assert (device.driver, device.torch_type, device.simulated) == ("l0", "xpu", True)
+    assert (target.name, target.device_id, target.cores, target.engines_per_core) == ("pvc", 0x0BD5, 64, 8)
+    assert (target.sub_group_sizes, target.local_memory_bytes, target.has_fp64) == ((16, 32), 128 << 10, True)
+
+
+@on(Machine("dg2", family="dg2"))
+def test_another_family_has_its_own_limits_and_launches(xpu):
+    target = xpu_core.active().device.target
+    assert (target.name, target.cores, target.engines_per_core, target.register_bytes) == ("dg2", 32, 16, 32)
+    assert (target.sub_group_sizes, target.local_memory_bytes, target.has_fp64) == ((8, 16, 32), 64 << 10, False)
+    x = xpu.empty(64)
+    with Trace() as trace:
+        kernels.add[(1,)](x, x, x, 64, 64)
+    assert (len(trace.launches), trace.failures) == (1, [])
+
+
+@on(CARDS)
+def test_each_device_loads_its_own_copy_of_one_build(xpu, tmp_path):
+    assert ["2 tiles" in device.description for device in _devices.list_devices()] == [True, True]
+    with xpu_core.activate(cache_dir=tmp_path) as runtime, Trace() as trace:
+        for xpu.index in (0, 1, 0):
+            x = xpu.empty(64)
+            kernels.add[(1,)](x, x, x, 64, 64)
+            assert runtime.device.index == xpu.index
+    assert [module.device for module in trace.modules] == [_devices.site(index).gpu.handle for index in (0, 1)]
+    assert sum(kernel.builds for kernel in runtime.report().kernels) == 1
+    assert (len(trace.launches), trace.failures) == (3, [])
+
+
+@on(CARDS)
+def test_a_stream_of_another_device_is_refused(xpu):
+    x = xpu.empty(64)
+    kernel = kernels.add[(1,)](x, x, x, 64, 64)
+    with pytest.raises(xpu_core.LaunchError, match="another device"):
+        kernel[(1, 1, 1)](x, x, x, 64, 64, stream=xpu.current[1].sycl_queue)
+    with pytest.raises(xpu_core.MissingComponentError, match="no xpu:2"):
+        _devices.site(2)
+
+
+@on(ONE_TILE)
+def test_the_affinity_mask_selects_a_tile(xpu, tmp_path):
+    (device,) = _devices.list_devices()
+    assert "2 tiles" not in device.description
+    assert device.target.cores == 64
+    x = xpu.empty(64)
+    with xpu_core.activate(cache_dir=tmp_path), Trace() as trace:
+        kernels.add[(1,)](x, x, x, 64, 64)
+    assert (len(trace.launches), trace.failures) == (1, [])
