@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import json
 import os
 import signal
@@ -28,7 +29,8 @@ class WorkerProcess:
         self._connection, theirs = Pipe()
         lifeline, write_end = os.pipe()
         self._lifeline = os.fdopen(write_end, "wb", buffering=0)
-        self._output = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 - lives as long as the process
+        self._output = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - lives as long as the process
+        fcntl.fcntl(self._output, fcntl.F_SETFL, os.O_APPEND)  # so that the child starts anew when it is emptied
         try:
             # Its own session keeps the terminal's Ctrl-C from reaching it: the owner decides what stops.
             self._process = subprocess.Popen(

@@ -1,0 +1,85 @@
+"""A SPIR-V module that can be edited. Numbers are those of the Khronos specification."""
+
+from __future__ import annotations
+
+import itertools
+from array import array
+from enum import IntEnum
+
+from xpu_core import read_spirv
+
+Instruction = tuple[int, tuple[int, ...]]
+
+
+class Op(IntEnum):
+    EXTENSION = 10
+    EXT_INST_IMPORT = 11
+    EXT_INST = 12
+    EXECUTION_MODE = 16
+    CAPABILITY = 17
+    TYPE_VOID = 19
+    TYPE_BOOL = 20
+    TYPE_INT = 21
+    TYPE_POINTER = 32
+    TYPE_FUNCTION = 33
+    CONSTANT = 43
+    FUNCTION = 54
+    FUNCTION_PARAMETER = 55
+    FUNCTION_CALL = 57
+    STORE = 62
+    COPY_OBJECT = 83
+    U_CONVERT = 113
+    CONVERT_PTR_TO_U = 117
+    SELECT = 169
+    I_NOT_EQUAL = 171
+    PHI = 245
+    LABEL = 248
+    RETURN = 253
+    SHUFFLE_XOR = 346
+
+
+def words_of(text: str) -> tuple[int, ...]:
+    data = text.encode()
+    return tuple(array("I", data + bytes(4 - len(data) % 4)))
+
+
+class Module:
+    """`declarations` is all that comes before the first function."""
+
+    def __init__(self, spirv: bytes) -> None:
+        parsed = read_spirv(spirv)
+        code: list[Instruction] = list(parsed.instructions)
+        starts = [index for index, (opcode, _) in enumerate(code) if opcode == Op.FUNCTION]
+        self.declarations = code[: starts[0]]
+        self.functions = [code[start:end] for start, end in itertools.pairwise([*starts, len(code)])]
+        self.imports = parsed.imports
+        self._header = parsed.header
+        self._ids = itertools.count(parsed.header[3])
+
+    def new_id(self) -> int:
+        return next(self._ids)
+
+    def find(self, opcode: int, *operands: int) -> int | None:
+        """The id of a type or an import, which comes before its other operands."""
+        return next((found[0] for op, found in self.declarations if op == opcode and found[1:] == operands), None)
+
+    def type(self, opcode: int, *operands: int) -> int:
+        """The id of a type, which is declared if it is new."""
+        found = self.find(opcode, *operands)
+        if found is None:
+            found = self.new_id()
+            self.declarations.append((opcode, (found, *operands)))
+        return found
+
+    def u32(self, value: int) -> int:
+        """The id of a new 32-bit constant."""
+        kind, result = self.type(Op.TYPE_INT, 32, 0), self.new_id()
+        self.declarations.append((Op.CONSTANT, (kind, result, value)))
+        return result
+
+    def to_bytes(self) -> bytes:
+        words = array("I", (*self._header[:3], self.new_id(), self._header[4]))
+        for opcode, operands in itertools.chain(self.declarations, *self.functions):
+            words.append((len(operands) + 1) << 16 | opcode)
+            words.extend(operands)
+        return words.tobytes()

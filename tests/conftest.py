@@ -1,0 +1,53 @@
+"""Set-up for all tests: a cache of their own, no settings from outside, and no runtime left active."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import xpu_core
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
+    parser.addoption("--keep-builds", metavar="FOLDER", help="keep the build cache there, to speed up later runs")
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        return  # an xdist worker has the controller's environment, and so shares its cache
+    for name in [name for name in os.environ if name.startswith("XPU_CORE_") or name == "TRITON_DEBUG"]:
+        del os.environ[name]
+    folder = config.getoption("--keep-builds")
+    if folder is None:
+        temporary = tempfile.TemporaryDirectory(prefix="xpu-core-tests-")
+        config.add_cleanup(temporary.cleanup)
+        folder = temporary.name
+    os.environ["XPU_CORE_CACHE_DIR"] = str(Path(folder).absolute())
+
+
+def pytest_collection_modifyitems(config, items):
+    unwanted = [] if config.getoption("--slow") else ["slow"]
+    if any(item.get_closest_marker("gpu") for item in items):
+        import torch
+
+        if not (torch.cuda.is_available() or torch.xpu.is_available()):
+            unwanted.append("gpu")
+    left_out = [item for item in items if any(item.get_closest_marker(name) for name in unwanted)]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _no_runtime_outlives_its_module():
+    before = xpu_core.active()
+    yield
+    while (runtime := xpu_core.active()) not in (before, None):
+        runtime.close()

@@ -1,0 +1,44 @@
+"""A failing `device_assert` is a Python error, and stops the kernel before it uses the bad value."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import xpu_core
+
+
+@triton.jit
+def require_rounds(rounds):
+    tl.device_assert(rounds < 100, "too many rounds")
+
+
+@triton.jit(debug=True)
+def gather(table, indices, out, size, rounds):
+    require_rounds(rounds)
+    at = tl.arange(0, 16)[:, None] * 32 + tl.arange(0, 32)[None, :]
+    total = 0.0
+    for step in range(rounds):
+        index = tl.load(indices + (tl.program_id(0) * rounds + step) * 512 + at)
+        tl.device_assert((index >= 0) & (index < size), 'index "out" of range')
+        total += tl.sum(tl.load(table + tl.trans(index)))
+    tl.store(out + tl.program_id(0), total)
+
+
+@pytest.mark.parametrize("target", [None, "pvc"])
+def test_a_failed_assert_names_its_place_and_the_next_launch_works(target, capfd):
+    table, out = torch.arange(10.0), torch.zeros(3)
+    good = torch.randint(0, 10, (3, 2 * 512))
+    bad = good.clone()
+    bad[1, 900] = 2**45  # reading there would end the process
+    with xpu_core.activate(target=target) as runtime:
+        with pytest.raises(xpu_core.DeviceAssertError, match=r'test_asserts.py:23: .* gather: index "out" of range'):
+            gather[(3,)](table, bad, out, 10, 2)
+        assert out[1] == 0
+        with pytest.raises(xpu_core.DeviceAssertError, match="too many rounds"):
+            gather[(3,)](table, good, out, 10, 101)
+        gather[(3,)](table, good, out, 10, 2)
+        (record,) = runtime.report().kernels
+    assert torch.equal(out, table[good].sum(1))
+    assert any("asserts were dropped for pvc" in note for note in record.notes) == (target == "pvc")
+    assert capfd.readouterr() == ("", "")
