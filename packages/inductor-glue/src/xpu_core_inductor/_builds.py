@@ -1,0 +1,104 @@
+"""The kernels of one graph, built on threads while Inductor goes on writing the next ones."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from xpu_core import Runtime
+from xpu_core_inductor._choice import Choice, Search
+from xpu_core_inductor._inductor import options
+from xpu_core_inductor._inductor.autotuner import Kernel, load_autotuner
+from xpu_core_inductor._tiles import for_cpu
+
+_TIMED_CANDIDATES = 3
+
+
+class OverfusedError(Exception):
+    """Ends an attempt at a graph, so that the next one can fuse less."""
+
+
+class Builds:
+    """Takes the place of Inductor's compile workers. The threads only wait: the runtime's processes do the work."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        #: The kernels for which the last attempt was given up.
+        self.overfused: list[str] = []
+        self._may_give_up = False
+        self._note = ""
+        self._loaded: list[Kernel] = []
+        self._started: dict[str, tuple[Kernel, Future[Choice]]] = {}
+        self._pool: ThreadPoolExecutor | None = None
+
+    @contextlib.contextmanager
+    def attempt(self, *, may_give_up: bool = False, note: str = "") -> Iterator[None]:
+        """Around a compilation. With `may_give_up`, nothing is loaded or reported unless every kernel fits."""
+        outer = self._may_give_up, self._note
+        self._may_give_up, self._note, self.overfused = may_give_up, note, []
+        try:
+            yield
+        finally:
+            self._may_give_up, self._note = outer
+            self._started.clear()
+            if self._pool:
+                self._pool.shutdown(wait=False, cancel_futures=True)
+                self._pool = None
+
+    def adopt(self, autotuner: Any) -> Any:
+        return Kernel(autotuner, self).autotuner
+
+    def start(self, name: str, source: str) -> Any:
+        key = source.strip()
+        if key not in self._started:
+            kernel = load_autotuner(name, source).xpu_core_kernel
+            work = self._choose if self._may_give_up else self.prepare
+            self._started[key] = kernel, self._threads().submit(work, kernel)
+        return self._started[key][0].autotuner
+
+    def finish(self) -> None:
+        choices = {kernel: future.result() for kernel, future in self._started.values()}
+        self._started.clear()
+        if self._may_give_up:
+            self.overfused = [kernel.name for kernel, choice in choices.items() if choice.overfused]
+            if self.overfused:
+                raise OverfusedError
+            list(self._threads().map(self._load, choices, choices.values()))
+        for kernel in choices:
+            kernel.make_launchers()
+        self._loaded += choices
+
+    def prepare(self, kernel: Kernel) -> Choice:
+        choice = self._choose(kernel)
+        self._load(kernel, choice)
+        return choice
+
+    def move_to(self, runtime: Runtime) -> None:
+        """Let another runtime with the same settings take over, so that its plugins and its report see the kernels."""
+        self.runtime = runtime
+        for kernel in self._loaded:
+            kernel.reload()
+
+    def _choose(self, kernel: Kernel) -> Choice:
+        runtime, candidates = self.runtime, kernel.candidates
+        wanted = len(candidates) if kernel.exhaustive else _TIMED_CANDIDATES
+        if not options.can_time(runtime):
+            wanted = 1
+        elif kernel.origin == "user":
+            return Choice(candidates)  # as in eager mode, a config that spills may be the fastest
+        if runtime.target is not None:
+            return Search(kernel.name, kernel.shape, kernel.builder, runtime.target, runtime.config).run(
+                candidates, wanted
+            )
+        if kernel.shape.kind == "fixed":
+            return Choice(candidates[:wanted])
+        return Choice([for_cpu(candidates[0], kernel.shape)])
+
+    def _load(self, kernel: Kernel, choice: Choice) -> None:
+        kernel.load(choice.tiles, " ".join(filter(None, [self._note, choice.note])))
+
+    def _threads(self) -> ThreadPoolExecutor:
+        self._pool = self._pool or ThreadPoolExecutor(self.runtime.config.workers + 1, "xpu-core-inductor")
+        return self._pool

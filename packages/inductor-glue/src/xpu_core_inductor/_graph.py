@@ -1,0 +1,107 @@
+"""One graph from Dynamo: its forward pass, compiled at once, and its backward pass, compiled when first needed."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+import xpu_core
+from xpu_core import Runtime
+from xpu_core_inductor._builds import Builds
+from xpu_core_inductor._dry_run import dry_run
+from xpu_core_inductor._identity import key_of
+from xpu_core_inductor._inductor import options, patches
+from xpu_core_inductor._inductor.probe import require
+
+
+class Graph:
+    """A compiled graph. `settings`, if there are any, are for an activation of its own inside the caller's."""
+
+    def __init__(
+        self,
+        module: torch.fx.GraphModule,
+        inputs: Sequence[Any],
+        settings: Mapping[str, Any],
+        inductor_options: Mapping[str, Any],
+    ) -> None:
+        self._settings, self._outer = settings, xpu_core.active()
+        self._moving = threading.Lock()
+        compile_fx = require("torch._inductor.compile_fx:compile_fx", "inner_compile", "config_patches")
+        with self._activation() as runtime:
+            self._builds = Builds(runtime)
+            # A hit in this cache would pass over `_compile_pass`, which puts the dry run in place.
+            caching = {"enable_autograd_cache": False} if runtime.config.build_only else {}
+            with self._compiling(), self._builds.attempt(), require("torch._functorch.config:patch")(caching):
+                patch = options.for_runtime(runtime, inductor_options)
+                self._run: Callable[..., Any] = compile_fx(
+                    module, inputs, inner_compile=self._compile_pass, config_patches=patch
+                )
+
+    def __call__(self, *args: Any) -> Any:
+        if xpu_core.active() is not self._outer:
+            self._move()
+        return self._run(*args)
+
+    def _move(self) -> None:
+        """Dynamo's guard has let a later activation with the same settings through."""
+        with self._moving:
+            if (outer := xpu_core.active()) is not self._outer:
+                with self._activation() as runtime:
+                    self._builds.move_to(runtime)
+                self._outer = outer
+
+    def _activation(self) -> contextlib.AbstractContextManager[Runtime]:
+        outer = xpu_core.active()
+        return xpu_core.activate(**self._settings) if self._settings or not outer else contextlib.nullcontext(outer)
+
+    @contextlib.contextmanager
+    def _compiling(self) -> Iterator[None]:
+        runtime = self._builds.runtime
+        # By the time of the backward pass the runtime may have closed. It still builds, but Triton needs a driver.
+        with (
+            contextlib.nullcontext() if xpu_core.active() is runtime else xpu_core.activate(runtime.config),
+            patches.compiling(self._builds, runtime, key_of(runtime)),
+        ):
+            yield
+
+    def _compile_pass(self, module: torch.fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
+        stand_in = dry_run(module) if self._builds.runtime.config.build_only else None
+        with self._compiling():
+            compiled = self._compile_to_fit(module, inputs, kwargs)
+        if stand_in:
+            compiled.current_callable = stand_in
+        return compiled
+
+    def _compile_to_fit(self, module: torch.fx.GraphModule, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        compile_inner, builds = require("torch._inductor.compile_fx:compile_fx_inner"), self._builds
+        levels: list[dict[str, Any]] = [{}, *(options.LESS_FUSION if builds.runtime.target else ())]
+        note = ""
+        for level in levels:
+            is_last = level is levels[-1]
+            try:
+                with (
+                    builds.attempt(may_give_up=not is_last, note=note),
+                    torch._inductor.config.patch(options.known(level)),
+                ):
+                    return compile_inner(module if is_last else _copy(module), inputs, **kwargs)
+            except Exception:  # Inductor wraps whatever is raised inside it
+                if not builds.overfused:
+                    raise
+                note = note or f"The graph is fused less than usual, as {builds.overfused[0]} spilled with any blocks."
+        raise AssertionError("the last attempt never gives up")
+
+
+def _copy(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
+    """Inductor rewrites the graph that it is given. Constants and metadata are shared."""
+    twin = copy.copy(module)
+    twin.graph = copy.deepcopy(module.graph)
+    twin.meta = dict(module.meta)
+    for name, child in list(twin.named_children()):
+        if isinstance(child, torch.fx.GraphModule):
+            setattr(twin, name, _copy(child))
+    return twin

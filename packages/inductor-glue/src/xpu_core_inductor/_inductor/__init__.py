@@ -1,0 +1,1 @@
+"""All that this package knows of the insides of Dynamo and Inductor. It probes for features, never for versions."""

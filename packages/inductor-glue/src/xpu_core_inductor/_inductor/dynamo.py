@@ -1,0 +1,51 @@
+"""Guards, so that Dynamo never reuses a graph that was compiled under other settings."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from xpu_core_inductor._inductor.probe import require
+
+_OURS = "xpu-core's settings are those of the compilation"
+_STOCK = "xpu-core is not active"
+
+
+def guard_graph(holds: Callable[[], bool]) -> None:
+    """Let the graph that is being compiled run only while `holds()`."""
+    if require("torch._guards:TracingContext").try_get() is None:
+        return  # the backend was called by hand
+
+    def xpu_core_settings(builder: Any, guard: Any) -> None:
+        _add(builder.guard_manager, holds, _OURS)
+
+    source = require("torch._dynamo.source:GlobalStateSource")()
+    require("torch._dynamo.guards:install_guard")(source.make_guard(xpu_core_settings))
+
+
+def suspend_stock_graphs(suspended: Callable[[], bool]) -> None:
+    """Keep the graphs that plain Inductor has compiled so far from running while `suspended()`."""
+    frames = sys.modules.get("torch._dynamo.convert_frame")
+    if not hasattr(frames, "input_codes"):
+        return
+    entries_of = require("torch._dynamo.eval_frame:_debug_get_cache_entry_list")
+    for reference in require("torch._dynamo.convert_frame:input_codes").seen:
+        for entry in entries_of(code) if (code := reference()) else ():
+            manager = entry.guard_manager
+            if _is_inductors(entry) and getattr(manager, "root", None) and not hasattr(manager, "_xpu_core_guarded"):
+                _add(manager, lambda: not suspended(), _STOCK)
+
+
+def _is_inductors(entry: Any) -> bool:
+    backend = getattr(entry, "backend", None)  # where Dynamo does not tell, any graph may be
+    return backend is None or getattr(backend, "compiler_name", None) == "inductor"
+
+
+def _add(manager: Any, holds: Callable[[], bool], text: str) -> None:
+    manager._xpu_core_guarded = True
+    with contextlib.suppress(TypeError):  # a binding whose signature cannot be read: it gained a third parameter
+        manager.root.add_lambda_guard(lambda frame: holds(), [text])
+        return
+    manager.root.add_lambda_guard(lambda frame: holds(), [text], None)

@@ -1,0 +1,72 @@
+"""Inductor's config for our graphs. It is applied to each compilation, and the user's own is never changed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from xpu_core import ConfigError, Runtime
+from xpu_core_inductor._inductor.probe import require
+
+#: Tried in turn on a graph with a kernel that spills whatever its blocks.
+LESS_FUSION: tuple[dict[str, Any], ...] = (
+    {"max_fusion_size": 8, "triton.persistent_reductions": False, "triton.mix_order_reduction": False},
+    {
+        "max_fusion_size": 1,
+        "triton.persistent_reductions": False,
+        "triton.mix_order_reduction": False,
+        "realize_opcount_threshold": 8,
+        "realize_acc_reads_threshold": 4,
+    },
+)
+# These launch kernels from C++ or from an FX graph, where no hook of ours is reached.
+_REFUSED = ("cpp_wrapper", "fx_wrapper", "triton.store_cubin")
+
+
+def current() -> dict[str, Any]:
+    """All of Inductor's options, by name."""
+    return dict(require("torch._inductor.config:get_config_copy")())
+
+
+def checked(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
+    """What a mode and options stand for, after the checks that plain `torch.compile` makes."""
+    wrapper = require("torch:_TorchCompileInductorWrapper", "mode", "options", "dynamic")
+    try:
+        return dict(wrapper(mode, dict(options), None).config)
+    except RuntimeError as error:
+        raise ConfigError(f"Inductor refuses the mode or the options of torch.compile: {error}") from None
+
+
+def known(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the options that this Inductor has."""
+    names = current()
+    return {name: value for name, value in options.items() if name in names}
+
+
+def for_runtime(runtime: Runtime, asked: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of one compilation: our defaults, then the user's, then those that we cannot do without."""
+    effective = current() | dict(asked)
+    if refused := next((name for name in _REFUSED if effective.get(name)), None):
+        raise ConfigError(f"Inductor's option {refused} bypasses xpu-core's launcher. Turn it off for this backend")
+    defaults: dict[str, Any] = {"autotune_num_choices_displayed": 0, "max_autotune_report_choices_stats": False}
+    # Inductor's workers know nothing of the runtime; ours take their place.
+    needed: dict[str, Any] = {"compile_threads": 1, "autotune_in_subproc": False}
+    on_cpu = runtime.device.kind == "cpu"
+    if on_cpu:
+        require("torch._inductor.config:cpu_backend")
+        needed |= {"cpu_backend": "triton", "triton.cudagraphs": False}
+    if on_cpu and runtime.target is None:
+        defaults["triton.persistent_reductions"] = False  # a loop builds and runs faster than an unrolled row
+    if on_cpu or not can_time(runtime):
+        # No template beats the CPU's own libraries, so each is built only where the user leaves nothing else.
+        for name in ("max_autotune_gemm_backends", "max_autotune_conv_backends"):
+            needed[name] = "ATEN" if "ATEN" in effective[name].upper() else "TRITON"
+    if not can_time(runtime):
+        needed |= {"coordinate_descent_tuning": False, "benchmark_fusion": False, "triton.multi_kernel": 0}
+    return known(defaults) | dict(asked) | known(needed)
+
+
+def can_time(runtime: Runtime) -> bool:
+    """Whether kernels really run on the processor that they are tuned for."""
+    device = runtime.device
+    return not (runtime.config.build_only or device.simulated or (device.kind == "cpu" and runtime.target))

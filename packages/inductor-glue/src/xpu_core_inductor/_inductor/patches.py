@@ -1,0 +1,187 @@
+"""Every change to PyTorch for which it has no extension point, and its undoing.
+
+`routing` and `triton_on_cpu` last as long as an activation. `compiling` lasts while one of our graphs is compiled.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Protocol
+
+from xpu_core_inductor._inductor.probe import require
+
+if TYPE_CHECKING:
+    from xpu_core import Runtime
+
+_HEURISTICS = "torch._inductor.runtime.triton_heuristics"
+_ASYNC_COMPILE = "torch._inductor.async_compile:AsyncCompile"
+_INDUCTOR_BACKEND = "torch:_TorchCompileInductorWrapper"
+_MARK = "_xpu_core_stock"
+
+
+class Compiler(Protocol):
+    """What takes the place of Inductor's compile workers."""
+
+    def adopt(self, autotuner: Any) -> Any:
+        """Take charge of a kernel that Inductor has just defined."""
+
+    def start(self, name: str, source: str) -> Any:
+        """Begin to build a kernel from the source of its module, and return its autotuner."""
+
+    def finish(self) -> None:
+        """Wait for the kernels that were started."""
+
+
+@contextlib.contextmanager
+def _replaced(path: str, value: object) -> Iterator[None]:
+    require(path)
+    module, _, attribute = path.partition(":")
+    inner, _, name = attribute.rpartition(".")
+    owner = require(f"{module}:{inner}")
+    saved = vars(owner)[name]
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, saved)
+
+
+def _stock(path: str, *parameters: str) -> Any:
+    """PyTorch's own function, also where an outer block has replaced it."""
+    current = require(path, *parameters)
+    return getattr(current, _MARK, current)
+
+
+def _in_place_of(stock: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        setattr(functools.update_wrapper(function, stock), _MARK, stock)
+        return function
+
+    return decorate
+
+
+def is_routing() -> bool:
+    """Whether plain `torch.compile` comes to us."""
+    wrapper = getattr(sys.modules.get("torch"), "_TorchCompileInductorWrapper", None)
+    return wrapper is not None and hasattr(wrapper.__call__, _MARK)
+
+
+@contextlib.contextmanager
+def routing(compile_plain: Callable[..., Any]) -> Iterator[None]:
+    """Hand the default backend's graphs to `compile_plain(graph, inputs, inductor_options, compile_stock)`."""
+    stock = _stock(f"{_INDUCTOR_BACKEND}.__call__")
+
+    @_in_place_of(stock)
+    def call(self: Any, graph: Any, inputs: Any, **extra: Any) -> Any:
+        options = {**self.config, **(extra.get("config_patches") or {})}
+        return compile_plain(graph, inputs, options, functools.partial(stock, self, graph, inputs, **extra))
+
+    with _replaced(f"{_INDUCTOR_BACKEND}.__call__", call):
+        yield
+
+
+class _NoCompiler:
+    @staticmethod
+    def supports_target(target: object) -> bool:
+        return False
+
+
+@contextlib.contextmanager
+def triton_on_cpu() -> Iterator[None]:
+    """List a Triton backend named `cpu`, with the active driver. PyTorch allows Triton on CPU tensors only then."""
+    import triton
+    from triton.backends import backends
+
+    saved = backends.get("cpu")
+    driver = type(triton.runtime.driver.active)
+    backends["cpu"] = dataclasses.replace(backends["intel"], compiler=_NoCompiler, driver=driver)
+    _forget_triton_probes()
+    try:
+        yield
+    finally:
+        del backends["cpu"]
+        if saved is not None:
+            backends["cpu"] = saved
+        _forget_triton_probes()
+
+
+def _forget_triton_probes() -> None:
+    probes = sys.modules.get("torch.utils._triton")
+    for name in ("has_triton", "triton_backend", "triton_hash_with_backend"):
+        getattr(getattr(probes, name, None), "cache_clear", lambda: None)()
+
+
+@contextlib.contextmanager
+def compiling(compiler: Compiler, runtime: Runtime, key: str) -> Iterator[None]:
+    """Give Inductor's Triton kernels to `compiler`, and make `key` a part of all that Inductor caches."""
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(require("torch._dynamo.convert_frame:compile_lock"))  # the changes are process-wide
+        replacements = {
+            # It is written into each kernel's source, whose hash names its module and its autotuning results.
+            "torch.utils._triton:triton_hash_with_backend": lambda: key.upper(),
+            f"{_HEURISTICS}:cached_autotune": _adopting(compiler),
+            f"{_ASYNC_COMPILE}.triton": lambda self, name, source, device_str=None: compiler.start(name, source),
+            f"{_ASYNC_COMPILE}.wait": _waiting(compiler),
+            "torch._inductor.codegen.triton:async_compile": _EarlyStart(compiler),
+        }
+        if runtime.device.kind == "cpu":
+            undo.enter_context(triton_on_cpu())
+            replacements["torch._inductor.runtime.hints:DeviceProperties.create"] = _describing(runtime)
+        for path, value in replacements.items():
+            undo.enter_context(_replaced(path, value))
+        undo.enter_context(require("torch.compiler.config:patch")(cache_key_tag=_tag(key)))
+        yield
+
+
+def _tag(key: str) -> str:
+    own = require("torch.compiler.config:cache_key_tag").partition("+xpu-core-")[0]
+    return f"{own}+xpu-core-{key}"
+
+
+def _adopting(compiler: Compiler) -> Callable[..., Any]:
+    stock = _stock(f"{_HEURISTICS}:cached_autotune", "configs", "triton_meta")
+
+    @_in_place_of(stock)
+    def cached_autotune(*args: Any, **kwargs: Any) -> Callable[[Any], Any]:
+        decorate = stock(*args, **kwargs)
+        return lambda function: compiler.adopt(decorate(function))
+
+    return cached_autotune
+
+
+def _waiting(compiler: Compiler) -> Callable[..., None]:
+    stock = _stock(f"{_ASYNC_COMPILE}.wait", "scope")
+
+    @_in_place_of(stock)
+    def wait(self: Any, scope: dict[str, Any]) -> None:
+        stock(self, scope)
+        compiler.finish()
+
+    return wait
+
+
+class _EarlyStart:
+    """The code generator offers each kernel as soon as it is written, if it believes that workers are ready."""
+
+    def __init__(self, compiler: Compiler) -> None:
+        self.triton = compiler.start
+
+    def use_process_pool(self) -> bool:
+        return True
+
+
+def _describing(runtime: Runtime) -> object:
+    """Inductor splits reductions by the number of cores, so on the CPU device it is told the target's."""
+    stock = _stock("torch._inductor.runtime.hints:DeviceProperties.create", "device")
+    cores = runtime.target.cores if runtime.target else runtime.device.compute_units
+
+    @_in_place_of(stock)
+    def create(device: Any) -> Any:
+        found = stock(device)
+        return found._replace(multi_processor_count=cores, warp_size=32) if device.type == "cpu" else found
+
+    return staticmethod(create)

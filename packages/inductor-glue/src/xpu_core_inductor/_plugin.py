@@ -1,0 +1,33 @@
+"""The hook that sends plain `torch.compile` our way while a runtime is active. It imports no part of PyTorch."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from xpu_core import Runtime, hookimpl
+from xpu_core_inductor._imports import when_imported
+from xpu_core_inductor._inductor import dynamo, patches
+
+
+@hookimpl
+def xpu_activate(runtime: Runtime) -> contextlib.AbstractContextManager[None] | None:
+    return None if runtime.device.torch_type == "cuda" else _routing(runtime)
+
+
+@contextlib.contextmanager
+def _routing(runtime: Runtime) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        if runtime.device.kind == "cpu":
+            undo.enter_context(patches.triton_on_cpu())
+        if not patches.is_routing():
+            dynamo.suspend_stock_graphs(patches.is_routing)
+        undo.enter_context(when_imported("torch", lambda: undo.enter_context(patches.routing(_compile_plain))))
+        yield
+
+
+def _compile_plain(*args: Any) -> Any:
+    from xpu_core_inductor._backend import compile_plain
+
+    return compile_plain(*args)

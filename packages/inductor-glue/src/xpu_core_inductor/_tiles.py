@@ -1,0 +1,93 @@
+"""The arithmetic of a kernel's blocks and warps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from xpu_core import Target
+
+#: A `looped` reduction walks its rows in blocks, and a `persistent` one holds them whole. `fixed` blocks cannot change.
+Kind = Literal["pointwise", "looped", "persistent", "fixed"]
+
+_ROOMY_WARPS = 16  # up to here, a reduction gets more warps before it gets smaller blocks
+_NARROW_LANES = 16
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a kernel covers. `sizes` and `least` give, by the name of a block, its whole extent and its minimum."""
+
+    kind: Kind
+    sizes: Mapping[str, int]
+    least: Mapping[str, int]
+    #: Whether a reduction finds neighbours in memory along the axis that it reduces.
+    along_rows: bool = True
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The part of the work that one program does, and the threads that share it."""
+
+    blocks: tuple[tuple[str, int], ...]
+    num_warps: int
+    lanes: int = 32
+    #: Inductor's config, of which this is a copy or a variation.
+    config: object = field(default=None, compare=False, repr=False)
+
+    def with_blocks(self, sizes: Mapping[str, int]) -> Tile:
+        return replace(self, blocks=tuple((name, sizes.get(name, size)) for name, size in self.blocks))
+
+    def __str__(self) -> str:
+        warps = f"{self.num_warps} warps" + (f" of {self.lanes} lanes" if self.lanes != Tile.lanes else "")
+        return ", ".join([*(f"{name}={size}" for name, size in self.blocks), warps])
+
+
+def per_warp(tile: Tile, shape: Shape) -> int:
+    """The elements that a warp holds of each tensor, which is what its registers must fit."""
+    whole = {name: size for name, size in shape.sizes.items() if name[0] == "R"}
+    return max(math.prod((whole | dict(tile.blocks)).values()) // tile.num_warps, tile.lanes)
+
+
+def lighter(tile: Tile, shape: Shape, target: Target, *, warps_pinned: bool) -> Tile | None:
+    """A tile with half as much for each warp to hold, or None where there is none."""
+    if shape.kind == "fixed":
+        return None
+    if per_warp(tile, shape) == tile.lanes:
+        if warps_pinned or tile.lanes == _NARROW_LANES or _NARROW_LANES not in target.sub_group_sizes:
+            return None
+        tile = replace(tile, lanes=_NARROW_LANES)
+        if per_warp(tile, shape) == _NARROW_LANES:
+            return tile
+    most_warps = 0 if warps_pinned else target.max_warps(target.grf_modes[0], tile.lanes)
+    shrinkable = {name: size for name, size in tile.blocks if size > shape.least.get(name, 1)}
+    prefers_warps = shape.kind != "pointwise" and tile.num_warps < _ROOMY_WARPS
+    if tile.num_warps < most_warps and (prefers_warps or not shrinkable):
+        return replace(tile, num_warps=tile.num_warps * 2)
+    if not shrinkable:
+        return None
+    largest = max(shrinkable, key=shrinkable.__getitem__)
+    return tile.with_blocks({largest: shrinkable[largest] // 2})
+
+
+def for_cpu(tile: Tile, shape: Shape) -> Tile:
+    """One element for each thread, so that a warp is a vector of neighbours, and no barrier between warps."""
+    import os
+
+    if shape.kind == "fixed":
+        return tile
+    names = [name for name, _ in tile.blocks]
+    sizes = dict.fromkeys(names, 1)
+    if shape.kind == "pointwise":
+        sizes["XBLOCK"] = min(shape.sizes["XBLOCK"], int(os.environ.get("PW", 1024)))
+    elif shape.along_rows or "XBLOCK" not in sizes:
+        last = max(name for name in shape.sizes if name[0] == "R")
+        sizes[last] = min(shape.sizes[last], int(os.environ.get("RB", 32)))
+    else:
+        sizes["XBLOCK"] = min(shape.sizes["XBLOCK"], int(os.environ.get("XB", 32)))
+    tile = tile.with_blocks({name: max(size, shape.least.get(name, 1)) for name, size in sizes.items()})
+    if shape.kind == "pointwise":
+        return replace(tile, num_warps=max(1, min(sizes["XBLOCK"] // tile.lanes, int(os.environ.get("PWW", 32)))))
+    return replace(tile, num_warps=1)
