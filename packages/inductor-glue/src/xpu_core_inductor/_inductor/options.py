@@ -61,8 +61,10 @@ def for_runtime(runtime: Runtime, asked: Mapping[str, Any]) -> dict[str, Any]:
         # No template beats the CPU's own libraries, so each is built only where the user leaves nothing else.
         for name in ("max_autotune_gemm_backends", "max_autotune_conv_backends"):
             needed[name] = "ATEN" if "ATEN" in effective[name].upper() else "TRITON"
+        # The scripts that Inductor writes to time a fusion are for GPUs only.
+        needed |= {"benchmark_fusion": False, "benchmark_epilogue_fusion": False, "triton.multi_kernel": 0}
     if not can_time(runtime):
-        needed |= {"coordinate_descent_tuning": False, "benchmark_fusion": False, "triton.multi_kernel": 0}
+        needed["coordinate_descent_tuning"] = False
     return known(defaults) | dict(asked) | known(needed)
 
 

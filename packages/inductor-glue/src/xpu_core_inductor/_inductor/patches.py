@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import sys
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 _HEURISTICS = "torch._inductor.runtime.triton_heuristics"
 _ASYNC_COMPILE = "torch._inductor.async_compile:AsyncCompile"
 _INDUCTOR_BACKEND = "torch:_TorchCompileInductorWrapper"
+_DEFINE_USER_KERNEL = "torch._inductor.codegen.wrapper:PythonWrapperCodegen.define_user_defined_triton_kernel"
+_INTEL_OPTIONS = {"grf_mode": str, "threads_per_warp": int, "warp_size": int}
 _MARK = "_xpu_core_stock"
 
 
@@ -127,6 +130,7 @@ def compiling(compiler: Compiler, runtime: Runtime, key: str) -> Iterator[None]:
             f"{_ASYNC_COMPILE}.triton": lambda self, name, source, device_str=None: compiler.start(name, source),
             f"{_ASYNC_COMPILE}.wait": _waiting(compiler),
             "torch._inductor.codegen.triton:async_compile": _EarlyStart(compiler),
+            _DEFINE_USER_KERNEL: _keeping_intel_options(),
         }
         if runtime.device.kind == "cpu":
             undo.enter_context(triton_on_cpu())
@@ -172,6 +176,24 @@ class _EarlyStart:
 
     def use_process_pool(self) -> bool:
         return True
+
+
+def _keeping_intel_options() -> Callable[..., Any]:
+    """Inductor drops a keyword such as `grf_mode` from the launch of a user's kernel, but keeps one in a config."""
+    import triton
+
+    stock = _stock(_DEFINE_USER_KERNEL, "kernel", "configs", "kwargs")
+
+    @_in_place_of(stock)
+    def define(self: Any, kernel: Any, configs: Any, kwargs: Any, *others: Any, **named: Any) -> Any:
+        names = (name for name in _INTEL_OPTIONS if kwargs.get(name) is not None and name not in kernel.arg_names)
+        if options := {name: _INTEL_OPTIONS[name](kwargs[name]) for name in names}:
+            configs = [copy.copy(config) for config in configs] or [triton.Config({})]
+            for config in configs:
+                config.kwargs = config.kwargs | options
+        return stock(self, kernel, configs, kwargs, *others, **named)
+
+    return define
 
 
 def _describing(runtime: Runtime) -> object:

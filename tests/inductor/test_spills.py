@@ -1,0 +1,122 @@
+"""The choice among Inductor's configs, by the spill reports of Intel's compiler for pvc."""
+
+import itertools
+import re
+import resource
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import xpu_core
+from inductor.helpers import Launches, last_autotuner, ours
+from xpu_core_inductor._inductor.autotuner import spill_slots
+
+STOCK_RULE = {"policy": "spill", "spill_threshold_bytes": 1000}
+
+
+class Builds:
+    """Counts the native builds for the GPU."""
+
+    count = 0
+
+    @xpu_core.hookimpl
+    def xpu_compile(self, target):
+        self.count += target.kind != "cpu"
+
+
+def column_sums(*matrices):
+    """One kernel with many sums, as in the backward pass of a layer norm that layers share."""
+    return sum((left * right).sum(0) for left, right in itertools.pairwise(matrices))
+
+
+def scale_rows(*matrices):
+    total = sum(matrix.square() for matrix in matrices).sum(-1, keepdim=True)
+    return [matrix / total for matrix in matrices]
+
+
+def normalise(*vectors):
+    """Every input is live until the length is known, however small the blocks."""
+    length = sum(vector.square() for vector in vectors).sqrt()
+    return [vector / length for vector in vectors]
+
+
+def built(function, inputs, options=None, **settings):
+    with xpu_core.activate(device="cpu", target="pvc", build_only=True, **settings) as runtime:
+        ours(function, options=options)(*inputs)
+    return runtime.report().kernels
+
+
+def run(function, inputs, **settings):
+    """The kernels as tuned for pvc, after the CPU device has computed eager's result with each of them."""
+    seen = Launches()
+    with xpu_core.activate(device="cpu", target="pvc", plugins=[seen], **settings) as runtime:
+        assert_close(ours(function)(*inputs), function(*inputs))
+    assert set(seen.counts) == {kernel.name for kernel in runtime.report().kernels}
+    return runtime.report().kernels
+
+
+def test_no_further_candidate_is_built_once_one_fits(tmp_path):
+    builds, options = Builds(), {"max_autotune": True}
+    (kernel,) = built(lambda x: x.t() + x, [torch.empty(512, 512)], options, plugins=[builds], cache_dir=tmp_path)
+    assert (builds.count, kernel.spill_bytes) == (1, 0)
+    assert len(last_autotuner().configs) > 3
+
+
+def test_a_candidate_that_spills_is_passed_over():
+    (kernel,) = run(column_sums, [torch.randint(-3, 4, (128, 4096)).float() for _ in range(17)])
+    assert (kernel.spill_bytes, kernel.grf) == (0, 128)
+    assert re.match(r"Inductor's first config \(.*\) spills \d+ bytes", kernel.notes[0])
+
+
+def test_a_whole_row_gets_more_warps_in_place_of_more_registers():
+    inputs = [torch.randn(256, 1024) for _ in range(16)]
+    (stock,) = built(scale_rows, inputs, **STOCK_RULE)
+    (kernel,) = run(scale_rows, inputs)
+    assert stock.default_spill_bytes > 0
+    assert (stock.grf, kernel.grf, kernel.spill_bytes) == (256, 128, 0)
+    assert kernel.num_warps > stock.num_warps
+
+
+def test_smaller_blocks_cure_what_the_stock_rule_cannot():
+    inputs = [torch.randn(2**18, dtype=torch.float64) for _ in range(24)]
+    (stock,) = built(normalise, inputs, **STOCK_RULE)
+    assert (stock.grf, stock.spill_bytes > 0) == (256, True)
+    assert last_autotuner().launchers[0].n_spills == stock.spill_bytes // (4 * stock.sub_group_size)
+    (kernel,) = run(normalise, inputs)
+    assert kernel.spill_bytes == 0
+    assert re.match(r"Inductor's best config .* so this one has XBLOCK", kernel.notes[0])
+
+
+def test_less_fusion_where_no_blocks_fit():
+    inputs = [torch.randn(4096, dtype=torch.float64) for _ in range(30)]
+    pinned = {"kernels": {"*": {"grf_mode": 128, "sub_group_size": 32}}}
+    (stock,) = built(normalise, inputs, **pinned, **STOCK_RULE)
+    assert stock.spill_bytes > 0
+    kernels = run(normalise, inputs, **pinned)
+    assert len(kernels) > 1
+    assert {kernel.spill_bytes for kernel in kernels} == {0}
+    assert all("fused less than usual" in kernel.notes[0] for kernel in kernels)
+
+
+@pytest.mark.parametrize(("lanes", "slots"), [(16, 4), (32, 2)])
+def test_spills_are_counted_in_values_for_one_lane(lanes, slots):
+    assert spill_slots(256, lanes) == slots
+
+
+def test_build_only_runs_nothing_and_touches_no_memory():
+    """The weights would take 2 GiB, and each activation as much."""
+    with torch.device("meta"):
+        model = torch.nn.Sequential(torch.nn.Linear(16384, 16384), torch.nn.Tanh(), torch.nn.Linear(16384, 16384))
+    model.to_empty(device="cpu")
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    with xpu_core.activate(device="cpu", target="pvc", build_only=True) as runtime:
+        compiled = ours(lambda x: ((y := model(x)).detach(), y.mean()), dynamic=True)
+        for rows in (32768, 30000):
+            output, loss = compiled(torch.empty(rows, 16384))
+            loss.backward()
+            assert (output.shape, loss.item()) == ((rows, 16384), 0)
+            assert model[0].weight.grad.shape == (16384, 16384)
+            model.zero_grad()
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 512 << 10
+    assert any("tanh_backward" in kernel.name for kernel in runtime.report().kernels)
