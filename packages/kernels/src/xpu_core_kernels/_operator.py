@@ -5,11 +5,12 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ._errors import UnsupportedError
 
 _Run = TypeVar("_Run", bound=Callable[..., Any])
-_PLAIN = (Tensor, torch.nn.Parameter, type(None))
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def is_plain(*tensors: Tensor | None) -> bool:
@@ -17,7 +18,7 @@ def is_plain(*tensors: Tensor | None) -> bool:
     if torch.compiler.is_compiling():
         return False
     for tensor in tensors:
-        if type(tensor) not in _PLAIN or (tensor is not None and (tensor.is_meta or tensor.is_neg())):
+        if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_meta or tensor.is_neg()):
             return False
     return not (
         torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
@@ -68,14 +69,15 @@ def define(
         definition.register_autograd(differentiate, setup_context=save)
         methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
         function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
-        recorded = function.apply
+        # `Function.apply` only adds Python for functorch, whose calls take the registered way.
+        recorded = super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
 
     def call(*inputs: Any) -> Any:
         leading = inputs[:tensors]
         if not is_plain(*leading):
             return registered(*inputs)
         # Forward-mode tangents would be dropped silently by `run`; autograd refuses them aloud.
-        if torch.autograd.forward_ad._current_level >= 0:
+        if forward_ad._current_level >= 0:
             return recorded(*inputs)
         if torch.is_grad_enabled():
             for tensor in leading:

@@ -81,7 +81,7 @@ def float32_linear_cross_entropy(
             raise InputTypeError(f"{op}: {name} is {tensor.dtype} but x is {x.dtype}; convert one, or use autocast.")
 
     height = target.numel()
-    x = x.reshape(height, hidden)
+    x = x.reshape(height, hidden).contiguous()  # cuBLAS reads out of bounds when rows lie 2**30 elements apart.
     training = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, weight, bias))
     keep = KEPT_BYTES // x.itemsize if training and not low_memory else 0
     # A compiled graph may not reuse a saved tensor as an output, so only eager mode borrows.

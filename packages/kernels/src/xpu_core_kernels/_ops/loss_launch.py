@@ -44,9 +44,9 @@ def scan(logits: Tensor, labels: Labels, summary: Tensor, chunk: int = 0, first_
     if not height:
         return
     device = device_of(logits)
-    tile = device.tile("loss_scan", labels.classes, logits.itemsize)
-    logits, stride = as_rows(logits, width)
     smooth = labels.smoothing > 0
+    tile = device.tile("loss_scan_smooth" if smooth else "loss_scan", labels.classes, logits.itemsize)
+    logits, stride = as_rows(logits, width)
     device.launch(
         loss_scan,
         ceil_div(height, tile.rows),

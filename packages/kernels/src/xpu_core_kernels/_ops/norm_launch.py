@@ -6,7 +6,7 @@ from torch import Tensor
 from .._device import Device, device_of
 from .._layout import as_rows, ceil_div, dense, empty_dense, vector_size
 from .._operator import define, is_plain
-from .._triton.norm import column_sums, norm_backward, norm_forward, norm_statistics
+from .._triton.norm import column_sums, norm_backward, norm_forward, norm_row_sums
 
 _SUM_COLUMNS = 16
 """Columns per program of `column_sums`: few, so that a narrow weight still spreads over many cores."""
@@ -19,12 +19,12 @@ def forward(
     bias: Tensor | None,
     y: Tensor,
     total: Tensor | None,
+    moments: Tensor | None,
     eps: float,
     offset: float,
-    center: bool,
     round_first: bool,
 ) -> None:
-    """Fill `y` with the norm of `x`, or of `x + residual`, which then goes to `total`."""
+    """Fill `y` with the norm of `x`, or of `x + residual`, which then goes to `total`. `moments` asks for LayerNorm."""
     elements = x.numel()
     if not elements:
         return
@@ -39,9 +39,9 @@ def forward(
         norm_forward,
         ceil_div(height, tile.rows),
         tile.warps,
-        (x, residual, dense(weight), dense(bias), y, total),
+        (x, residual, dense(weight), dense(bias), y, total, moments),
         (height, width, x_stride, residual_stride, eps, offset),
-        (center, round_first, tile.rows, tile.columns, tile.whole_rows, vector),
+        (round_first, tile.rows, tile.columns, tile.whole_rows, vector),
     )
 
 
@@ -50,9 +50,9 @@ def gradients(
     x: Tensor,
     weight: Tensor | None,
     dsum: Tensor | None,
+    moments: Tensor | None,
     eps: float,
     offset: float,
-    center: bool,
     dweight_dtype: torch.dtype | None,
     dbias_dtype: torch.dtype | None,
     in_place: bool = False,
@@ -60,10 +60,10 @@ def gradients(
     """The gradients of x (with `dsum` added), weight and bias. A dtype of None means that one is not wanted."""
     if in_place and is_plain(dy, x, weight, dsum) and dy.is_contiguous() and dy.dtype == x.dtype:
         dx, dweight, dbias = dy, _vector(x, dweight_dtype), _vector(x, dbias_dtype)
-        _fill(dy, x, weight, dsum, dx, dweight, dbias, eps, offset, center)
+        _fill(dy, x, weight, dsum, moments, dx, dweight, dbias, eps, offset)
         torch.autograd.graph.increment_version(dy)
     else:
-        dx, dweight, dbias = _backward_op(dy, x, weight, dsum, eps, offset, center, dweight_dtype, dbias_dtype)
+        dx, dweight, dbias = _backward_op(dy, x, weight, dsum, moments, eps, offset, dweight_dtype, dbias_dtype)
     return dx, None if dweight_dtype is None else dweight, None if dbias_dtype is None else dbias
 
 
@@ -77,9 +77,9 @@ def _allocate(
     x: Tensor,
     weight: Tensor | None,
     dsum: Tensor | None,
+    moments: Tensor | None,
     eps: float,
     offset: float,
-    center: bool,
     dweight_dtype: torch.dtype | None,
     dbias_dtype: torch.dtype | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -91,14 +91,14 @@ def _backward(
     x: Tensor,
     weight: Tensor | None,
     dsum: Tensor | None,
+    moments: Tensor | None,
     eps: float,
     offset: float,
-    center: bool,
     dweight_dtype: torch.dtype | None,
     dbias_dtype: torch.dtype | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    outputs = _allocate(dy, x, weight, dsum, eps, offset, center, dweight_dtype, dbias_dtype)
-    _fill(dy, x, weight, dsum, *outputs, eps, offset, center)
+    outputs = _allocate(dy, x, weight, dsum, moments, eps, offset, dweight_dtype, dbias_dtype)
+    _fill(dy, x, weight, dsum, moments, *outputs, eps, offset)
     return outputs
 
 
@@ -107,12 +107,12 @@ def _fill(
     x: Tensor,
     weight: Tensor | None,
     dsum: Tensor | None,
+    moments: Tensor | None,
     dx: Tensor,
     dweight: Tensor,
     dbias: Tensor,
     eps: float,
     offset: float,
-    center: bool,
 ) -> None:
     if not x.numel():
         dweight.zero_()
@@ -121,25 +121,25 @@ def _fill(
     width = x.shape[-1]
     height = x.numel() // width
     device = device_of(x)
-    item_bytes = max(x.itemsize, dy.itemsize)
-    tile = device.tile("norm_backward_bias" if center else "norm_backward", width, item_bytes)
-    weight = dense(weight)
+    item_bytes = max(each.itemsize for each in (dy, x, weight, dsum) if each is not None)
+    tile = device.tile("rms_norm_backward" if moments is None else "layer_norm_backward", width, item_bytes)
+    weight, moments = dense(weight), dense(moments)
     dy, dy_stride = as_rows(dy, width)
     x, x_stride = as_rows(x, width)
     dsum, dsum_stride = (None, 0) if dsum is None else as_rows(dsum, width)
     vector = vector_size(width | dy_stride | x_stride | dsum_stride)
 
-    statistics = None
+    sums = None
     if not tile.whole_rows:
-        statistics = x.new_empty((height, 5), dtype=torch.float32)
-        scan = device.tile("norm_statistics", width, item_bytes)
+        sums = x.new_empty((height, 2), dtype=torch.float32)
+        scan = device.tile("norm_row_sums", width, item_bytes)
         device.launch(
-            norm_statistics,
+            norm_row_sums,
             ceil_div(height, scan.rows),
             scan.warps,
-            (dy, x, weight, statistics),
-            (height, width, dy_stride, x_stride, eps, offset),
-            (center, scan.rows, scan.columns, vector),
+            (dy, x, weight, moments, sums),
+            (height, width, dy_stride, x_stride, offset),
+            (scan.rows, scan.columns, vector),
         )
 
     blocks = ceil_div(width, tile.columns)
@@ -153,9 +153,9 @@ def _fill(
         norm_backward,
         groups * blocks,
         tile.warps,
-        (dy, x, weight, dsum, statistics, dx, *partials),
+        (dy, x, weight, dsum, moments, sums, dx, *partials),
         (height, width, dy_stride, x_stride, dsum_stride, groups, eps, offset),
-        (center, tile.rows, tile.columns, tile.stages, vector),
+        (tile.rows, tile.columns, tile.stages, tile.crowded and dsum is None, vector),
     )
     for partial, out in zip(partials, (dweight, dbias), strict=True):
         if partial is not None:
@@ -175,4 +175,4 @@ def _sum_columns(device: Device, partial: Tensor, out: Tensor) -> None:
     )
 
 
-_backward_op = define("norm_backward", _backward, _allocate, tensors=4)
+_backward_op = define("norm_backward", _backward, _allocate, tensors=5)

@@ -88,7 +88,7 @@ def _forward(
     x: Tensor, weight: Tensor | None, eps: float, offset: float, round_first: bool, dtype: torch.dtype, in_place: bool
 ) -> Tensor:
     y = empty_dense(x, dtype)
-    norm_launch.forward(x, None, weight, None, y, None, eps, offset, False, round_first)
+    norm_launch.forward(x, None, weight, None, y, None, None, eps, offset, round_first)
     return y
 
 
@@ -101,7 +101,7 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
     eps, offset, *_, in_place = ctx.options
     dweight_dtype = weight.dtype if ctx.needs_input_grad[1] else None
-    return norm_launch.gradients(dy, x, weight, None, eps, offset, False, dweight_dtype, None, in_place)[:2]
+    return norm_launch.gradients(dy, x, weight, None, None, eps, offset, dweight_dtype, None, in_place)[:2]
 
 
 def _allocate_with_sum(
@@ -130,7 +130,7 @@ def _forward_with_sum(
     in_place: bool,
 ) -> tuple[Tensor, Tensor]:
     y, total = empty_dense(x, dtype), empty_dense(x, sum_dtype)
-    norm_launch.forward(x, residual, weight, None, y, total, eps, offset, False, round_first)
+    norm_launch.forward(x, residual, weight, None, y, total, None, eps, offset, round_first)
     return y, total
 
 
@@ -148,7 +148,7 @@ def _backward_with_sum(ctx: Any, dy: Tensor | None, dsum: Tensor | None) -> tupl
     total, weight = ctx.saved_tensors
     eps, offset, *_, in_place = ctx.options
     dweight_dtype = weight.dtype if ctx.needs_input_grad[2] else None
-    dx, dweight, _ = norm_launch.gradients(dy, total, weight, dsum, eps, offset, False, dweight_dtype, None, in_place)
+    dx, dweight, _ = norm_launch.gradients(dy, total, weight, dsum, None, eps, offset, dweight_dtype, None, in_place)
     return dx, dx, dweight
 
 

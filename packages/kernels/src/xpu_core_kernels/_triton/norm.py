@@ -1,7 +1,8 @@
-"""RMSNorm, residual add + RMSNorm and LayerNorm (CENTER), which differ in a few terms.
+"""RMSNorm, residual add + RMSNorm and LayerNorm, which differ in a few terms.
 
-A row that fits a tile (WHOLE) is read once in each direction. A wider one is read again after its sums are known. The
-forward pass saves no statistics: the backward pass has the row in hand anyway.
+A row that fits a tile (WHOLE) is read once in each direction. A wider one is read again after its sums are known.
+LayerNorm is told by `moments_ptr`, where it saves each row's mean and reciprocal deviation. RMSNorm saves nothing: its
+backward pass gets the mean square from a reduction that it needs anyway.
 """
 
 # Triton 3.3 goes on compiling what follows a `return` inside an `if`, so the `else` is needed.
@@ -11,6 +12,7 @@ import triton
 import triton.language as tl
 
 from .common import (
+    addresses,
     columns_inside,
     divide,
     kernel,
@@ -26,11 +28,25 @@ from .common import (
 
 
 @triton.jit
+def _widen_again(raw):
+    """`raw` as float32, spelt so that compilers do not merge it with a plain conversion before it.
+
+    Intel's would drop a rounding to 16 bits, and NVIDIA's would hold both forms of a row across a reduction.
+    """
+    if raw.dtype == tl.bfloat16:
+        return (raw.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    elif raw.dtype == tl.float16:
+        return (raw + 0.0).to(tl.float32)
+    else:
+        return raw
+
+
+@triton.jit
 def _load_input(x_ptr, residual_ptr, sum_ptr, rows, x_stride, residual_stride, start, mask, VEC: tl.constexpr):
     x = load_block(x_ptr, rows, x_stride, start, mask, VEC)
     if residual_ptr is not None:
         x += load_block(residual_ptr, rows, residual_stride, start, mask, VEC)
-        x = x.to(sum_ptr.dtype.element_ty).to(tl.float32)
+        x = _widen_again(x.to(sum_ptr.dtype.element_ty))
     return x
 
 
@@ -50,7 +66,7 @@ def _moments(x, squares, count, eps, CENTER: tl.constexpr):
 @triton.jit
 def _scale_and_shift(normed, like, weight_ptr, bias_ptr, offset, start, mask, ROUND: tl.constexpr):
     if ROUND:
-        normed = normed.to(like.dtype.element_ty).to(tl.float32)
+        normed = _widen_again(normed.to(like.dtype.element_ty))
     if weight_ptr is not None:
         normed *= load_vector(weight_ptr, start, mask) + offset
     if bias_ptr is not None:
@@ -66,13 +82,13 @@ def norm_forward(
     bias_ptr,
     y_ptr,
     sum_ptr,
+    moments_ptr,
     height: tl.int64,
     width: tl.int64,
     x_stride: tl.int64,
     residual_stride: tl.int64,
     eps,
     offset,
-    CENTER: tl.constexpr,
     ROUND: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -80,6 +96,7 @@ def norm_forward(
     VEC: tl.constexpr,
 ):
     """ROUND rounds the normalised row to the input's dtype before the weight is applied, as Llama does."""
+    CENTER: tl.constexpr = moments_ptr is not None
     rows = row_numbers(tl.program_id(0), ROWS)
     count = width.to(tl.float32)
     like = x_ptr if sum_ptr is None else sum_ptr
@@ -89,7 +106,8 @@ def norm_forward(
         if sum_ptr is not None:
             store_block(sum_ptr, rows, width, 0, mask, x, VEC)
         if CENTER:
-            x = tl.where(mask, x - row_sum(x) / count, 0.0)
+            mean = row_sum(x) / count
+            x = tl.where(mask, x - mean, 0.0)
         drift, rstd = _moments(x, x * x, count, eps, CENTER)
         y = _scale_and_shift((x - drift) * rstd, like, weight_ptr, bias_ptr, offset, 0, mask, ROUND)
         store_block(y_ptr, rows, width, 0, mask, y, VEC)
@@ -112,6 +130,8 @@ def norm_forward(
                 store_block(sum_ptr, rows, width, start, mask, x, VEC)
             y = _scale_and_shift((x - mean - drift) * rstd, like, weight_ptr, bias_ptr, offset, start, mask, ROUND)
             store_block(y_ptr, rows, width, start, mask, y, VEC)
+    if CENTER:
+        _store_pair(moments_ptr, rows, height, mean + drift, rstd)
 
 
 @triton.jit
@@ -127,61 +147,57 @@ def _streamed_mean(x_ptr, rows, height, width, stride, CENTER: tl.constexpr, COL
 
 
 @triton.jit
-def _backward_terms(x, squares, g, products, count, eps, CENTER: tl.constexpr):
-    """From the (centred) `x` and the weighted gradient `g`: drift, rstd, mean(g) and mean(g * normed)."""
-    if CENTER:
-        drift, rstd = _moments(x, squares, count, eps, CENTER)
-        g_total, product_total = row_sums(g, products)
-        return drift, rstd, divide(g_total, count), divide(product_total - drift * g_total, count) * rstd
-    else:
-        square_total, product_total = row_sums(squares, products)
-        rstd = rsqrt(divide(square_total, count) + eps)
-        return tl.zeros_like(rstd), rstd, tl.zeros_like(rstd), divide(product_total, count) * rstd
+def _load_pair(pairs_ptr, rows, height):
+    first = tl.load(pairs_ptr + rows * 2, mask=rows < height, other=0.0)
+    return first, tl.load(pairs_ptr + rows * 2 + 1, mask=rows < height, other=0.0)
+
+
+@triton.jit
+def _store_pair(pairs_ptr, rows, height, first, second):
+    tl.store(pairs_ptr + rows * 2, first, mask=rows < height)
+    tl.store(pairs_ptr + rows * 2 + 1, second, mask=rows < height)
+
+
+@triton.jit
+def _weighted(dy, weight, offset):
+    # Fused into a later subtraction, the product would no longer cancel against its own mean.
+    return tl.fma(dy, weight + offset, 0.0)
 
 
 @kernel
-def norm_statistics(
+def norm_row_sums(
     dy_ptr,
     x_ptr,
     weight_ptr,
-    statistics_ptr,
+    moments_ptr,
+    sums_ptr,
     height: tl.int64,
     width: tl.int64,
     dy_stride: tl.int64,
     x_stride: tl.int64,
-    eps,
     offset,
-    CENTER: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     VEC: tl.constexpr,
 ):
-    """The five numbers per row that `norm_backward` needs when it cannot hold a whole row."""
-    rows = row_numbers(tl.program_id(0), ROWS)
-    mean = _streamed_mean(x_ptr, rows, height, width, x_stride, CENTER, COLUMNS, VEC)
-    totals = tl.zeros((ROWS, COLUMNS), tl.float32)
-    squares = tl.zeros((ROWS, COLUMNS), tl.float32)
-    g_totals = tl.zeros((ROWS, COLUMNS), tl.float32)
+    """The two sums per row that `norm_backward` takes itself when it can hold a whole row."""
+    rows = rows_from(tl.program_id(0).to(tl.int64) * ROWS, ROWS)
+    if moments_ptr is not None:
+        mean, rstd = _load_pair(moments_ptr, rows, height)
+    firsts = tl.zeros((ROWS, COLUMNS), tl.float32)
     products = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, width, COLUMNS):
         mask = (rows < height) & columns_inside(width, start, COLUMNS, VEC)
         x = load_block(x_ptr, rows, x_stride, start, mask, VEC)
         g = load_block(dy_ptr, rows, dy_stride, start, mask, VEC)
         if weight_ptr is not None:
-            g *= load_vector(weight_ptr, start, mask) + offset
-        if CENTER:
-            x = tl.where(mask, x - mean, 0.0)
-            totals += x
-            g_totals += g
-        squares += x * x
+            g = _weighted(g, load_vector(weight_ptr, start, mask), offset)
+        if moments_ptr is not None:
+            x = (x - mean) * rstd
+        firsts += x * x if moments_ptr is None else g
         products += g * x
-    drift, rstd, g_mean, slope = _backward_terms(totals, squares, g_totals, products, width.to(tl.float32), eps, CENTER)
-    tl.store(statistics_ptr + rows * 5, rstd, mask=rows < height)
-    tl.store(statistics_ptr + rows * 5 + 1, slope, mask=rows < height)
-    if CENTER:
-        tl.store(statistics_ptr + rows * 5 + 2, mean, mask=rows < height)
-        tl.store(statistics_ptr + rows * 5 + 3, drift, mask=rows < height)
-        tl.store(statistics_ptr + rows * 5 + 4, g_mean, mask=rows < height)
+    first, product = row_sums(firsts, products)
+    _store_pair(sums_ptr, row_numbers(tl.program_id(0), ROWS), height, first, product)
 
 
 @kernel
@@ -190,7 +206,8 @@ def norm_backward(
     x_ptr,
     weight_ptr,
     dsum_ptr,
-    statistics_ptr,
+    moments_ptr,
+    sums_ptr,
     dx_ptr,
     dweight_ptr,
     dbias_ptr,
@@ -202,17 +219,18 @@ def norm_backward(
     groups: tl.int64,
     eps,
     offset,
-    CENTER: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
+    RELOAD: tl.constexpr,
     VEC: tl.constexpr,
 ):
     """Each program takes one block of columns of every `groups`-th tile of rows.
 
-    It leaves one row of partial weight and bias gradients for `column_sums`. Atomics would not repeat from run to run.
+    It leaves one row of partial weight and bias gradients for `column_sums`: atomics would not repeat from run to run.
+    RELOAD reads the weight again for each row, which frees registers.
     """
-    if statistics_ptr is None:
+    if sums_ptr is None:
         group = tl.program_id(0).to(tl.int64)
         start = 0
     else:
@@ -221,37 +239,44 @@ def norm_backward(
     inside = columns_inside(width, start, COLUMNS, VEC)
     count = width.to(tl.float32)
     if weight_ptr is not None:
-        weight = load_vector(weight_ptr, start, inside) + offset
+        weight_pointers = weight_ptr + start + tl.arange(0, COLUMNS)[None, :]
+        weight = tl.load(weight_pointers, mask=inside, other=0.0)
     dweight = tl.zeros((ROWS, COLUMNS), tl.float32)
     dbias = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for first in tl.range(group * ROWS, height, groups * ROWS, num_stages=STAGES):
-        rows = rows_from(first, ROWS)
+    for first_row in tl.range(group * ROWS, height, groups * ROWS, num_stages=STAGES):
+        rows = rows_from(first_row, ROWS)
         mask = inside if ROWS == 1 else (rows < height) & inside
-        x = load_block(x_ptr, rows, x_stride, start, mask, VEC)
-        dy = load_block(dy_ptr, rows, dy_stride, start, mask, VEC)
-        g = dy if weight_ptr is None else dy * weight
-        if statistics_ptr is None:
-            if CENTER:
-                x = tl.where(inside, x - row_sum(x) / count, 0.0)
-            drift, rstd, g_mean, slope = _backward_terms(x, x * x, g, g * x, count, eps, CENTER)
+        raw_x = tl.load(addresses(x_ptr, rows, x_stride, start, COLUMNS, VEC), mask=mask, other=0.0)
+        raw_dy = tl.load(addresses(dy_ptr, rows, dy_stride, start, COLUMNS, VEC), mask=mask, other=0.0)
+        if weight_ptr is not None:
+            raw_weight = tl.load(weight_pointers, mask=inside, other=0.0) if RELOAD else weight
+        x, dy = raw_x.to(tl.float32), raw_dy.to(tl.float32)
+        if moments_ptr is not None:
+            mean, rstd = _load_pair(moments_ptr, rows, height)
+            x = (x - mean) * rstd
+            dweight += dy * x
+            dbias += dy
+        g = dy if weight_ptr is None else _weighted(dy, raw_weight.to(tl.float32), offset)
+        if sums_ptr is None:
+            first, product = row_sums(x * x if moments_ptr is None else g, g * x)
         else:
-            rstd = tl.load(statistics_ptr + rows * 5, mask=rows < height, other=0.0)
-            slope = tl.load(statistics_ptr + rows * 5 + 1, mask=rows < height, other=0.0)
-            if CENTER:
-                x -= tl.load(statistics_ptr + rows * 5 + 2, mask=rows < height, other=0.0)
-                drift = tl.load(statistics_ptr + rows * 5 + 3, mask=rows < height, other=0.0)
-                g_mean = tl.load(statistics_ptr + rows * 5 + 4, mask=rows < height, other=0.0)
-        if CENTER:
-            x -= drift
-            g -= g_mean
-        # With eps = 0, the rows past the end have an infinite rstd.
-        normed = x * tl.where(rows < height, rstd, 0.0)
-        dx = (g - normed * slope) * rstd
+            first, product = _load_pair(sums_ptr, rows, height)
+
+        x, dy = _widen_again(raw_x), _widen_again(raw_dy)
+        g = dy
+        if weight_ptr is not None:
+            g = _weighted(dy, _widen_again(raw_weight) if RELOAD else raw_weight.to(tl.float32), offset)
+        if moments_ptr is None:
+            # With eps = 0, the rows past the end would get an infinite rstd.
+            rstd = tl.where(rows < height, rsqrt(divide(first, count) + eps), 0.0)
+            normed = x * rstd
+            dweight += dy * normed
+            dx = (g - normed * (divide(product, count) * rstd)) * rstd
+        else:
+            dx = (g - divide(first, count) - (x - mean) * rstd * divide(product, count)) * rstd
         if dsum_ptr is not None:
             dx += load_block(dsum_ptr, rows, dsum_stride, start, mask, VEC)
         store_block(dx_ptr, rows, width, start, mask, dx, VEC)
-        dweight += dy * normed
-        dbias += dy
     if dweight_ptr is not None:
         store_block(dweight_ptr, group, width, start, inside, tl.sum(dweight, axis=0)[None, :], VEC)
     if dbias_ptr is not None:

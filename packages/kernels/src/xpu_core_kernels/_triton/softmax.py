@@ -24,6 +24,12 @@ def _load_scores(x_ptr, rows, stride, start, mask, VEC: tl.constexpr):
     return tl.load(pointers, mask=mask, other=float("-inf")).to(tl.float32)
 
 
+@triton.jit
+def _shares(powers, total, like):
+    """In float32, a rounded reciprocal would show as a bias of the whole row."""
+    return divide(powers, total) if like.dtype.element_ty == tl.float32 else powers * (1.0 / total)
+
+
 @kernel
 def softmax_forward(
     x_ptr,
@@ -41,7 +47,7 @@ def softmax_forward(
         mask = (rows < height) & columns_inside(width, 0, COLUMNS, VEC)
         x = _load_scores(x_ptr, rows, x_stride, 0, mask, VEC)
         powers = exp(x - row_max(x), y_ptr)
-        store_block(y_ptr, rows, width, 0, mask, powers * divide(1.0, row_sum(powers)), VEC)
+        store_block(y_ptr, rows, width, 0, mask, _shares(powers, row_sum(powers), y_ptr), VEC)
     else:
         peak = tl.full((ROWS, 1), LOWEST, tl.float32)
         totals = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -51,11 +57,11 @@ def softmax_forward(
             higher = tl.maximum(peak, row_max(x))
             totals = totals * exp(peak - higher, y_ptr) + exp(x - higher, y_ptr)
             peak = higher
-        scale = divide(1.0, row_sum(totals))
+        total = row_sum(totals)
         for start in range(0, width, COLUMNS):
             mask = (rows < height) & columns_inside(width, start, COLUMNS, VEC)
             x = _load_scores(x_ptr, rows, x_stride, start, mask, VEC)
-            store_block(y_ptr, rows, width, start, mask, exp(x - peak, y_ptr) * scale, VEC)
+            store_block(y_ptr, rows, width, start, mask, _shares(exp(x - peak, y_ptr), total, y_ptr), VEC)
 
 
 @kernel

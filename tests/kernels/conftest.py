@@ -1,0 +1,9 @@
+# This folder has no __init__.py: Transformers needs a package called `kernels`, which it would then hide.
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)

@@ -1,0 +1,186 @@
+import copy
+import inspect
+import pickle
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+
+from xpu_core_kernels import InputTypeError, UnsupportedError, patch
+
+from .helpers import BF16, DEVICE, F32, assert_accurate, assert_identical
+from .models import DECODERS, batch, build, gradients
+
+every_model = pytest.mark.parametrize("model_type", [*DECODERS, "albert"])
+
+
+def patched(model_type, dtype=F32, **settings):
+    model = build(model_type, DEVICE, dtype, **settings)
+    patch(model)
+    return model
+
+
+def fused_ops_in(loss):
+    """How often each of our ops occurs in the graph behind `loss`."""
+    seen, pending = set(), [loss.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+    ours = [node for node in seen if isinstance(node, torch.autograd.function.BackwardCFunction)]
+    return Counter(type(node).__name__.removesuffix("Backward") for node in ours)
+
+
+@every_model
+def test_loss_and_gradients_match_the_original(model_type):
+    original = gradients(build(model_type, DEVICE), **batch(DEVICE))
+    torch.testing.assert_close(gradients(patched(model_type), **batch(DEVICE)), original)
+
+
+@pytest.mark.parametrize("model_type", DECODERS)
+def test_the_report_names_what_really_runs(model_type):
+    model = build(model_type, DEVICE)
+    report = patch(model)
+    norms = 9 if model_type in ("qwen3", "gemma2") else 5
+    gate = "geglu" if "gemma" in model_type else "swiglu"
+    assert Counter(report.replaced.values()) == {"rms_norm": norms, gate: 2, "rope": 2, "linear_cross_entropy": 1}
+    assert report.replaced["model.layers.1.mlp"] == gate
+    assert not report.skipped
+    assert f"rms_norm: {norms} replaced" in str(report)
+    ran = fused_ops_in(model(**batch(DEVICE)).loss)
+    assert ran == {"RmsNorm": norms, "Glu": 2, "Rope": 2, "LinearCrossEntropy": 1}
+    assert patch(model) == report
+
+
+def test_the_report_for_albert():
+    model = build("albert", DEVICE)
+    assert Counter(patch(model).replaced.values()) == {"layer_norm": 4, "cross_entropy": 1}
+    assert fused_ops_in(model(**batch(DEVICE)).loss) == {"LayerNorm": 6, "CrossEntropy": 1}
+
+
+@pytest.mark.parametrize("model_type", ["llama", "albert"])
+def test_other_models_of_the_class_are_left_alone(model_type):
+    earlier = build(model_type, DEVICE)
+    patched(model_type)
+    for model in (earlier, build(model_type, DEVICE)):
+        assert not fused_ops_in(model(**batch(DEVICE)).loss)
+
+
+@every_model
+def test_checkpoints_load_both_ways(model_type, tmp_path):
+    model = build(model_type, "cpu")
+    original_class, parameters = type(model), list(model.parameters())
+    model.save_pretrained(tmp_path / "before")
+    patch(model)
+    model.save_pretrained(tmp_path / "after")
+    assert all(old is new for old, new in zip(parameters, model.parameters(), strict=True))
+    for name in ("config.json", "model.safetensors"):
+        assert (tmp_path / "before" / name).read_bytes() == (tmp_path / "after" / name).read_bytes()
+    loaded = original_class.from_pretrained(tmp_path / "after")
+    assert_identical(loaded.state_dict(), model.state_dict())
+    assert not any(model.load_state_dict(loaded.state_dict()))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_is_patched_and_has_its_own_parameters(duplicate):
+    model = patched("llama")
+    twin = duplicate(model)
+    loss = twin(**batch(DEVICE)).loss
+    assert fused_ops_in(loss) == fused_ops_in(model(**batch(DEVICE)).loss)
+    loss.backward()
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_generation_and_evaluation_keep_their_logits():
+    ours, original = patched("llama").eval(), build("llama", DEVICE).eval()
+    inputs = batch(DEVICE)
+    assert inspect.signature(ours.forward) == inspect.signature(original.forward)
+    torch.testing.assert_close(*((output.loss, output.logits) for output in (ours(**inputs), original(**inputs))))
+    assert_identical(*(model.generate(inputs["input_ids"], max_new_tokens=4) for model in (ours, original)))
+
+
+def test_the_arguments_that_trainers_pass():
+    inputs = batch(DEVICE)
+    inputs |= {"num_items_in_batch": torch.tensor(7), "shift_labels": inputs["labels"].flip(1)}
+    ours, original = patched("llama"), build("llama", DEVICE)
+    ours.gradient_checkpointing_enable()
+    torch.testing.assert_close(gradients(ours, **inputs), gradients(original, **inputs))
+    assert len(ours(**inputs, output_hidden_states=True).hidden_states) == 3
+    as_tuple = ours(inputs["input_ids"], labels=inputs["labels"], return_dict=False)
+    assert type(as_tuple) is tuple
+    torch.testing.assert_close(as_tuple[0], original(**batch(DEVICE)).loss)
+
+
+def test_fuse_head_false_keeps_the_logits_in_training():
+    model = build("llama", DEVICE)
+    assert patch(model, fuse_head=False).replaced[""] == "cross_entropy"
+    output = model(**batch(DEVICE))
+    assert output.logits.shape == (4, 16, 128)
+    assert fused_ops_in(output.loss)["CrossEntropy"] == 1
+
+
+def test_a_hook_on_the_head_still_acts():
+    ours, original = patched("llama"), build("llama", DEVICE)
+    for model in (ours, original):
+        model.lm_head.register_forward_hook(lambda module, args, logits: 5 * logits)
+    torch.testing.assert_close(gradients(ours, **batch(DEVICE)), gradients(original, **batch(DEVICE)))
+
+
+def test_what_cannot_be_fused_is_reported_and_left():
+    model = build("llama", DEVICE, hidden_act="gelu")
+    model.model.norm.forward = lambda x: x
+    model.loss_function = lambda logits, **rest: logits.mean()
+    expected = gradients(model, **batch(DEVICE))
+    report = patch(model)
+    assert set(report.skipped) == {"", "model.norm", "model.layers.0.mlp", "model.layers.1.mlp"}
+    assert "skipped model.layers.0.mlp: its activation, GELUActivation" in str(report)
+    torch.testing.assert_close(gradients(model, **batch(DEVICE)), expected)
+
+
+def test_other_models_are_refused():
+    with pytest.raises(UnsupportedError, match=r"gpt2.* is not one of llama, mistral"):
+        patch(transformers.GPT2Model(transformers.GPT2Config(n_layer=1, n_embd=12)))
+    with pytest.raises(InputTypeError, match="is a str"):
+        patch("llama")
+
+
+def test_a_patched_model_compiles_to_one_graph_with_the_fused_ops():
+    torch.compiler.reset()
+    model, graphs = patched("llama", use_cache=False), []
+
+    def backend(graph, inputs):
+        graphs.append(str(graph.graph))
+        return graph
+
+    loss = torch.compile(model, fullgraph=True, backend=backend)(**batch(DEVICE)).loss
+    assert_identical(loss, model(**batch(DEVICE)).loss)
+    (graph,) = graphs
+    assert all(f"xpu_core_kernels.{op}." in graph for op in ("rms_norm", "rope", "glu", "linear_cross_entropy"))
+
+
+def _loss_curve(model, device, context):
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    losses = []
+    for step in range(30):
+        with context():
+            loss = model(**batch(device, step)).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.detach())
+    return torch.stack(losses)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma"])
+@pytest.mark.parametrize(("dtype", "autocast"), [(F32, False), (BF16, False), (F32, True)])
+def test_training_follows_the_unpatched_loss_curve(model_type, dtype, autocast):
+    def context():
+        return torch.autocast(DEVICE, BF16, enabled=autocast)
+
+    ours = _loss_curve(patched(model_type, dtype), DEVICE, context)
+    original = _loss_curve(build(model_type, DEVICE, dtype), DEVICE, context)
+    exact = _loss_curve(build(model_type, "cpu", dtype).double(), "cpu", torch.enable_grad)
+    assert ours[-1] < 0.6 * ours[0]
+    assert_accurate(ours, original, exact, "loss curve")
