@@ -14,6 +14,7 @@ Kind = Literal["pointwise", "looped", "persistent", "fixed"]
 
 _ROOMY_WARPS = 16  # up to here, a reduction gets more warps before it gets smaller blocks
 _NARROW_LANES = 16
+_CPU_POINTWISE_BLOCK = 1024
 
 
 @dataclass(frozen=True)
@@ -73,21 +74,13 @@ def lighter(tile: Tile, shape: Shape, target: Target, *, warps_pinned: bool) -> 
 
 
 def for_cpu(tile: Tile, shape: Shape) -> Tile:
-    """One element for each thread, so that a warp is a vector of neighbours, and no barrier between warps."""
-    import os
-
-    if shape.kind == "fixed":
-        return tile
-    names = [name for name, _ in tile.blocks]
-    sizes = dict.fromkeys(names, 1)
+    """One element for each thread, which builds fastest, and one warp for a reduction, which needs no barrier."""
     if shape.kind == "pointwise":
-        sizes["XBLOCK"] = min(shape.sizes["XBLOCK"], int(os.environ.get("PW", 1024)))
-    elif shape.along_rows or "XBLOCK" not in sizes:
-        last = max(name for name in shape.sizes if name[0] == "R")
-        sizes[last] = min(shape.sizes[last], int(os.environ.get("RB", 32)))
+        block, size = "XBLOCK", _CPU_POINTWISE_BLOCK
+    elif shape.along_rows:
+        block, size = max(name for name in shape.sizes if name[0] == "R"), tile.lanes
     else:
-        sizes["XBLOCK"] = min(shape.sizes["XBLOCK"], int(os.environ.get("XB", 32)))
-    tile = tile.with_blocks({name: max(size, shape.least.get(name, 1)) for name, size in sizes.items()})
-    if shape.kind == "pointwise":
-        return replace(tile, num_warps=max(1, min(sizes["XBLOCK"] // tile.lanes, int(os.environ.get("PWW", 32)))))
-    return replace(tile, num_warps=1)
+        block, size = "XBLOCK", tile.lanes
+    size = min(size, shape.sizes[block])
+    sizes = {name: max(size if name == block else 1, shape.least.get(name, 1)) for name, _ in tile.blocks}
+    return replace(tile.with_blocks(sizes), num_warps=max(size // tile.lanes, 1))
