@@ -33,14 +33,18 @@ def pytest_configure(config):
     os.environ["XPU_CORE_CACHE_DIR"] = str(Path(folder).absolute())
 
 
-def pytest_collection_modifyitems(config, items):
-    unwanted = [] if config.getoption("--slow") else ["slow"]
-    if any(item.get_closest_marker("gpu") for item in items):
+def _can_run(item, config):
+    if item.get_closest_marker("slow") and not config.getoption("--slow"):
+        return False
+    if gpu := item.get_closest_marker("gpu"):
         import torch
 
-        if not (torch.cuda.is_available() or torch.xpu.is_available()):
-            unwanted.append("gpu")
-    left_out = [item for item in items if any(item.get_closest_marker(name) for name in unwanted)]
+        return any(getattr(torch, kind).is_available() for kind in gpu.args or ("xpu", "cuda"))
+    return True
+
+
+def pytest_collection_modifyitems(config, items):
+    left_out = [item for item in items if not _can_run(item, config)]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
 

@@ -21,7 +21,7 @@ NO_DRIVER = Unavailable("Drivers", "no driver plugin offers one", 'Install them:
 def choose_devices(offers: Sequence[Device | Unavailable], config: Config) -> list[Device]:
     """All devices of the first driver that has the kind asked for. GPUs come before the CPU."""
     kinds = ("gpu", "cpu") if config.device == "auto" else (config.device,)
-    devices = [offer for kind in kinds for offer in offers if isinstance(offer, Device) and offer.kind == kind]
+    devices = [offer for kind in kinds for offer in offers if isinstance(offer, Device) and kind == kind_of(offer)]
     if not devices:
         reasons: list[Unavailable] = [offer for offer in offers if isinstance(offer, Unavailable)]
         if not any(isinstance(offer, Device) for offer in offers) and not reasons:
@@ -31,6 +31,11 @@ def choose_devices(offers: Sequence[Device | Unavailable], config: Config) -> li
     if config.launcher == "triton" and devices[0].torch_type == "xpu":
         return [dataclasses.replace(device, driver="triton") for device in devices]  # the driver plugin still builds
     return devices
+
+
+def kind_of(device: Device) -> str:
+    """The value of the `device` setting that selects it."""
+    return "cuda" if device.torch_type == "cuda" else device.kind
 
 
 def find_target(name: str, plugins: Plugins, config: Config, workers: Workers) -> Target:

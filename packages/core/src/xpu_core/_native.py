@@ -27,8 +27,7 @@ def overflows_scratch(error: BuildError) -> bool:
 class NativeCompiler:
     def __init__(self, plugins: Plugins, config: Config, cache: Cache, workers: Workers) -> None:
         self._plugins, self._config, self._cache, self._workers = plugins, config, cache, workers
-        sections = config.model_dump(mode="json", exclude=set(Config.model_fields))
-        self.key = key_of(plugins.compilers_key, sections)
+        self.key = plugins.compilers_key(config)
 
     def build(self, name: str, program: Program, target: Target, mode: str, on_miss: Callable[[], None]) -> Build:
         """`on_miss` is called just before a compiler really runs."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib.metadata
 import inspect
 import uuid
@@ -32,7 +31,7 @@ if TYPE_CHECKING:
 _GROUP = "xpu_core"
 _HOOKS = [name for name in vars(_hookspecs) if name.startswith("xpu_")]
 POLICIES = {name: f"xpu_core._policies.{name}" for name in ("spill", "fit", "measure")}
-_BUILT_IN = {"triton": "xpu_core._triton.plugin", **POLICIES}
+_BUILT_IN = {"cuda": "xpu_core._cuda", "triton": "xpu_core._triton.plugin", **POLICIES}
 
 
 def load_plugins(settings: Mapping[str, Any], extra: Iterable[object] = ()) -> tuple[Plugins, Config]:
@@ -49,6 +48,7 @@ class Plugins:
         self._manager.add_hookspecs(_hookspecs)
         #: The version of each plugin that came from a package.
         self.versions: dict[str, str] = {}
+        self._section_owners: dict[str, str] = {}
         points = [importlib.metadata.EntryPoint(name, module, _GROUP) for name, module in _BUILT_IN.items()]
         points += sorted(importlib.metadata.entry_points(group=_GROUP), key=lambda point: point.name, reverse=True)
         names = {point.name.lower() for point in points}
@@ -95,6 +95,7 @@ class Plugins:
                 ):
                     raise _blame(plugin, f"must give a pydantic model with a default for each field as section {name}")
                 sections[name] = model
+                self._section_owners[name] = plugin
         return sections
 
     def devices(self, config: Config) -> list[Device | Unavailable]:
@@ -132,8 +133,9 @@ class Plugins:
     def compile(
         self, program: Program, target: Target, mode: str, config: Config, workers: Workers
     ) -> NativeCode | None:
-        arguments = {"program": program, "target": target, "mode": mode, "config": config, "workers": workers}
-        for plugin, code in self._answers("xpu_compile", NativeCode, **arguments):
+        for plugin, code in self._answers(
+            "xpu_compile", NativeCode, program=program, target=target, mode=mode, config=config, workers=workers
+        ):
             counts = (code.registers, code.spill_bytes)
             if not isinstance(code.binary, bytes) or not all(isinstance(n, int) and n >= 0 for n in counts):
                 raise _blame(plugin, f"answered xpu_compile with the impossible {code!r}")
@@ -141,7 +143,7 @@ class Plugins:
         return None
 
     def launch(self, kernel: Kernel, build: Build, device: Device, config: Config) -> Launcher:
-        arguments = {"kernel": kernel, "build": build, "device": device, "config": config}
+        arguments: dict[str, Any] = {"kernel": kernel, "build": build, "device": device, "config": config}
         for plugin, launcher in self._answers("xpu_launch", object, **arguments):
             if not callable(launcher) or not hasattr(launcher, "close"):
                 raise _blame(plugin, f"answered xpu_launch with {launcher!r}, which needs __call__ and close")
@@ -151,16 +153,17 @@ class Plugins:
     def kernel_ready(self, report: KernelReport) -> None:
         list(self._answers("xpu_kernel_ready", object, report=report))
 
-    @functools.cached_property
-    def compilers_key(self) -> str:
-        """Changes with any plugin that takes part in native builds."""
-        parts = []
+    def compilers_key(self, config: Config) -> str:
+        """Changes with any plugin that takes part in native builds, and with its sections of the config."""
+        parts: list[object] = []
         for implementation in self._manager.hook.xpu_compile.get_hookimpls():
             name, file = implementation.plugin_name, inspect.getsourcefile(inspect.unwrap(implementation.function))
             if name in self.versions and file and Path(file).is_file():
                 parts.append([name, self.versions[name], Path(file).read_bytes()])
             else:  # an object may have any state, so its builds serve this runtime alone
                 parts.append([name, uuid.uuid4().hex])
+            sections = {section for section, owner in self._section_owners.items() if owner == name}
+            parts.append(config.model_dump(mode="json", include=sections))
         return key_of(parts)
 
     def _answers(

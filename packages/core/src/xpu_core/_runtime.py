@@ -11,7 +11,7 @@ from xpu_core._cache import Cache
 from xpu_core._config.model import Config
 from xpu_core._config.sources import merge_settings
 from xpu_core._devices import choose_devices, find_target, index_getter
-from xpu_core._errors import BuildError, LimitError
+from xpu_core._errors import BuildError, ConfigError, LimitError
 from xpu_core._logging import debug_logging
 from xpu_core._native import overflows_scratch
 from xpu_core._plugins import load_plugins
@@ -107,10 +107,17 @@ class Runtime:
         return f"<xpu_core.Runtime on {self.device.description}, target {target.name if target else None}>"
 
     def _make_toolchain(self) -> Toolchain:
+        parts = (self._plugins, self.config, self._cache, self._workers, self.device)
+        if self.device.torch_type == "cuda":
+            if self.config.target not in (None, self.device.target.name):
+                raise ConfigError(f"device=cuda cannot build for the target {self.config.target}. Use device=cpu")
+            from xpu_core._triton.cuda import CudaToolchain
+
+            return CudaToolchain(*parts)
         require_intel_triton()
         from xpu_core._toolchain import Toolchain
 
-        return Toolchain(self._plugins, self.config, self._cache, self._workers, self.device)
+        return Toolchain(*parts)
 
     def _attach(self) -> None:
         from xpu_core._pipeline import refuse_measure_without_hardware

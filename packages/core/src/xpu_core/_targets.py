@@ -38,17 +38,23 @@ class Target:
     def max_warps(self, mode: str, sub_group_size: int) -> int:
         """The most warps that one program may have in a fixed register mode."""
         by_items = self.max_work_group_size // sub_group_size
-        if self.kind != "intel":
+        if self.kind == "cpu":
             return by_items
+        if self.kind == "cuda":
+            return min(by_items, self._threads_per_engine(int(mode)) * self.engines_per_core)
         return min(by_items, 64 if int(mode) <= 128 else 32)
 
     def occupancy(self, registers: int, num_warps: int, local_memory_bytes: int) -> float:
         """The share of a core's hardware threads that whole programs can fill, from 0 to 1."""
-        per_engine = next((n for size, n in self.threads_by_registers if registers <= size), 0)
-        programs = per_engine * self.engines_per_core // num_warps
+        programs = self._threads_per_engine(registers) * self.engines_per_core // num_warps
         if local_memory_bytes:
             programs = min(programs, self.local_memory_bytes // local_memory_bytes)
         return programs * num_warps / (self.threads_by_registers[0][1] * self.engines_per_core)
+
+    def _threads_per_engine(self, registers: int) -> int:
+        if self.kind == "cuda":  # any count is possible, in steps of 8
+            return min(self.threads_by_registers[0][1], 64 // max(-(-registers // 8), 1))
+        return next((threads for size, threads in self.threads_by_registers if registers <= size), 0)
 
 
 _MATRIX = frozenset({"dpas", "dpas_tf32", "block_io", "bf16"})

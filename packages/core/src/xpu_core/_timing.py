@@ -15,6 +15,7 @@ from xpu_core._types import Device
 _FEWEST_ROUNDS, _MOST_ROUNDS = 7, 40
 _BUDGET_S = 1.0
 _ALIGNMENT = 256
+_FLUSH_BYTES = 256 << 20
 
 
 class _Copies:
@@ -51,6 +52,7 @@ def time_launches(
         return "a graph is being captured"
     try:
         copies = _Copies(pointers)
+        flush = torch.empty(_FLUSH_BYTES * (device.kind == "gpu"), dtype=torch.uint8, device=device.torch_type)
     except torch.OutOfMemoryError:
         return "copies of its tensors do not fit in memory"
     values = [copies.address(value) if isinstance(value, torch.Tensor) else value for value in values]
@@ -63,6 +65,7 @@ def time_launches(
         for launch, times in zip(launches, samples, strict=True):
             start, end = new_event(enable_timing=True), new_event(enable_timing=True)
             copies.refill()
+            flush.zero_()  # empties a GPU's cache, and keeps the GPU busy while the launch is queued
             start.record()
             launch(*values)
             end.record()

@@ -45,9 +45,9 @@ class Toolchain:
     def __init__(self, plugins: Plugins, config: Config, cache: Cache, workers: Workers, device: Device) -> None:
         self._plugins, self._config, self._cache, self._workers = plugins, config, cache, workers
         self._device = device
-        self._native = NativeCompiler(plugins, config, cache, workers)
+        self.native = NativeCompiler(plugins, config, cache, workers)
         #: Changes with anything outside the source and the target that can change a build.
-        self.key = self._native.key
+        self.key = self.native.key
 
     def source(self, src: Any, options: Any, origin: str) -> Source:
         return Source(src, options, backend_class()(gpu_target(describe_arch(self._device.target))), origin)
@@ -127,7 +127,7 @@ class Toolchain:
             )
         if lowered.uses_fp64 and not target.has_fp64:
             raise LimitError(f"Kernel {name} uses float64, which {target.name} lacks. Use float32 tensors and casts")
-        build = self._native.build(name, program, target, mode, on_miss)
+        build = self.native.build(name, program, target, mode, on_miss)
         return Artifact(build, lowered, target, asserts_dropped)
 
     def _asserts(self, source: Source, target: Target, variant: Variant) -> Asserts:

@@ -39,11 +39,12 @@ class Variant(NamedTuple):
 
 def resolve_mode(mode: object, num_warps: int, target: Target) -> str:
     """The mode that is really built when `mode` is asked for."""
-    if target.kind == "cuda" and str(mode) in target.grf_modes:
-        return str(mode)
+    if target.kind == "cuda":  # a number is a register cap, and `auto` leaves the cap as the kernel has it
+        mode = str(mode) if str(mode) in target.grf_modes else normalise_mode(mode)
+        return {"default": "auto", "256": "255"}.get(mode, mode)
     mode = normalise_mode(mode)
-    if target.kind != "intel":
-        return target.grf_modes[-1]
+    if target.kind == "cpu":
+        return target.grf_modes[0]
     # The compiler's own choice ignores warps, and a launch with too many for 256 registers would fail.
     if mode == "default" or (mode == "auto" and num_warps > target.max_warps("256", min(target.sub_group_sizes))):
         return target.grf_modes[0]

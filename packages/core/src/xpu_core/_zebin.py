@@ -6,9 +6,6 @@ import io
 from dataclasses import dataclass
 from typing import Any
 
-import yaml
-from elftools.elf.elffile import ELFFile
-
 from xpu_core._errors import FormatError
 
 MAGIC = b"\x7fELF"
@@ -17,8 +14,6 @@ _MAX_INFO_BYTES = 8 << 20
 _MAX_SECTIONS = 1 << 14
 _MAX_DEPTH = 16
 _SECTION_ZE_INFO = 0xFF000011
-# Every scalar stays text, so no tag or odd number in the file gets interpreted.
-_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +45,8 @@ def read_zebin(data: bytes) -> tuple[ZebinKernel, ...]:
 
 
 def _info_section(data: bytes) -> bytes:
+    from elftools.elf.elffile import ELFFile  # here, as every start would otherwise pay for it
+
     try:
         elf = ELFFile(io.BytesIO(data))
         count, first, step = elf.num_sections(), elf["e_shoff"], elf["e_shentsize"]
@@ -70,13 +67,17 @@ def _info_section(data: bytes) -> bytes:
 
 
 def _parse(text: bytes) -> Any:
+    import yaml
+
+    # Every scalar stays text, so no tag or odd number in the file gets interpreted.
+    loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
     try:
         depth = 0
-        for event in yaml.parse(text, _LOADER):
+        for event in yaml.parse(text, loader):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > _MAX_DEPTH or isinstance(event, yaml.AliasEvent):
                 raise yaml.YAMLError("it has aliases or deep nesting, which no compiler writes")
-        return yaml.load(text, _LOADER)
+        return yaml.load(text, loader)
     except (yaml.YAMLError, ValueError) as error:
         raise FormatError(f"Damaged zebin: .ze_info cannot be read: {error}") from None
 

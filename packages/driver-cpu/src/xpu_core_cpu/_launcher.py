@@ -9,8 +9,8 @@ import threading
 from typing import Any
 
 from xpu_core import ArgumentError, Build, Device, DeviceAssertError, LaunchError, LimitError, pack_arguments
-from xpu_core_cpu._opencl import OpenCl
 from xpu_core_cpu._asserts import ASSERT_SLOTS
+from xpu_core_cpu._opencl import OpenCl
 
 _MAX_GRID = 2**31 - 1  # program ids are 32-bit
 _Sizes = ctypes.c_size_t * 3

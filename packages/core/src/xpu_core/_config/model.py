@@ -62,7 +62,7 @@ class Config(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    device: Annotated[Literal["auto", "gpu", "cpu"], BeforeValidator(_lower)] = "auto"
+    device: Annotated[Literal["auto", "gpu", "cpu", "cuda"], BeforeValidator(_lower)] = "auto"
     target: Annotated[_TargetNames | None, BeforeValidator(_join_targets)] = None
     policy: _Policy | None = None
     spill_threshold_bytes: _Bytes = 0

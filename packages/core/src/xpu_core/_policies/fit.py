@@ -74,7 +74,7 @@ class Search:
         narrower = [lanes for lanes in target.sub_group_sizes if 16 <= lanes < own_lanes]
         modes = target.grf_modes if self._kernel.grf_mode == "default" else (start.mode,)
         for mode in modes:
-            limit_mode = "256" if mode == "auto" else mode
+            limit_mode = mode if mode != "auto" else "256" if target.kind == "intel" else target.grf_modes[0]
             num_warps = start.num_warps
             while True:
                 if num_warps <= target.max_warps(limit_mode, own_lanes):
@@ -96,10 +96,10 @@ class Search:
         return other.num_warps <= spilled.num_warps and self._registers(other) <= self._registers(spilled)
 
     def _registers(self, variant: Variant) -> int:
-        build = self.tried.get(variant)
-        if build and not variant.mode.isdecimal():
-            return build.registers
-        return int(variant.mode if variant.mode.isdecimal() else self._target.grf_modes[-1])
+        if variant.mode != "auto":
+            return int(variant.mode)
+        build = self.tried.get(variant) or self.tried[self.start]
+        return build.registers if build else int(self._target.grf_modes[-1])
 
     def _occupancy(self, variant: Variant) -> float:
         local_bytes = self.first.program.local_memory_bytes if isinstance(self.first, Build) else 0

@@ -8,7 +8,7 @@ from xpu_core._hookspecs import hookimpl
 from xpu_core._policies.common import first_build, later_build, spills, threshold_bytes
 from xpu_core._targets import Target
 from xpu_core._trials import Trials
-from xpu_core._types import GrfChoice, Kernel
+from xpu_core._types import Build, GrfChoice, Kernel
 
 
 @hookimpl
@@ -24,7 +24,7 @@ def xpu_select_grf(kernel: Kernel, target: Target, build: Trials, config: Config
             build.start(larger[0])  # it is all but sure to be needed, so build both at once
 
     best = first = first_build(build, start.mode)
-    story = [f"{spills(first)} at {start.mode} registers"]
+    story = [f"{spills(first)} at {first.registers if isinstance(first, Build) else start.mode} registers"]
     for mode in larger:
         if not isinstance(best, BuildError) and best.spill_bytes <= threshold:
             break
@@ -40,6 +40,6 @@ def xpu_select_grf(kernel: Kernel, target: Target, build: Trials, config: Config
         raise best
     if 0 < best.spill_bytes <= threshold:
         story.append(f"within the threshold of {threshold}")
-    elif best.spill_bytes and not larger:
+    elif best.spill_bytes and not larger and target.kind == "intel":
         story.append(f"{kernel.num_warps} warps allow no more registers")
     return GrfChoice(best.mode, ", ".join(story))

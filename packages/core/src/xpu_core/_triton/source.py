@@ -26,6 +26,14 @@ from xpu_core._variants import Variant
 _VARIANT_OPTIONS = ("grf_mode", "num_warps", *SUB_GROUP_OPTIONS)
 
 
+_locks: dict[int, threading.RLock] = {}
+
+
+def _parsing() -> threading.RLock:
+    """`ast.parse` is not safe from two threads before Python 3.11.9. A forked child gets a lock that nobody holds."""
+    return _locks.setdefault(os.getpid(), threading.RLock())
+
+
 def compiler_variables() -> dict[str, str]:
     """The environment variables that change what Triton emits."""
     intel = {name: value for name, value in os.environ.items() if name.startswith("TRITON_INTEL_")}
@@ -43,7 +51,6 @@ class Source:
         self.signature = Signature(src)
         self.variables = compiler_variables()
         self._front_ends: dict[str, str] = {}
-        self._front_end_lock = threading.Lock()
 
         defaults = vars(backend.parse_options({}))
         changed = {k: v for k, v in sorted(self.options.items()) if k == "num_warps" or v != defaults.get(k)}
@@ -55,7 +62,7 @@ class Source:
             location=f"{function.__code__.co_filename}:{function.__code__.co_firstlineno}",
             signature=", ".join([*self.signature.describe(), *(f"{k}={v}" for k, v in changed.items())]),
             num_warps=self.options["num_warps"],
-            sub_group_size=self.options[SUB_GROUP_OPTIONS[1]],
+            sub_group_size=self.options.get(SUB_GROUP_OPTIONS[1], 32),
             grf_mode=self.options.get("grf_mode", "default"),
             origin=origin,
         )
@@ -63,7 +70,8 @@ class Source:
     @functools.cached_property
     def key(self) -> str:
         """Covers all that goes into the compiler, apart from the variant and the target."""
-        own = self.src.hash()  # also collects the global values
+        with _parsing():
+            own = self.src.hash()  # also collects the global values
         # Triton's own hash leaves out the values of globals, and which parameter a constant belongs to.
         used_globals = sorted((name, repr(value)) for (name, _), (value, _) in self.src.fn.used_global_vals.items())
         options = {name: repr(value) for name, value in self.options.items() if name not in _VARIANT_OPTIONS}
@@ -80,7 +88,7 @@ class Source:
     def front_end(self, target: Target, variant: Variant) -> str:
         """The kernel as Triton IR. Mistakes in the kernel's code raise Triton's own `CompilationError`."""
         key = key_of(target.name, variant[1:])
-        with self._front_end_lock:
+        with _parsing():
             if key not in self._front_ends:
                 backend = backend_class()(gpu_target(describe_arch(target)))
                 self._front_ends[key] = self.run_front_end(backend, self.options_for(variant))

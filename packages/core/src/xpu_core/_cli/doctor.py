@@ -1,0 +1,171 @@
+"""`xpu-core doctor`: what works here, what is missing, and how to get it."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+import json
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from rich.table import Column, Table
+
+from xpu_core._activation import activate
+from xpu_core._cache import Cache
+from xpu_core._cli.main import FAILED
+from xpu_core._cli.output import make_console
+from xpu_core._config.model import Config
+from xpu_core._devices import NO_DRIVER, find_target, kind_of, torch_module
+from xpu_core._errors import XpuCoreError
+from xpu_core._plugins import Plugins, load_plugins
+from xpu_core._report.model import KernelReport
+from xpu_core._report.table import plain
+from xpu_core._triton.installation import distributions, intel_triton_problem
+from xpu_core._types import Device, Unavailable
+from xpu_core._workers.pool import Workers
+
+_EXTRAS = {"cpu": "driver", "l0": "driver", "inductor": "inductor", "kernels": "kernels"}
+_STYLES = {"ok": "green", "absent": "yellow", "broken": "bold red"}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`absent` is for what one can do without."""
+
+    check: str
+    status: Literal["ok", "absent", "broken"]
+    detail: str
+
+
+def main(options: argparse.Namespace) -> int:
+    if options.fix and not _repair_triton():
+        return FAILED
+    findings = list(_examine())
+    healthy = all(finding.status != "broken" for finding in findings)
+    if options.json:
+        print(json.dumps({"format": 1, "ok": healthy, "checks": [asdict(finding) for finding in findings]}, indent=2))
+    else:
+        table = Table(Column(no_wrap=True), Column(no_wrap=True), Column(overflow="fold"), box=None, show_header=False)
+        for finding in findings:
+            table.add_row(plain(finding.status, _STYLES[finding.status]), plain(finding.check), plain(finding.detail))
+        make_console().print(table)
+    return 0 if healthy else FAILED
+
+
+def _repair_triton() -> bool:
+    problem = intel_triton_problem()
+    if problem is None:
+        return True
+    if _uses_cuda():
+        print(f"Not repairing Triton: CUDA works here and needs the one it has. {problem}", file=sys.stderr)
+        return False
+    commands = [[sys.executable, "-m", "pip", *arguments] for arguments in problem.repair]
+    print(f"{problem.text} This will run:", *map(shlex.join, commands), sep="\n  ", file=sys.stderr, flush=True)
+    for command in commands:
+        if subprocess.run(command, stdout=sys.stderr, check=False).returncode:
+            print(
+                f"xpu-core: this failed, and the commands after it did not run: {shlex.join(command)}", file=sys.stderr
+            )
+            return False
+    importlib.invalidate_caches()
+    return True
+
+
+def _uses_cuda() -> bool:
+    """Asked in another process, so that this one imports nothing of the Triton that is about to be replaced."""
+    probe = "import torch; raise SystemExit(42 * torch.cuda.is_available())"
+    return subprocess.run([sys.executable, "-c", probe], capture_output=True, check=False).returncode == 42
+
+
+def _examine() -> Iterator[Finding]:
+    try:
+        plugins, config = load_plugins({})
+        cache = Cache(config.cache_dir, config.cache_max_bytes)
+        offers = plugins.devices(config)
+    except XpuCoreError as error:
+        yield Finding("set-up", "broken", str(error))
+        return
+    devices = [offer for offer in offers if isinstance(offer, Device)]
+    needs = [_torch(), _triton(devices)]
+    yield from needs
+    yield from _plugins(plugins, config)
+    cache.put("fact", "doctor", (None, b""))
+    yield Finding("cache", "absent" if cache.problem else "ok", cache.problem or str(cache.root))
+    for offer in offers:
+        if isinstance(offer, Unavailable):
+            yield Finding(offer.what, "absent", f"{offer.reason}. {offer.remedy}")
+    if not devices:
+        yield Finding("devices", "broken", f"No kernel can run. {NO_DRIVER.remedy}")
+    if devices and all(need.status == "ok" for need in needs):
+        for device in devices:
+            yield _attempt(f"{device.torch_type}:{device.index}", _run_on, device)
+        for name in (config.target or "pvc,dg2").split(","):
+            try:
+                find_target(name, plugins, config, Workers(config.workers, config.build_timeout_s))
+            except XpuCoreError as error:
+                yield Finding(f"target {name}", "broken" if config.target else "absent", str(error))
+            else:
+                yield _attempt(f"target {name}", _build_for, name)
+
+
+def _torch() -> Finding:
+    try:
+        return Finding("torch", "ok", importlib.metadata.version("torch"))
+    except importlib.metadata.PackageNotFoundError:
+        return Finding("torch", "broken", "PyTorch is not installed. Run: pip install torch")
+
+
+def _triton(devices: list[Device]) -> Finding:
+    problem = intel_triton_problem()
+    if problem and not any(device.torch_type == "cuda" for device in devices):
+        return Finding("triton", "broken", str(problem))
+    return Finding("triton", "ok", ", ".join(f"{name} {version}" for name, version in distributions().items()))
+
+
+def _plugins(plugins: Plugins, config: Config) -> Iterator[Finding]:
+    installed = [f"{name} {version}" for name, version in plugins.versions.items() if version != "built in"]
+    yield Finding("plugins", "ok", ", ".join(sorted(installed)) or "only those built in")
+    for name, extra in _EXTRAS.items():
+        if name not in plugins.versions:
+            how = "It is switched off" if name in config.disable_plugins else f'Run: pip install "xpu-core[{extra}]"'
+            yield Finding(f"plugin {name}", "absent", how)
+
+
+def _attempt(check: str, action: Callable[..., str], subject: object) -> Finding:
+    try:
+        return Finding(check, "ok", action(subject))
+    except Exception as error:  # the doctor reports, whatever it is
+        return Finding(check, "broken", str(error) if isinstance(error, XpuCoreError) else repr(error))
+
+
+def _try_a_kernel(**settings: Any) -> tuple[bool, KernelReport]:
+    """Whether its result is right, and its record. The cache is empty, so that the compilers really run."""
+    import torch
+
+    from xpu_core._cli.kernels import double
+
+    with tempfile.TemporaryDirectory() as empty, activate(policy="spill", cache_dir=empty, **settings) as runtime:
+        x = torch.arange(100.0, device=runtime.device.torch_type)
+        double[(2,)](x, 100, 64)
+    return x.tolist() == [2.0 * number for number in range(100)], runtime.report().kernels[-1]
+
+
+def _run_on(device: Device) -> str:
+    if device.simulated:
+        return f"{device.description} is simulated and executes nothing"
+    if device.kind == "gpu":
+        torch_module(device).set_device(device.index)
+    right, _ = _try_a_kernel(device=kind_of(device), target=None, build_only=False)
+    if not right:
+        raise XpuCoreError(f"A kernel ran on {device.description} and gave a wrong result")
+    return f"a kernel gave the right result on {device.description}"
+
+
+def _build_for(name: str) -> str:
+    _, built = _try_a_kernel(target=name, build_only=True)
+    return f"a kernel built with {built.grf} registers and {built.spill_bytes} spill bytes ({built.compiler})"

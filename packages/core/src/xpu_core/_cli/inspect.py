@@ -1,0 +1,53 @@
+"""`xpu-core inspect`: what is in a SPIR-V or zebin file."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+
+from xpu_core import _spirv, _zebin
+from xpu_core._cli.main import WRONG_USAGE
+from xpu_core._cli.output import make_console
+from xpu_core._errors import FormatError
+from xpu_core._files import read_bytes
+from xpu_core._report.table import plain
+
+
+def main(options: argparse.Namespace) -> int:
+    code = 0
+    for path in options.files:
+        try:
+            make_console().print(plain("\n".join(_describe(path))), soft_wrap=True)
+        except FormatError as error:
+            make_console(stderr=True).print(plain(f"xpu-core: {error}"), soft_wrap=True)
+            code = WRONG_USAGE
+    return code
+
+
+def _describe(path: Path) -> list[str]:
+    data = read_bytes(path, max(_spirv.MAX_BYTES, _zebin.MAX_BYTES))
+    try:
+        if data.startswith(_spirv.MAGIC):
+            return [f"{path}: SPIR-V", *_spirv_lines(_spirv.read_spirv(data))]
+        if data.startswith(_zebin.MAGIC):
+            return [f"{path}: zebin", *map(_zebin_line, _zebin.read_zebin(data))]
+    except FormatError as error:
+        raise FormatError(f"{path}: {error}") from None
+    raise FormatError(f"{path} is neither SPIR-V nor a zebin. For the latter, use `ocloc --format zebin`")
+
+
+def _spirv_lines(module: _spirv.SpirvModule) -> Iterator[str]:
+    yield f"  version {module.version}, {len(module.instructions)} instructions" + ", uses float64" * module.uses_fp64
+    yield f"  extensions: {', '.join(module.extensions) or 'none'}"
+    yield f"  imports: {', '.join(module.imports) or 'none'}"
+    for entry in module.entry_points:
+        params = (f"{p.kind}{8 * p.size_bytes}" if p.kind in ("int", "float") else p.kind for p in entry.params)
+        yield f"  kernel {entry.name}({', '.join(params)}), sub-group size {entry.sub_group_size or 'free'}"
+
+
+def _zebin_line(kernel: _zebin.ZebinKernel) -> str:
+    return (
+        f"  kernel {kernel.name}: {kernel.registers} registers, spills {kernel.spill_bytes} bytes, "
+        f"sub-group size {kernel.sub_group_size}, {kernel.local_memory_bytes} bytes of static local memory"
+    )

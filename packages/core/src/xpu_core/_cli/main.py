@@ -1,0 +1,76 @@
+"""The command line's grammar and exit codes."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from xpu_core import __version__
+from xpu_core._errors import ConfigError, FormatError, XpuCoreError
+
+FAILED, WRONG_USAGE, SPILLS = 1, 2, 3
+
+
+def byte_count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of bytes, 0 or more")
+    return int(text)
+
+
+def _add_outputs(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--max-spill", type=byte_count, metavar="BYTES", help="exit with 3 if a kernel spills more")
+    add("--baseline", type=Path, metavar="FILE.json", help="exit with 3 if a kernel is worse than in that report")
+    add("--report", type=Path, action="append", default=[], metavar="FILE", help="write a .json or .html report")
+    add("--save-tuning", type=Path, metavar="FILE", help="add the decisions to a tuning file")
+    add("-v", "--verbose", action="store_true", help="show each kernel's trials")
+    add("-q", "--quiet", action="store_true", help="show no table")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="xpu-core", description="Triton kernels and torch.compile on Intel GPUs.")
+    parser.add_argument("--version", action="version", version=f"xpu-core {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, purpose: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+
+    command("demo", "show register decisions on kernels that really run")
+
+    doctor = command("doctor", "check the installation, with a tiny kernel on each device")
+    doctor.add_argument("--json", action="store_true", help="print the findings as JSON")
+    doctor.add_argument("--fix", action="store_true", help="repair Triton with pip, after showing the commands")
+
+    run = command("run", "run a Python program with xpu-core active, then show its kernels")
+    run.usage = "xpu-core run [OPTIONS] (SCRIPT | -m MODULE) [ARGS...]"
+    run.add_argument("--device", metavar="auto|gpu|cpu|cuda", help="where kernels run")
+    run.add_argument("--target", action="append", metavar="GPU", help="a GPU to build for, such as pvc; repeatable")
+    run.add_argument("--policy", metavar="spill|fit|measure", help="how register modes are chosen")
+    run.add_argument("--tuning-file", metavar="FILE", help="take decisions from this file")
+    run.add_argument("--build-only", action="store_true", default=None, help="launch nothing: results are undefined")
+    _add_outputs(run)
+    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments")
+    run.add_argument("script", nargs=argparse.REMAINDER, help="a script to run, and its arguments")
+
+    report = command("report", "show, merge, convert or check JSON reports")
+    report.add_argument("files", type=Path, nargs="+", metavar="FILE.json")
+    _add_outputs(report)
+
+    command("inspect", "describe SPIR-V and zebin files").add_argument("files", type=Path, nargs="+", metavar="FILE")
+    command("rebuild", "repeat a failed build from its reproducer").add_argument("file", type=Path, metavar="FILE.zip")
+    command("cache", "show or empty the build cache").add_argument("action", choices=("info", "clear"))
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = make_parser().parse_args(arguments)
+    try:
+        return int(importlib.import_module(f"xpu_core._cli.{options.command}").main(options))
+    except XpuCoreError as error:
+        print(f"xpu-core: {error}", file=sys.stderr)
+        return WRONG_USAGE if isinstance(error, ConfigError | FormatError) else FAILED
+    except KeyboardInterrupt:
+        return 130

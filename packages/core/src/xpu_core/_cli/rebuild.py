@@ -1,0 +1,35 @@
+"""`xpu-core rebuild`: give a reproducer's input to the compiler again."""
+
+from __future__ import annotations
+
+import argparse
+
+from xpu_core._activation import activate
+from xpu_core._errors import FormatError
+from xpu_core._reproducers import read_reproducer
+from xpu_core._types import Program
+
+
+def main(options: argparse.Namespace) -> int:
+    input_name, content, request = read_reproducer(options.file)
+    try:
+        if input_name.endswith(".spv"):
+            _build_native(content, request["name"], request["target"], request["mode"])
+        else:
+            with activate() as runtime:
+                from xpu_core._triton.lowering import run_stages
+                from xpu_core._triton.source import compiler_variables
+
+                # The file may be a stranger's, so it does not get to set this machine's variables.
+                run_stages(request | {"variables": compiler_variables()}, content, runtime._workers)
+    except (KeyError, TypeError) as error:
+        raise FormatError(f"The settings in {options.file} are damaged: {error!r}") from None
+    print("It builds.")
+    return 0
+
+
+def _build_native(spirv: bytes, name: str, target: str, mode: str) -> None:
+    with activate(**({"device": "cpu", "target": None} if target == "cpu" else {"target": target})) as runtime:
+        program = Program(name=name, spirv=spirv, params=(), num_warps=1, sub_group_size=32, local_memory_bytes=0)
+        found = next(candidate for candidate in runtime._targets(runtime.device) if candidate.name == target)
+        runtime._toolchain.native.compile(program, found, mode)

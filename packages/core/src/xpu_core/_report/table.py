@@ -1,0 +1,97 @@
+"""The report for a terminal."""
+
+from __future__ import annotations
+
+import os
+
+from rich import box
+from rich.console import Group
+from rich.table import Column, Table
+from rich.text import Text
+
+from xpu_core._report.model import KernelReport, Report, TrialReport
+
+
+def plain(text: object, style: str = "") -> Text:
+    """Text that is never read as markup, with no control character left for the terminal to obey."""
+    return Text("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(text)), style)
+
+
+def figure(value: float | None, form: str = "{:g}") -> str:
+    return "-" if value is None else form.format(value)
+
+
+def summary(report: Report) -> str:
+    tuned = [kernel for kernel in report.kernels if kernel.spill_bytes is not None]
+    builds = sum(kernel.builds for kernel in report.kernels)
+    counts = f"{_count(len(report.kernels), 'kernel')}, {_count(builds, 'build')}"
+    if not tuned:
+        return (
+            f"{counts}. Name a target, such as pvc, to see registers and spills."
+            if report.kernels
+            else "No kernel ran."
+        )
+    before = [kernel.default_spill_bytes for kernel in tuned if kernel.default_spill_bytes]
+    after = [kernel.spill_bytes for kernel in tuned if kernel.spill_bytes]
+    return (
+        f"{counts}. Spilling as written: {len(before)} ({sum(before)} bytes). Now: {len(after)} ({sum(after)} bytes)."
+    )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def render_table(report: Report, *, details: bool = False) -> Group:
+    """A row for each kernel, then the account of those that were changed or need a look, or with `details` of all."""
+    numbers = ("GRF", "Warps", "Spill\nbefore", "Spill\nafter", "Local\nbytes", "Occu-\npancy", "Builds")
+    table = Table(
+        Column("#", justify="right", no_wrap=True),
+        Column("Kernel", overflow="fold", min_width=12),
+        Column("Target", no_wrap=True),
+        *(Column(title, justify="right", no_wrap=True) for title in numbers),
+        box=box.SIMPLE_HEAD,
+        pad_edge=False,
+        collapse_padding=True,
+        show_edge=False,
+    )
+    accounts = []
+    for number, kernel in enumerate(report.kernels, 1):
+        table.add_row(
+            str(number),
+            plain(kernel.name),
+            plain(kernel.target),
+            figure(kernel.grf),
+            f"{kernel.num_warps}x{kernel.sub_group_size}",
+            figure(kernel.default_spill_bytes, "{}"),
+            Text(figure(kernel.spill_bytes, "{}"), "bold red" if kernel.spill_bytes else ""),
+            str(kernel.local_memory_bytes),
+            figure(kernel.occupancy, "{:.0%}"),
+            str(kernel.builds),
+        )
+        if details or kernel.spill_bytes or kernel.notes or len(kernel.trials) > 1:
+            accounts.append(_account(number, kernel, details))
+    closing = [plain(line) for line in (*report.notes, summary(report))]
+    return Group(table, *accounts, Text(), *closing) if report.kernels else Group(*closing)
+
+
+def _account(number: int, kernel: KernelReport, details: bool) -> Text:
+    lines = [f"{kernel.decided_by}: {kernel.reason}", *kernel.notes]
+    if details:
+        lines = [kernel.signature, *map(_trial, kernel.trials), *lines]
+    if kernel.advice and (details or kernel.spill_bytes):
+        lines.append(f"Next: {kernel.advice}")
+    heading = plain(f"\n{number}. {kernel.name}", "bold") + plain(f"  {_short(kernel.location)}", "not bold dim")
+    return Text().append(heading).append(plain("".join(f"\n   {line}" for line in lines)))
+
+
+def _short(location: str) -> str:
+    return location.rpartition("/site-packages/")[2].removeprefix(f"{os.getcwd()}/")
+
+
+def _trial(trial: TrialReport) -> str:
+    what = f"tried {trial.grf or trial.mode} registers, {trial.num_warps}x{trial.sub_group_size}"
+    if trial.error:
+        return f"{what}: {trial.error}"
+    time = f", runs in {trial.time_ms:.4g} ms" if trial.time_ms else ""
+    return f"{what}: spill {figure(trial.spill_bytes, '{}')}, built in {figure(trial.build_seconds, '{:.2f}')} s{time}"

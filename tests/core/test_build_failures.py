@@ -1,0 +1,145 @@
+"""Compilers that refuse, crash, hang or are killed."""
+
+import dataclasses
+import os
+import signal
+import threading
+import time
+import zipfile
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import xpu_core
+from support.kernels import run_add, run_norm
+from support.processes import workers_of
+from support.programs import xpu_core as command
+from support.stand_ins import StandInCompiler
+
+
+@triton.jit(noinline=True)
+def _ignore(number):
+    pass
+
+
+@triton.jit
+def defeats_triton(x, number):
+    """Triton 3.3 cannot lower a call to a function that is not inlined from a kernel that uses local memory."""
+    _ignore(number)
+    tl.store(x, tl.sum(tl.load(x + tl.arange(0, 512))))
+
+
+def test_a_failure_inside_triton_has_its_stage_and_diagnostics(capfd):
+    with xpu_core.activate(target="pvc"):
+        with pytest.raises(
+            xpu_core.BuildError, match=r"defeats_triton .*stage llir.*PassManager::run failed"
+        ) as caught:
+            defeats_triton[(1,)](torch.zeros(512), 5)
+        run_add()
+    assert "error: 'llvm.call' op" in caught.value.log
+    assert capfd.readouterr() == ("", "")
+    again = command("rebuild", caught.value.reproducer, check=False)
+    assert again.returncode == 1
+    assert "error: 'llvm.call' op" in again.stderr
+
+
+@triton.jit
+def mistaken(x):
+    tl.store(x + tl.arange(0, 3), 1.0)
+
+
+def test_a_mistake_in_the_kernel_is_tritons_own_error():
+    with xpu_core.activate(), pytest.raises(triton.CompilationError, match=r"tl\.arange\(0, 3\)"):
+        mistaken[(1,)](torch.zeros(3))
+
+
+class Saboteur:
+    """Hands Intel's real compiler damaged SPIR-V for the kernel `norm`."""
+
+    @xpu_core.hookimpl
+    def xpu_compile(self, program, target, mode, config, workers):
+        from xpu_core_l0._plugin import xpu_compile
+
+        if program.name != "norm":
+            return None
+        damaged = dataclasses.replace(program, spirv=program.spirv[:400] + bytes(64) + program.spirv[464:])
+        arguments = {"program": damaged, "target": target, "mode": mode, "config": config, "workers": workers}
+        return xpu_compile(**arguments)
+
+
+def test_a_compiler_crash_is_an_error_with_a_reproducer_and_the_next_kernel_builds(capfd):
+    with xpu_core.activate(target="pvc", plugins=[Saboteur()]):
+        with pytest.raises(xpu_core.BuildError, match=r"norm failed to build \(native code for pvc.*died") as caught:
+            run_norm(1024)
+        run_add()
+    assert (caught.value.kernel, caught.value.crashed) == ("norm", True)
+    assert capfd.readouterr() == ("", "")
+    with zipfile.ZipFile(caught.value.reproducer) as files:
+        assert xpu_core.read_spirv(files.read("kernel.spv")).entry_points[0].name == "norm"
+        assert "died" in files.read("log.txt").decode()
+    assert command("rebuild", caught.value.reproducer).stdout == "It builds.\n"  # without the saboteur
+
+
+def signal_workers_soon(number):
+    """A plugin that signals Intel's compiler while it builds the kernel `norm` for the first time."""
+
+    class Signaller:
+        done = False
+
+        @xpu_core.hookimpl
+        def xpu_compile(self, program, target):
+            if program.name == "norm" and target.kind == "intel" and not self.done:
+                self.done = True
+                threading.Timer(0.05, lambda: [os.kill(pid, number) for pid in busy]).start()
+                busy = workers_of(os.getpid(), "xpu_core_l0")
+
+    return Signaller()
+
+
+@pytest.mark.parametrize(("number", "message"), [(signal.SIGKILL, "died .signal 9"), (signal.SIGSTOP, "no answer in")])
+def test_a_worker_that_is_killed_or_hangs_mid_build_costs_only_that_attempt(number, message):
+    options = {"grf_mode": 128, "num_warps": 8}
+    with xpu_core.activate(target="pvc", plugins=[signal_workers_soon(number)], build_timeout_s=15):
+        run_add()  # so that there is a worker to signal
+        with pytest.raises(xpu_core.BuildError, match=f"norm failed to build.*{message}") as caught:
+            run_norm(16384, **options)
+        for pid in workers_of(os.getpid(), "xpu_core_l0"):
+            os.kill(pid, signal.SIGCONT)
+        time.sleep(0.1)
+        run_norm(16384, **options)
+    assert caught.value.stopped
+
+
+def test_a_driver_error_keeps_its_name_its_call_and_its_log():
+    error = xpu_core.BuildError("zeModuleCreate: ZE_RESULT_ERROR_INVALID_KERNEL_NAME (0x78000011)", log="the build log")
+    with (
+        xpu_core.activate(target="pvc", plugins=[StandInCompiler({"128": error, "256": error})]),
+        pytest.raises(xpu_core.BuildError, match=r"(?s)Kernel add.*zeModuleCreate.*INVALID_KERNEL_NAME.*the build log"),
+    ):
+        run_add()
+
+
+def test_scratch_overflow_tries_the_larger_mode_then_gives_need_limit_and_advice():
+    def overflow(program, mode):
+        return xpu_core.BuildError("failed", log="error: total scratch space exceeds HW limit: 311264 bytes")
+
+    compiler = StandInCompiler(overflow)
+    with (
+        xpu_core.activate(target="dg2", plugins=[compiler]),
+        pytest.raises(xpu_core.BuildError, match=r"add .*needs 311264 bytes.*limit is 262144.*smaller tile") as caught,
+    ):
+        run_add()
+    assert compiler.modes == ["128", "256"]
+    assert isinstance(caught.value, triton.OutOfResources)  # so that triton.autotune passes over it
+
+
+def test_an_empty_binary_is_an_error_and_is_not_cached(tmp_path):
+    empty = StandInCompiler(lambda program, mode: xpu_core.NativeCode(binary=b"", registers=int(mode), spill_bytes=0))
+    with (
+        xpu_core.activate(target="pvc", plugins=[empty], cache_dir=tmp_path),
+        pytest.raises(xpu_core.BuildError, match="empty binary"),
+    ):
+        run_add()
+    assert not [*tmp_path.glob("*/*.native"), *tmp_path.glob("*/*.decision")]

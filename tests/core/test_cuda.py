@@ -1,0 +1,54 @@
+"""The policies on an NVIDIA GPU, where they choose warps and the register cap."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import xpu_core
+
+
+@triton.jit
+def scale_rows(x, launches, WIDTH: tl.constexpr):
+    at = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
+    values = tl.load(x + at)
+    tl.store(x + at, values * 2 / tl.max(values) + values)
+    tl.atomic_add(launches, 1)
+
+
+def decide(policy, tmp_path, **options):
+    x, launches = torch.rand(256, 32768, device="cuda"), torch.zeros(1, dtype=torch.int32, device="cuda")
+    expected = x * 2 / x.amax(1, keepdim=True) + x
+    with xpu_core.activate(device="cuda", policy=policy, cache_dir=tmp_path) as runtime:
+        kernel = scale_rows[(256,)](x, launches, 32768, **options)
+    torch.testing.assert_close(x, expected)
+    assert launches.item() == 256
+    (record,) = runtime.report().kernels
+    assert (kernel.metadata.num_warps, kernel.n_regs) == (record.num_warps, record.grf)
+    return record
+
+
+@pytest.mark.gpu("cuda")
+def test_fit_removes_the_spill(tmp_path):
+    record = decide("fit", tmp_path)
+    assert record.default_spill_bytes > record.spill_bytes == 0
+
+
+@pytest.mark.gpu("cuda")
+def test_the_kernels_own_cap_stays(tmp_path):
+    record = decide("fit", tmp_path, maxnreg=48)
+    assert record.grf <= 48
+    assert record.spill_bytes < record.default_spill_bytes
+
+
+@pytest.mark.gpu("cuda")
+def test_measure_times_on_copies_and_remembers(tmp_path):
+    first, second = decide("measure", tmp_path), decide("measure", tmp_path)
+    assert sum(trial.time_ms is not None for trial in first.trials) > 1
+    assert (second.builds, second.trials) == (0, first.trials)
+
+
+def test_cuda_is_refused_where_there_is_none(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(xpu_core.MissingComponentError, match="no NVIDIA GPU"):
+        xpu_core.activate(device="cuda")

@@ -1,0 +1,27 @@
+"""Stand-ins for what no installable compiler does on demand."""
+
+import xpu_core
+
+
+class StandInCompiler:
+    """Answers for every GPU target from a table: by mode, the spill bytes to report or an error to raise."""
+
+    def __init__(self, outcomes):
+        self.outcomes = outcomes
+        self.modes = []
+
+    @xpu_core.hookimpl
+    def xpu_target(self, target):
+        return target
+
+    @xpu_core.hookimpl
+    def xpu_compile(self, program, target, mode):
+        if target.kind == "cpu":
+            return None
+        self.modes.append(mode)
+        outcome = self.outcomes(program, mode) if callable(self.outcomes) else self.outcomes[mode]
+        if isinstance(outcome, Exception):
+            raise outcome
+        if isinstance(outcome, xpu_core.NativeCode):
+            return outcome
+        return xpu_core.NativeCode(binary=mode.encode(), registers=int(mode), spill_bytes=outcome)
