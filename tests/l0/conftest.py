@@ -14,20 +14,15 @@ def _stand_in():
     return StandInXpu().install()
 
 
-@pytest.fixture(scope="session")
-def shared_cache(tmp_path_factory):
-    return os.environ.get("L0_TEST_CACHE") or str(tmp_path_factory.mktemp("l0-cache"))
-
-
 @pytest.fixture
-def xpu(request, shared_cache, monkeypatch):
+def xpu(request, monkeypatch):
     """A stand-in for torch.xpu over a simulated GPU, with xpu-core active on it. The test moves to another process."""
     if not remote.INSIDE:
-        yield getattr(request, "param", remote.SYCL8), shared_cache
+        yield getattr(request, "param", remote.SYCL8)
         return
-    monkeypatch.setenv("TRITON_CACHE_DIR", f"{shared_cache}-triton")
+    monkeypatch.setenv("TRITON_CACHE_DIR", os.path.join(os.environ["XPU_CORE_CACHE_DIR"], "triton"))
     stand_in = _stand_in()
-    with xpu_core.activate(device="gpu", cache_dir=shared_cache):
+    with xpu_core.activate(device="gpu"):
         yield stand_in
     stand_in.index = 0
 
@@ -35,6 +30,6 @@ def xpu(request, shared_cache, monkeypatch):
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     if "xpu" in pyfuncitem.funcargs and not remote.INSIDE:
-        remote.send(pyfuncitem, *pyfuncitem.funcargs["xpu"])
+        remote.send(pyfuncitem, pyfuncitem.funcargs["xpu"])
         return True
     return None

@@ -28,9 +28,9 @@ def build(program, target, mode="128"):
 
 
 @pytest.fixture(scope="module")
-def spilling(shared_cache):
+def spilling():
     source = ASTSource(kernels.norm, NORM | {"BLOCK": "constexpr"}, {"BLOCK": 4096})
-    with xpu_core.activate(device="cpu", target="pvc", cache_dir=shared_cache) as runtime:
+    with xpu_core.activate(device="cpu", target="pvc") as runtime:
         return runtime.builder(source)("128")
 
 
@@ -71,7 +71,7 @@ def test_a_refusal_names_the_call_and_the_code(spilling):
 
 @pytest.mark.parametrize("builder", ["auto", "ocloc"])
 @pytest.mark.parametrize(("feature", "dtype"), [("block_io", "fp16"), ("dpas_tf32", "fp32")])
-def test_features_are_stripped_because_this_compiler_cannot_link_them(feature, dtype, builder, shared_cache):
+def test_features_are_stripped_because_this_compiler_cannot_link_them(feature, dtype, builder):
     target = target_for("pvc", builder=builder)
     assert target.features == {"dpas", "bf16"}
 
@@ -81,7 +81,7 @@ def test_features_are_stripped_because_this_compiler_cannot_link_them(feature, d
             return dataclasses.replace(target, features=target.features | {feature})
 
     source = ASTSource(kernels.tile_product, dict.fromkeys(("a", "b", "out"), f"*{dtype}"))
-    with xpu_core.activate(device="cpu", target="pvc", cache_dir=shared_cache, l0={"builder": builder}) as runtime:
+    with xpu_core.activate(device="cpu", target="pvc", l0={"builder": builder}) as runtime:
         assert runtime.builder(source)("256").binary
         with xpu_core.activate(plugins=[Optimist()]) as hopeful, pytest.raises(xpu_core.BuildError) as caught:
             hopeful.builder(source)("256")

@@ -202,9 +202,10 @@ static PyObject *launch_on_list(Launcher *self, long long stream, const Launch *
     PyObject *entry = PyDict_GetItem(command_lists, key);
     Py_XINCREF(entry);
     if (entry && call_item(entry, 1)) {
-        /* The list may have been closed while this thread waited for it. */
-        if (PyDict_GetItem(command_lists, key) && PySet_Add(PyTuple_GetItem(entry, 3), (PyObject *)self) == 0) {
-            void *list = PyLong_AsVoidPtr(PyTuple_GetItem(entry, 0));
+        /* The list may have been closed or replaced while this thread waited for it. */
+        PyObject *current = PyDict_GetItem(command_lists, key);
+        if (current && PySet_Add(PyTuple_GetItem(entry, 3), (PyObject *)self) == 0) {
+            void *list = PyLong_AsVoidPtr(PyTuple_GetItem(current, 0));
             Py_BEGIN_ALLOW_THREADS
             pthread_mutex_lock(&self->mutex);
             failed = append(self, list, launch, &code);
@@ -230,7 +231,7 @@ static PyObject *launcher_call(PyObject *object, PyObject *args, PyObject *keywo
         return fail(self, "closed", 0, "");
     uint64_t values[self->count + 1];
     memset(values + self->visible, 0, 8 * (self->count - self->visible));
-    Launch launch = {.group_size = self->binding.group_size, .count = self->count, .params = self->params, .values = values};
+    Launch launch = {{0}, self->binding.group_size, self->count, self->params, values};
     long long stream;
     if (!convert_all(self, args, &launch, &stream, values) && !convert_in_python(self, args, &launch, &stream, values))
         return NULL;

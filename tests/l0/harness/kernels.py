@@ -12,7 +12,7 @@ def add(x, y, out, n, BLOCK: tl.constexpr):
 
 @triton.jit
 def norm(x, weight, out, stride, n, eps, BLOCK: tl.constexpr):
-    """Six run-time arguments and local memory. In 4 warps it spills with a BLOCK of 4096, and not with 1024."""
+    """Six run-time arguments and local memory. It spills with a BLOCK of 4096 and an odd `n`."""
     row, column = tl.program_id(0) * stride, tl.arange(0, BLOCK)
     values = tl.load(x + row + column, column < n, 0.0)
     scale = tl.rsqrt(tl.sum(values * values) / n + eps)

@@ -61,5 +61,5 @@ def stock_driver_environment() -> dict[str, str]:
     latest.parent.mkdir(parents=True, exist_ok=True)
     with contextlib.suppress(FileExistsError):
         latest.symlink_to(OPT / "sycl-8")
-    libraries = GPU_STACK / "lib/x86_64-linux-gnu"
-    return {"ONEAPI_ROOT": str(latest.parents[1]), "ZE_PATH": str(GPU_STACK), "LIBRARY_PATH": str(libraries)}
+    libraries = f"{GPU_STACK}/lib/x86_64-linux-gnu:{OPT}/sycl-8/lib"
+    return {"ONEAPI_ROOT": str(latest.parents[1]), "ZE_PATH": str(GPU_STACK), "LIBRARY_PATH": libraries}

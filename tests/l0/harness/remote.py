@@ -40,13 +40,15 @@ def _workers() -> xpu_core.Workers:
     return xpu_core.Workers(1, _TIME_LIMIT_S)
 
 
-def send(item: pytest.Item, where: Machine, cache_dir: str) -> None:
+def send(item: pytest.Item, where: Machine) -> None:
     test = "::".join([str(item.path), *item.nodeid.split("::")[1:]])
-    env = {**where.environment(), "L0_TEST_CACHE": cache_dir}
-    reply = _workers().run(f"{__name__}:receive", {"test": test}, env=env)
+    arguments = [test, "--keep-builds", os.environ["XPU_CORE_CACHE_DIR"], "--slow"]
+    reply = _workers().run(f"{__name__}:receive", {"arguments": arguments}, env=where.environment())
     if reply.values or "1 passed" not in reply.log:
         pytest.fail(reply.log, pytrace=False)
 
 
 def receive(request, data):
-    return int(pytest.main(["-q", "-p", "no:cacheprovider", "-m", "", "--tb=short", request["test"]])), b""
+    return int(
+        pytest.main(["-q", "-p", "no:cacheprovider", "--tb=short", "--disable-warnings", *request["arguments"]])
+    ), b""

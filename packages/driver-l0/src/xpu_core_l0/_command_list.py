@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import itertools
 import threading
-from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from xpu_core import ArgumentError, LaunchError
@@ -37,15 +36,14 @@ class CommandList(Owned):
         self._launchers: set[GpuLauncher] = set()
         self._events: list[TimestampEvent] = []
         self.stream = next(_streams)
-        owner, group = (site.context, site.gpu.handle), site.gpu.compute_queue_group()
-        with ExitStack() as resources:
-            description = api.CommandQueueDesc(ordinal=group, mode=api.Flag.COMMAND_QUEUE_MODE_ASYNCHRONOUS)
-            self._queue = loader.create("zeCommandQueueCreate", *owner, description)
-            resources.callback(loader.call, "zeCommandQueueDestroy", self._queue)
-            handle = loader.create("zeCommandListCreate", *owner, api.CommandListDesc(commandQueueGroupOrdinal=group))
-            resources.callback(loader.call, "zeCommandListDestroy", handle)
-            self._resources = resources.pop_all()
-        super().__init__(handle)
+        self._group = site.gpu.compute_queue_group()
+        description = api.CommandQueueDesc(ordinal=self._group, mode=api.Flag.COMMAND_QUEUE_MODE_ASYNCHRONOUS)
+        self._queue = loader.create("zeCommandQueueCreate", site.context, site.gpu.handle, description)
+        try:
+            super().__init__(self._new_list())
+        except loader.ZeError:
+            loader.call("zeCommandQueueDestroy", self._queue)
+            raise
         self._begin_recording()
 
     def copy(self, destination: Any, source: Any) -> None:
@@ -91,14 +89,19 @@ class CommandList(Owned):
     def reset(self) -> None:
         """Forget all commands, and record anew."""
         with self._lock:
-            loader.call("zeCommandListReset", self.handle)
-            self._forget()
+            # Not zeCommandListReset: some drivers lose memory each time that they reset a long list.
+            old, self._handle = self.handle, self._new_list()
+            self._discard(old)
             self._begin_recording()
 
     def _destroy(self, handle: int) -> None:
         with self._lock:
-            self._resources.close()
-            self._forget()
+            self._discard(handle)
+            loader.call("zeCommandQueueDestroy", self._queue)
+
+    def _new_list(self) -> int:
+        description = api.CommandListDesc(commandQueueGroupOrdinal=self._group)
+        return loader.create("zeCommandListCreate", self._site.context, self._site.gpu.handle, description)
 
     def _begin_recording(self) -> None:
         self._recording[self.stream] = (self.handle, self._lock.acquire, self._lock.release, self._launchers)
@@ -108,8 +111,9 @@ class CommandList(Owned):
             raise LaunchError("This command list has run, so it takes no more commands. Call reset() first")
         return self.handle
 
-    def _forget(self) -> None:
+    def _discard(self, handle: int) -> None:
         self._recording.pop(self.stream, None)
+        loader.call("zeCommandListDestroy", handle)
         self._launchers.clear()
         while self._events:
             self._events.pop().close()

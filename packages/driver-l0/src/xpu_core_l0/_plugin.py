@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,7 @@ from xpu_core_l0._build import compilers
 from xpu_core_l0._settings import SECTION, Settings
 
 if TYPE_CHECKING:
-    from xpu_core import Config
+    from xpu_core import Config, Runtime
 
 
 @hookimpl
@@ -27,6 +28,15 @@ def xpu_devices() -> Sequence[Device | Unavailable]:
 @hookimpl
 def xpu_target(target: Target, config: Config) -> Target | Unavailable | None:
     return compilers.for_absent_gpu(target, config.section(SECTION, Settings)) if target.kind == "intel" else None
+
+
+@hookimpl
+def xpu_activate(runtime: Runtime) -> None:
+    config = runtime.config
+    # With an empty cache a build is sure to come, so its worker starts while Triton is still at work.
+    if runtime.target and not any(files for _, _, files in os.walk(config.cache_dir)):
+        workers = Workers(config.workers, config.build_timeout_s)
+        compilers.warm(runtime.target, config.section(SECTION, Settings), workers)
 
 
 @hookimpl

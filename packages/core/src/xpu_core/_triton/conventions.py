@@ -71,7 +71,7 @@ class Signature:
         attrs = self._src.attrs
         if isinstance(attrs, dict):
             return {path for path, marks in attrs.items() if marks}
-        return {(index,) for index in attrs.divisibility_16}
+        return {(index,) for index in attrs.arg_properties.get("tt.divisibility", ())}
 
     def describe(self) -> list[str]:
         """Each value as `name: type` or `name=constant`. `:16` marks one that is known to be a multiple of 16."""

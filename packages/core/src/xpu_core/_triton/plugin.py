@@ -8,13 +8,16 @@ import re
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xpu_core._errors import BuildError, LaunchError, MissingComponentError
 from xpu_core._hookspecs import hookimpl
 from xpu_core._targets import Target, describe_target
 from xpu_core._triton.capabilities import features_of
 from xpu_core._types import Build, Device, Launcher, NativeCode, Program
+
+if TYPE_CHECKING:
+    from xpu_core._runtime import Runtime
 
 DRIVER = "triton"
 #: By the first two numbers of a GPU's version.
@@ -41,6 +44,15 @@ def xpu_devices() -> Sequence[Device]:
         warnings.simplefilter("ignore")  # PyTorch warns of a count of zero
         count = xpu.device_count() if xpu.is_available() else 0
     return [_device(index, xpu.get_device_capability(index)) for index in range(count)]
+
+
+@hookimpl
+def xpu_activate(runtime: Runtime) -> None:
+    """With an empty cache the first kernel is sure to need a worker, so that starts while the program goes on."""
+    if runtime.device.torch_type != "cuda" and not any(runtime._cache.root.glob("*.program")):
+        from xpu_core._triton.lowering import warm_worker
+
+        warm_worker(runtime._workers)
 
 
 @hookimpl

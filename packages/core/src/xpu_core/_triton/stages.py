@@ -21,7 +21,8 @@ STAGE_MARK = "xpu-core stage: "
 
 def new_context(backend: Any) -> Any:
     context = ir.context()
-    context.disable_multithreading()  # its threads would not survive a fork
+    if hasattr(context, "disable_multithreading"):  # later contexts start no threads
+        context.disable_multithreading()  # they would not survive a fork
     ir.load_dialects(context)
     backend.load_dialects(context)
     return context

@@ -16,7 +16,7 @@ from xpu_core_l0._build.stack import COMPILER, DRIVER, OCLOC_LIBRARY, Stack, fin
 from xpu_core_l0._settings import Settings
 from xpu_core_l0._ze import loader
 
-_PRESENT, _SIMULATED, _OCLOC = "level-zero", "level-zero-simulated", "ocloc"
+_WAYS = _PRESENT, _SIMULATED, _OCLOC = "level-zero", "level-zero-simulated", "ocloc"
 _WORKER = "xpu_core_l0._build.worker"
 _MODE_FLAGS = {
     "128": "-cl-intel-128-GRF-per-thread",
@@ -71,7 +71,7 @@ def for_present_gpu(target: Target) -> Target | Unavailable:
 
 def build(program: Program, target: Target, mode: str, settings: Settings, workers: Workers) -> NativeCode | None:
     way = target.compiler.partition(" ")[0]
-    if way not in (_PRESENT, _SIMULATED, _OCLOC):
+    if way not in _WAYS:
         return None
     stack = Stack.locate(settings.stack_dir)
     request = {"name": program.name, "flags": _MODE_FLAGS[mode], "family": target.name}
@@ -85,6 +85,12 @@ def build(program: Program, target: Target, mode: str, settings: Settings, worke
     values = reply.values
     log = values["log"] + reply.log
     return NativeCode(binary=reply.data, registers=values["registers"], spill_bytes=values["spill_bytes"], log=log)
+
+
+def warm(target: Target, settings: Settings, workers: Workers) -> None:
+    way = target.compiler.partition(" ")[0]
+    if way in _WAYS:
+        workers.warm(_WORKER, env=_environment(way, target, Stack.locate(settings.stack_dir)))
 
 
 def _environment(way: str, target: Target, stack: Stack) -> dict[str, str | None]:

@@ -241,7 +241,6 @@ FUNCTIONS = {
     "zeCommandListCreate": "pppp",
     "zeCommandListDestroy": "p",
     "zeCommandListClose": "p",
-    "zeCommandListReset": "p",
     "zeCommandListAppendBarrier": "ppup",
     "zeCommandListAppendMemoryCopy": "pppqpup",
     "zeCommandListAppendLaunchKernel": "ppppup",

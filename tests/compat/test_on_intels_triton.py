@@ -1,0 +1,61 @@
+"""Right answers from a real triton-xpu, on the CPU device, with builds for pvc."""
+
+import gc
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from l0.harness import kernels
+
+import xpu_core
+
+
+@pytest.fixture(autouse=True)
+def runtime():
+    with xpu_core.activate(device="cpu", target="pvc") as runtime:
+        yield runtime
+
+
+@pytest.mark.parametrize(("options", "registers"), [({}, 256), ({"grf_mode": "128"}, 128), ({"grf_mode": 256}, 256)])
+def test_a_spilling_kernel_is_right_in_the_mode_that_it_should_have(options, registers):
+    x, weight = torch.randn(3, 4001), torch.randn(4001)
+    out = torch.empty_like(x)
+    kernel = kernels.norm[(3,)](x, weight, out, 4001, 4001, 1e-6, 4096, **options)
+    torch.testing.assert_close(out, torch.nn.functional.rms_norm(x, (4001,), weight, 1e-6))
+    assert kernel.n_regs == registers
+    assert f"-cl-intel-{registers}-GRF" in kernel.metadata.build_flags
+
+
+@triton.jit
+def scalars(out, flag, big, optional, one):
+    tl.store(out, tl.where(flag, big, -big) * one)
+
+
+def test_booleans_wide_integers_and_constants():
+    out = torch.zeros(1, dtype=torch.int64)
+    for flag in (True, False, True):
+        scalars[(1,)](out, flag, 2**40 + 1, None, 1)
+        assert out.item() == (2**40 + 1) * (1 if flag else -1)
+
+
+def test_a_bound_kernel_stays_loaded_and_right():
+    x, y, out = torch.randn(100), torch.randn(100), torch.empty(100)
+    with xpu_core.activate():
+        launch = xpu_core.bind(kernels.add, x, x, out, 100, BLOCK=64)
+    gc.collect()
+    launch((2,), x, y, out, 100)
+    assert torch.equal(out, x + y)
+
+
+def test_autotuning_runs():
+    x, out = torch.randn(100), torch.empty(100)
+    configs = [triton.Config({"BLOCK": 128}, num_warps=warps) for warps in (1, 4)]
+    triton.autotune(configs, key=["n"])(kernels.add)[(1,)](x, x, out, 100)
+    assert torch.equal(out, x + x)
+
+
+def test_a_float32_product_builds_where_the_compiler_lacks_tf32():
+    a, b, out = torch.randn(64, 64), torch.randn(64, 64), torch.zeros(64, 64)
+    kernels.tile_product[(1,)](a, b, out)
+    torch.testing.assert_close(out[:32, :32], a[:32, :32] @ b[:32, :32])
