@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from liger_kernel.transformers import functional as liger
 from torch import Tensor
 
 import xpu_core_kernels
@@ -14,17 +13,23 @@ from xpu_core_kernels import _formulas
 
 Op = Callable[..., Any]
 HEADS, KEY_HEADS = 32, 8
-_LIGER: dict[str, Op] = {
-    "rms_norm": lambda x, weight: liger.liger_rms_norm(x, weight, 1e-6),
-    "fused_add_rms_norm": lambda x, residual, weight: liger.liger_fused_add_rms_norm(x, residual, weight, 1e-6),
-    "layer_norm": lambda x, weight, bias: liger.liger_layer_norm(x, weight, bias, 1e-5),
-    "geglu": liger.liger_geglu,
-    "swiglu": liger.liger_swiglu,
-    "softmax": liger.liger_softmax,
-    "rope": liger.liger_rope,
-    "cross_entropy": liger.liger_cross_entropy,
-    "linear_cross_entropy": liger.liger_fused_linear_cross_entropy,
-}
+
+
+def _liger(op: str) -> Op:
+    from liger_kernel.transformers import functional as liger  # Its import fails without a GPU.
+
+    ops: dict[str, Op] = {
+        "rms_norm": lambda x, weight: liger.liger_rms_norm(x, weight, 1e-6),
+        "fused_add_rms_norm": lambda x, residual, weight: liger.liger_fused_add_rms_norm(x, residual, weight, 1e-6),
+        "layer_norm": lambda x, weight, bias: liger.liger_layer_norm(x, weight, bias, 1e-5),
+        "geglu": liger.liger_geglu,
+        "swiglu": liger.liger_swiglu,
+        "softmax": liger.liger_softmax,
+        "rope": liger.liger_rope,
+        "cross_entropy": liger.liger_cross_entropy,
+        "linear_cross_entropy": liger.liger_fused_linear_cross_entropy,
+    }
+    return ops[op]
 
 
 @dataclass(frozen=True)
@@ -67,13 +72,16 @@ class Case:
             normal(width, scale=0.1, mean=1.0) for _ in range(vectors)
         ]
 
+    def formula_and_ours(self) -> tuple[Op, Op]:
+        return getattr(_formulas, self.op), getattr(xpu_core_kernels, self.op)
+
     def contenders(self) -> dict[str, Op]:
-        formula, ours = getattr(_formulas, self.op), getattr(xpu_core_kernels, self.op)
+        formula, ours = self.formula_and_ours()
         torch.compiler.reset()
         contenders = {
             "eager": formula,
             "torch.compile": torch.compile(formula, fullgraph=True, dynamic=False),
-            "Liger": _LIGER[self.op],
+            "Liger": _liger(self.op),
             "ours": ours,
         }
         if self.op == "linear_cross_entropy":
@@ -95,6 +103,6 @@ BANDWIDTH = [
 ]
 LINEAR = Case("linear_cross_entropy", (8192, 4096, 128256))
 SMALL = [
-    *(Case(op, (8, 4096)) for op in _LIGER if op not in ("rope", "linear_cross_entropy")),
+    *(Case(op, (8, 4096)) for op in dict.fromkeys(case.op for case in BANDWIDTH) if op != "rope"),
     Case("rope", (1, 8, 128)),
 ]

@@ -1,5 +1,7 @@
 """A training step of a Llama with the dimensions of Llama 3.2 1B, from random weights."""
 
+import gc
+
 import torch
 import transformers
 from liger_kernel.transformers import apply_liger_kernel_to_llama
@@ -21,6 +23,7 @@ def _run(variant: str, device: str) -> dict[str, float]:
         tie_word_embeddings=True,
         use_cache=False,
     )
+    gc.collect()  # What an earlier model left must not count as this one's memory.
     torch.manual_seed(0)
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()

@@ -73,8 +73,8 @@ def _llama(device: str) -> Results:
 
 def _check() -> None:
     for case in cases.SMALL:
-        contenders = case.contenders()
-        errors = verify.errors(case, {name: contenders[name] for name in ("eager", "ours")}, "cpu")
+        formula, ours = case.formula_and_ours()
+        errors = verify.errors(case, {"eager": formula, "ours": ours}, "cpu")
         print(f"{case.name}: {errors['ours']:.2f} of the allowed error")
 
 

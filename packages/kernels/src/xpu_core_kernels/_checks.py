@@ -5,14 +5,15 @@ from torch import Tensor
 
 from ._errors import InputError, InputTypeError
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_FLOATS = (torch.bfloat16, torch.float32, torch.float16)
+_DENSE = torch.strided
 
 
 def check_tensor(op: str, name: str, value: object, beside: Tensor | None = None) -> None:
     """Require a dense tensor, on the device of `beside` if that is given."""
     if not isinstance(value, Tensor):
         raise InputTypeError(f"{op}: {name} is a {type(value).__name__}; pass a torch.Tensor.")
-    if value.layout is not torch.strided or value.is_nested:
+    if value.layout is not _DENSE or value.is_nested:
         raise InputTypeError(f"{op}: {name} is a sparse or nested tensor; pass a dense one.")
     if beside is not None and value.device != beside.device:
         raise InputError(
@@ -23,9 +24,16 @@ def check_tensor(op: str, name: str, value: object, beside: Tensor | None = None
 
 def check_float(op: str, name: str, value: Tensor, beside: Tensor | None = None) -> None:
     """Require a dense tensor of a dtype that the kernels are built for."""
+    if (
+        isinstance(value, Tensor)
+        and value.dtype in _FLOATS
+        and value.layout is _DENSE
+        and not value.is_nested
+        and (beside is None or value.device == beside.device)
+    ):
+        return
     check_tensor(op, name, value, beside)
-    if value.dtype not in _FLOATS:
-        raise InputTypeError(f"{op}: {name} is {value.dtype}; convert it to float32, bfloat16 or float16.")
+    raise InputTypeError(f"{op}: {name} is {value.dtype}; convert it to float32, bfloat16 or float16.")
 
 
 def check_vector(op: str, name: str, value: Tensor | None, length: int, beside: Tensor) -> None:

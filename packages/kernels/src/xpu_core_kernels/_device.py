@@ -63,28 +63,26 @@ class Device:
         if self._has_siblings and self._module.current_device() != self._index:
             with self._module.device(self._index):
                 return self.launch(kernel, programs, warps, tensors, scalars, constants)
-        key = (id(kernel), warps, constants, *[t if t is None else (t.dtype, t.data_ptr() & 15) for t in tensors])
+        signature: list[object] = [id(kernel), warps, constants]
+        addresses: list[int | None] = []
+        for tensor in tensors:
+            if tensor is None:
+                addresses.append(None)
+                signature.append(None)
+            else:
+                address = tensor.data_ptr()
+                addresses.append(address)
+                signature.append((tensor.dtype, "unaligned") if address & 15 else tensor.dtype)
+        key = tuple(signature)
         built = self._built.get(key)
         if built is not None:
-            run, function, metadata, stream = built
-            return run(
-                programs,
-                1,
-                1,
-                stream(self._index),
-                function,
-                metadata,
-                None,
-                None,
-                None,
-                *tensors,
-                *scalars,
-                *constants,
-            )
+            run, function, metadata, get_stream = built
+            stream = get_stream(self._index)
+            return run(programs, 1, 1, stream, function, metadata, None, None, None, *addresses, *scalars, *constants)
         compiled = kernel[(programs,)](*tensors, *scalars, *constants, num_warps=warps)
         if compiled is not None:  # Triton's interpreter builds nothing.
-            stream = triton.runtime.driver.active.get_current_stream
-            self._built[key] = (compiled.run, compiled.function, compiled.packed_metadata, stream)
+            get_stream = triton.runtime.driver.active.get_current_stream
+            self._built[key] = (compiled.run, compiled.function, compiled.packed_metadata, get_stream)
         return None
 
 

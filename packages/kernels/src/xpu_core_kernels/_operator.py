@@ -1,38 +1,39 @@
 """Turns a function that launches kernels into a PyTorch operator."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, ParamSpec, cast
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from ._errors import UnsupportedError
 
-_Run = TypeVar("_Run", bound=Callable[..., Any])
+_Inputs = ParamSpec("_Inputs")
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def is_plain(*tensors: Tensor | None) -> bool:
     """Whether these are ordinary tensors in ordinary eager mode, where nothing needs to see an operator call."""
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return False
     for tensor in tensors:
         if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_meta or tensor.is_neg()):
             return False
-    return not (
-        torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
-    )
+    return not (_len_torch_dispatch_stack() or _are_functorch_transforms_active() or _is_tracing())
 
 
 def define(
     name: str,
-    run: _Run,
+    run: Callable[_Inputs, Any],
     allocate: Callable[..., Any],
     tensors: int,
     save: Callable[..., None] | None = None,
     backward: Callable[..., Any] | None = None,
-) -> _Run:
+    first_only: bool = False,
+) -> Callable[_Inputs, Any]:
     """Register `run` as `torch.ops.xpu_core_kernels.<name>`, and return a function that calls it by the shortest way.
 
     The dispatcher costs several times a small kernel's launch, so plain eager calls go around it. Both ways share
@@ -45,44 +46,67 @@ def define(
         tensors: How many of the leading arguments are tensors or None.
         save: `save(ctx, inputs, output)` keeps what `backward` needs.
         backward: `backward(ctx, *grads)` returns the gradients of the leading arguments.
+        first_only: The outputs after the first are only for `save`: the caller gets none, and they have no gradients.
     """
     definition = torch.library.custom_op(f"xpu_core_kernels::{name}", run, mutates_args=())
     definition.register_fake(allocate)
     registered = getattr(torch.ops.xpu_core_kernels, name).default
-    recorded: Callable[..., Any] = run
-
+    compute: Callable[..., Any] = run
+    recorded = None
     if save is not None and backward is not None:
-
-        def differentiate(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-            if torch.is_grad_enabled():
-                raise UnsupportedError(
-                    f"{name} has first derivatives only; use its PyTorch formula where you need create_graph=True."
-                )
-            leading = backward(ctx, *grads)
-            return (*leading, *[None] * (len(ctx.needs_input_grad) - len(leading)))
-
-        def forward(ctx: Any, *inputs: Any) -> Any:
-            output = run(*inputs)
-            save(ctx, inputs, output)
-            return output
-
-        definition.register_autograd(differentiate, setup_context=save)
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
-        function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
-        # `Function.apply` only adds Python for functorch, whose calls take the registered way.
-        recorded = super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
+        recorded = _add_gradient(definition, name, run, save, backward, first_only)
 
     def call(*inputs: Any) -> Any:
         leading = inputs[:tensors]
         if not is_plain(*leading):
-            return registered(*inputs)
-        # Forward-mode tangents would be dropped silently by `run`; autograd refuses them aloud.
-        if forward_ad._current_level >= 0:
-            return recorded(*inputs)
-        if torch.is_grad_enabled():
-            for tensor in leading:
-                if tensor is not None and tensor.requires_grad:
-                    return recorded(*inputs)
-        return run(*inputs)
+            output = registered(*inputs)
+            return output[0] if first_only else output
+        if recorded is not None:
+            if torch.is_grad_enabled():
+                for tensor in leading:
+                    if tensor is not None and tensor.requires_grad:
+                        return recorded(*inputs)
+            # `run` would drop forward-mode tangents silently; autograd refuses them aloud.
+            if forward_ad._current_level >= 0:
+                return recorded(*inputs)
+        output = compute(*inputs)
+        return output[0] if first_only else output
 
-    return cast("_Run", call)
+    return cast("Callable[_Inputs, Any]", call)
+
+
+def _add_gradient(
+    definition: Any,
+    name: str,
+    run: Callable[..., Any],
+    save: Callable[..., None],
+    backward: Callable[..., Any],
+    first_only: bool,
+) -> Any:
+    """Give the registered operator its gradient, and return `run` as an autograd function with the same one."""
+
+    def differentiate(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise UnsupportedError(
+                f"{name} has first derivatives only; use its PyTorch formula where you need create_graph=True."
+            )
+        grads = grads[:1] if first_only else grads
+        leading = backward(ctx, *grads) if any(grad is not None for grad in grads) else ()
+        return (*leading, *[None] * (len(ctx.needs_input_grad) - len(leading)))
+
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        save(ctx, inputs, output)
+        if first_only:
+            ctx.mark_non_differentiable(*output[1:])
+            ctx.set_materialize_grads(False)
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        output = run(*inputs)
+        save(ctx, inputs, output)
+        return output[0] if first_only else output
+
+    definition.register_autograd(differentiate, setup_context=setup_context)
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
+    function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
+    # `Function.apply` only adds Python for functorch, whose calls take the registered way.
+    return super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]

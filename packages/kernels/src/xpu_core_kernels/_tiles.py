@@ -16,6 +16,7 @@ Kind = Literal[
     "rope",
     "loss_scan",
     "loss_scan_smooth",
+    "loss_total",
     "loss_backward",
 ]
 _LANES = 32
@@ -75,9 +76,9 @@ def cuda_budgets(shared_memory_bytes: int) -> dict[Kind, Budget]:
     """Tuned on an H100."""
     prefetch = shared_memory_bytes - 16384
     return {
-        "norm_forward": Budget(32, 2, 16, max_lane_bytes=128),
+        "norm_forward": Budget(32, 1, 16, max_lane_bytes=128),
         "rms_norm_backward": Budget(16, 2, 16, max_lane_bytes=64, prefetch_bytes=prefetch, warps_per_core=8),
-        "layer_norm_backward": Budget(16, 2, 8, max_lane_bytes=128, prefetch_bytes=prefetch, warps_per_core=8),
+        "layer_norm_backward": Budget(16, 4, 8, max_lane_bytes=128, prefetch_bytes=prefetch, warps_per_core=12),
         "norm_row_sums": Budget(16, 8, 8),
         "column_sums": Budget(16, 8, 8),
         "softmax_forward": Budget(32, 2, 16, max_lane_bytes=128),
@@ -86,6 +87,7 @@ def cuda_budgets(shared_memory_bytes: int) -> dict[Kind, Budget]:
         "rope": Budget(8, 1, 1),
         "loss_scan": Budget(32, 4, 4),
         "loss_scan_smooth": Budget(16, 4, 4),
+        "loss_total": Budget(16, 8, 8, min_columns=4),
         "loss_backward": Budget(16, 4, 4),
     }
 
@@ -114,6 +116,7 @@ def intel_budgets(target: Target) -> dict[Kind, Budget]:
         "rope": Budget(light // 4, some, some),
         "loss_scan": single_rows(light, some),
         "loss_scan_smooth": single_rows(light // 4, some),
+        "loss_total": Budget(4, some, some, min_columns=4),
         "loss_backward": single_rows(light // 2, some),
     }
 
@@ -134,5 +137,6 @@ def cpu_budgets() -> dict[Kind, Budget]:
         "rope": Budget(4, 1, 1, min_columns=32),
         "loss_scan": rows,
         "loss_scan_smooth": rows,
+        "loss_total": Budget(8, 1, 1, min_columns=4),
         "loss_backward": rows,
     }

@@ -5,13 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _autocast
 from .._checks import check_float, last_size
 from .._layout import empty_dense
 from .._operator import define, is_plain
 from . import loss_launch
 from .loss_launch import Labels
-from .loss_options import LossOptions, Reduction, checked_labels, reduce
+from .loss_options import LossOptions, Reduction, checked_labels
 
 
 def cross_entropy(
@@ -43,26 +42,25 @@ def cross_entropy(
         in_place: Let the backward pass write the gradient over `logits`, which nothing else may then need.
     """
     options = LossOptions(weight, ignore_index, reduction, label_smoothing, softcap, z_loss)
-    loss = float32_cross_entropy(logits, target, options, in_place)
-    return loss if _autocast.is_on(logits) else loss.to(logits.dtype)
+    return cross_entropy_with(logits, target, options, in_place)
 
 
-def float32_cross_entropy(logits: Tensor, target: Tensor, options: LossOptions, in_place: bool = False) -> Tensor:
-    """`cross_entropy` before its result is rounded to the dtype of the logits."""
+def cross_entropy_with(logits: Tensor, target: Tensor, options: LossOptions, in_place: bool = False) -> Tensor:
+    """`cross_entropy` with its options in a bundle."""
     check_float("cross_entropy", "logits", logits)
     last_size("cross_entropy", "logits", logits)
     if logits.dim() > 2:
         logits = logits.movedim(1, -1)
-    shape, classes = logits.shape[:-1], logits.shape[-1]
-    labels = checked_labels("cross_entropy", target, shape, classes, options, logits)
-    if logits.dim() != 2:
-        logits = logits.reshape(-1, classes)
-    loss, lse, share, _ = _cross_entropy_op(logits, *labels, in_place)
-    return reduce(loss, lse, share, target, options)
+    shape = logits.shape
+    labels = checked_labels("cross_entropy", target, shape[:-1], shape[-1], options, logits)
+    if len(shape) != 2:
+        logits = logits.reshape(-1, shape[-1])
+    loss: Tensor = _cross_entropy_op(logits, *labels, in_place)
+    return loss.view(target.shape) if options.reduction == "none" else loss
 
 
-def _allocate(logits: Tensor, target: Tensor, *options: object) -> loss_launch.RowResults:
-    return loss_launch.new_results(target)
+def _allocate(logits: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return loss_launch.new_results(Labels(*rest[:-1]))
 
 
 def _forward(
@@ -73,21 +71,23 @@ def _forward(
     ignore_index: int,
     smoothing: float,
     softcap: float,
+    z_loss: float,
+    reduction: str,
+    dtype: torch.dtype,
     in_place: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    labels = Labels(target, class_weight, classes, ignore_index, smoothing, softcap)
-    summary = loss_launch.new_summary(target, 1)
+) -> tuple[Tensor, Tensor]:
+    labels = Labels(target, class_weight, classes, ignore_index, smoothing, softcap, z_loss, reduction, dtype)
+    summary = loss_launch.new_summary(target, loss_launch.pieces_in(classes))
     loss_launch.scan(logits, labels, summary)
     return loss_launch.merge(summary, labels)
 
 
-def _allocate_gradient(dloss: Tensor, dlse: Tensor | None, statistics: Tensor, logits: Tensor, *rest: object) -> Tensor:
+def _allocate_gradient(dloss: Tensor, statistics: Tensor, logits: Tensor, *rest: object) -> Tensor:
     return empty_dense(logits, logits.dtype)
 
 
 def _gradient(
     dloss: Tensor,
-    dlse: Tensor | None,
     statistics: Tensor,
     logits: Tensor,
     target: Tensor,
@@ -96,32 +96,32 @@ def _gradient(
     ignore_index: int,
     smoothing: float,
     softcap: float,
+    z_loss: float,
+    reduction: str,
+    dtype: torch.dtype,
 ) -> Tensor:
     out = empty_dense(logits, logits.dtype)
-    labels = Labels(target, class_weight, classes, ignore_index, smoothing, softcap)
-    loss_launch.gradient(logits, labels, statistics, dloss, dlse, out)
+    labels = Labels(target, class_weight, classes, ignore_index, smoothing, softcap, z_loss, reduction, dtype)
+    loss_launch.gradient(logits, labels, statistics, dloss, out)
     return out
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: loss_launch.RowResults) -> None:
-    ctx.save_for_backward(output[3], *inputs[:3])
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(output[1], *inputs[:3])
     ctx.options = inputs[3:]
-    ctx.mark_non_differentiable(*output[2:])
-    ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, dloss: Tensor | None, dlse: Tensor | None, *unused: None) -> tuple[Tensor]:
+def _backward(ctx: Any, dloss: Tensor) -> tuple[Tensor]:
     statistics, logits, target, class_weight = ctx.saved_tensors
     *options, in_place = ctx.options
     labels = Labels(target, class_weight, *options)
-    dloss = statistics.new_zeros(target.shape) if dloss is None else dloss
-    if in_place and is_plain(dloss, dlse, logits) and logits.is_contiguous():
-        loss_launch.gradient(logits, labels, statistics, dloss, dlse, logits)
+    if in_place and is_plain(dloss, logits) and logits.is_contiguous():
+        loss_launch.gradient(logits, labels, statistics, dloss, logits)
         # Whatever else saved the logits now fails in its backward pass, instead of reading our gradient.
         torch.autograd.graph.increment_version(logits)
         return (logits.detach(),)
-    return (_gradient_op(dloss, dlse, statistics, logits, *labels),)
+    return (_gradient_op(dloss, statistics, logits, *labels),)
 
 
-_gradient_op = define("cross_entropy_backward", _gradient, _allocate_gradient, 6)
-_cross_entropy_op = define("cross_entropy", _forward, _allocate, 3, _save, _backward)
+_gradient_op = define("cross_entropy_backward", _gradient, _allocate_gradient, 5)
+_cross_entropy_op = define("cross_entropy", _forward, _allocate, 3, _save, _backward, first_only=True)

@@ -19,7 +19,8 @@ def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None = None, eps
     check_vector("layer_norm", "weight", weight, width, x)
     check_vector("layer_norm", "bias", bias, width, x)
     dtype = torch.float32 if _autocast.widens(x) else x.dtype
-    return _layer_norm_op(x, weight, bias, number("layer_norm", "eps", eps), dtype)[0]
+    y: Tensor = _layer_norm_op(x, weight, bias, number("layer_norm", "eps", eps), dtype)
+    return y
 
 
 def _allocate(
@@ -41,17 +42,13 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     x, weight, bias, _, _ = inputs
     ctx.save_for_backward(x, weight, output[1])
     ctx.bias_dtype = None if bias is None else bias.dtype
-    ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, dy: Tensor | None, unused: None) -> tuple[Tensor | None, ...]:
-    if dy is None:
-        return ()
+def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, moments = ctx.saved_tensors
     dweight_dtype = weight.dtype if ctx.needs_input_grad[1] else None
     dbias_dtype = ctx.bias_dtype if ctx.needs_input_grad[2] else None
     return norm_launch.gradients(dy, x, weight, None, moments, 0.0, 0.0, dweight_dtype, dbias_dtype)
 
 
-_layer_norm_op = define("layer_norm", _forward, _allocate, 3, _save, _backward)
+_layer_norm_op = define("layer_norm", _forward, _allocate, 3, _save, _backward, first_only=True)

@@ -21,10 +21,10 @@ from .._layout import ceil_div
 from .._operator import define, is_plain
 from . import loss_launch
 from .loss_launch import Labels
-from .loss_options import LossOptions, Reduction, checked_labels, reduce
+from .loss_options import LossOptions, Reduction, checked_labels
 
 CHUNK_CLASSES = 8192
-"""Wide enough for matrix products to run at full speed."""
+"""Wide enough for matrix products to run at full speed, and narrow enough to be one piece of a summary."""
 KEPT_BYTES = 768 * 2**20
 
 
@@ -53,14 +53,13 @@ def linear_cross_entropy(
         low_memory: Compute more logits twice, instead of keeping up to 768 MiB of them for the backward pass.
     """
     options = LossOptions(class_weight, ignore_index, reduction, label_smoothing, softcap, z_loss)
-    loss = float32_linear_cross_entropy(x, weight, bias, target, options, low_memory)
-    return loss if _autocast.is_on(x) else loss.to(x.dtype)
+    return linear_cross_entropy_with(x, weight, bias, target, options, low_memory)
 
 
-def float32_linear_cross_entropy(
+def linear_cross_entropy_with(
     x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: LossOptions, low_memory: bool
 ) -> Tensor:
-    """`linear_cross_entropy` before its result is rounded to the dtype of `x`."""
+    """`linear_cross_entropy` with its options in a bundle."""
     op = "linear_cross_entropy"
     check_float(op, "x", x)
     check_float(op, "weight", weight, x)
@@ -86,8 +85,8 @@ def float32_linear_cross_entropy(
     keep = KEPT_BYTES // x.itemsize if training and not low_memory else 0
     # A compiled graph may not reuse a saved tensor as an output, so only eager mode borrows.
     borrow = training and is_plain(x, weight, bias) and weight.requires_grad and height * classes > keep
-    loss, lse, share, *_ = _linear_cross_entropy_op(x, weight, bias, *labels, keep, borrow)
-    return reduce(loss, lse, share, target, options)
+    loss: Tensor = _linear_cross_entropy_op(x, weight, bias, *labels, keep, borrow)
+    return loss.view(target.shape) if options.reduction == "none" else loss
 
 
 def _chunks(x: Tensor, classes: int, borrowed: Tensor, kept: Tensor) -> Iterator[tuple[slice, Tensor | None]]:
@@ -131,8 +130,8 @@ def _stores(x: Tensor, weight: Tensor, keep: int, borrow: bool) -> tuple[Tensor,
     return borrowed, x.new_empty(torch.sym_min(x.shape[0] * weight.shape[0], keep))
 
 
-def _allocate(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    return (*loss_launch.new_results(target), *_stores(x, weight, *rest[-2:]))
+def _allocate(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
+    return (*loss_launch.new_results(Labels(*rest[:-2])), *_stores(x, weight, *rest[-2:]))
 
 
 def _forward(
@@ -145,10 +144,13 @@ def _forward(
     ignore_index: int,
     smoothing: float,
     softcap: float,
+    z_loss: float,
+    reduction: str,
+    dtype: torch.dtype,
     keep: int,
     borrow: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    labels = Labels(target, class_weight, classes, ignore_index, smoothing, softcap)
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    labels = Labels(target, class_weight, classes, ignore_index, smoothing, softcap, z_loss, reduction, dtype)
     borrowed, kept = _stores(x, weight, keep, borrow)
     summary = loss_launch.new_summary(target, ceil_div(classes, CHUNK_CLASSES))
     workspace = _workspace(x, classes)
@@ -162,7 +164,6 @@ def _forward(
 
 def _allocate_gradients(
     dloss: Tensor,
-    dlse: Tensor | None,
     statistics: Tensor,
     kept: Tensor,
     x: Tensor,
@@ -175,7 +176,6 @@ def _allocate_gradients(
 
 def _gradients(
     dloss: Tensor,
-    dlse: Tensor | None,
     statistics: Tensor,
     kept: Tensor,
     x: Tensor,
@@ -187,15 +187,17 @@ def _gradients(
     ignore_index: int,
     smoothing: float,
     softcap: float,
+    z_loss: float,
+    reduction: str,
+    dtype: torch.dtype,
     wanted: list[bool],
 ) -> tuple[Tensor, Tensor, Tensor]:
-    labels = Labels(target, class_weight, classes, ignore_index, smoothing, softcap)
-    return _fill(dloss, dlse, statistics, x.new_empty(0), kept, x, weight, bias, labels, wanted)
+    labels = Labels(target, class_weight, classes, ignore_index, smoothing, softcap, z_loss, reduction, dtype)
+    return _fill(dloss, statistics, x.new_empty(0), kept, x, weight, bias, labels, wanted)
 
 
 def _fill(
     dloss: Tensor,
-    dlse: Tensor | None,
     statistics: Tensor,
     borrowed: Tensor,
     kept: Tensor,
@@ -214,7 +216,7 @@ def _fill(
     for chunk, place in _chunks(x, labels.classes, borrowed, kept):
         dlogits = _matrix(workspace, len(x), chunk)
         logits = _project(x, weight, bias, chunk, dlogits) if place is None else place
-        loss_launch.gradient(logits, labels, statistics, dloss, dlse, dlogits, chunk.start)
+        loss_launch.gradient(logits, labels, statistics, dloss, dlogits, chunk.start)
         if want_x:
             _accumulate(dx, dlogits, weight[chunk])
         if want_weight:
@@ -237,29 +239,26 @@ def _accumulate(total: Tensor, a: Tensor, b: Tensor) -> None:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    statistics, borrowed, kept = output[3:]
+    statistics, borrowed, kept = output[1:]
     ctx.save_for_backward(statistics, kept, *inputs[:5])
     ctx.options = inputs[5:-2]
     ctx.has_borrowed = inputs[-1]
     ctx.borrowed = borrowed if ctx.has_borrowed else None
-    ctx.mark_non_differentiable(*output[2:])
-    ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, dloss: Tensor | None, dlse: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
     statistics, kept, x, weight, bias, target, class_weight = ctx.saved_tensors
     labels = Labels(target, class_weight, *ctx.options)
     wanted = list(ctx.needs_input_grad[:3])
-    dloss = statistics.new_zeros(target.shape) if dloss is None else dloss
     borrowed, ctx.borrowed = ctx.borrowed, None
-    if borrowed is not None and is_plain(dloss, dlse):
-        grads = _fill(dloss, dlse, statistics, borrowed, kept, x, weight, bias, labels, wanted)
+    if borrowed is not None and is_plain(dloss):
+        grads = _fill(dloss, statistics, borrowed, kept, x, weight, bias, labels, wanted)
     else:
         # After borrowing, `kept` holds other chunks than it would alone, so a second backward pass starts afresh.
         kept = kept[:0] if ctx.has_borrowed else kept
-        grads = _gradients_op(dloss, dlse, statistics, kept, x, weight, bias, *labels, wanted)
+        grads = _gradients_op(dloss, statistics, kept, x, weight, bias, *labels, wanted)
     return tuple(grad if want else None for grad, want in zip(grads, wanted, strict=True))
 
 
-_gradients_op = define("linear_cross_entropy_backward", _gradients, _allocate_gradients, 9)
-_linear_cross_entropy_op = define("linear_cross_entropy", _forward, _allocate, 5, _save, _backward)
+_gradients_op = define("linear_cross_entropy_backward", _gradients, _allocate_gradients, 8)
+_linear_cross_entropy_op = define("linear_cross_entropy", _forward, _allocate, 5, _save, _backward, first_only=True)

@@ -1,5 +1,6 @@
 """The launches behind both cross entropies. Logits are a matrix: all classes, or a chunk from `first_class` on."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -7,17 +8,16 @@ from torch import Tensor
 
 from .._device import device_of
 from .._layout import as_rows, ceil_div, dense, vector_size
-from .._triton.loss import loss_backward, loss_merge, loss_scan
+from .._triton.loss import loss_backward, loss_merge, loss_scan, loss_total
 
-_MERGE_WARPS = 1
-_MERGE_ROWS = 32
-
-RowResults = tuple[Tensor, Tensor, Tensor, Tensor]
-"""Per row, in float32: the loss, the log-sum-exp, the share in a mean, and statistics for the backward pass."""
+_MERGE_ROWS, _MERGE_PIECES = 8, 4
+"""The tile of `loss_merge`: one element for each lane of one warp."""
+PIECE_CLASSES = 16384
+"""The most classes that one program scans. Short programs keep all cores busy to the end."""
 
 
 class Labels(NamedTuple):
-    """Everything about a loss except its logits."""
+    """Everything about a loss except its logits, in the order in which the operators take it."""
 
     target: Tensor
     class_weight: Tensor | None
@@ -26,20 +26,31 @@ class Labels(NamedTuple):
     smoothing: float
     softcap: float
     """0 for none."""
+    z_loss: float
+    reduction: str
+    dtype: torch.dtype
+    """Of the loss."""
 
 
-def new_summary(target: Tensor, chunks: int) -> Tensor:
-    """Room for what `scan` finds in each chunk."""
-    return target.new_empty((chunks, target.shape[0], 5), dtype=torch.float32)
+def pieces_in(width: int) -> int:
+    """How many rows of a summary a chunk of `width` classes fills."""
+    return ceil_div(width, PIECE_CLASSES)
 
 
-def new_results(target: Tensor) -> RowResults:
-    loss, lse, share = (target.new_empty(target.shape, dtype=torch.float32) for _ in range(3))
-    return loss, lse, share, target.new_empty((target.shape[0], 4), dtype=torch.float32)
+def new_summary(target: Tensor, pieces: int) -> Tensor:
+    """Room for what `scan` finds."""
+    return target.new_empty((pieces, target.shape[0], 5), dtype=torch.float32)
 
 
-def scan(logits: Tensor, labels: Labels, summary: Tensor, chunk: int = 0, first_class: int = 0) -> None:
-    """Fill `summary[chunk]`."""
+def new_results(labels: Labels) -> tuple[Tensor, Tensor]:
+    """Room for the loss, and for the statistics that its gradient needs."""
+    target = labels.target
+    loss = target.new_empty(target.shape if labels.reduction == "none" else (), dtype=labels.dtype)
+    return loss, target.new_empty((target.shape[0] + 1, 5), dtype=torch.float32)
+
+
+def scan(logits: Tensor, labels: Labels, summary: Tensor, first_piece: int = 0, first_class: int = 0) -> None:
+    """Fill `summary` from `first_piece` on."""
     height, width = logits.shape
     if not height:
         return
@@ -49,38 +60,42 @@ def scan(logits: Tensor, labels: Labels, summary: Tensor, chunk: int = 0, first_
     logits, stride = as_rows(logits, width)
     device.launch(
         loss_scan,
-        ceil_div(height, tile.rows),
+        ceil_div(height, tile.rows) * pieces_in(width),
         tile.warps,
         (logits, labels.target.contiguous(), dense(labels.class_weight) if smooth else None, summary),
-        (height, width, stride, first_class, chunk, labels.softcap),
-        (labels.softcap > 0, smooth, tile.rows, tile.columns, vector_size(width | stride | first_class)),
+        (height, width, stride, first_class, first_piece, PIECE_CLASSES // tile.columns, labels.softcap),
+        (labels.softcap > 0, smooth, tile.rows, tile.columns, tile.stages, vector_size(width | stride | first_class)),
     )
 
 
-def merge(summary: Tensor, labels: Labels) -> RowResults:
-    """Join the chunks of a filled summary."""
-    chunks, height, _ = summary.shape
-    results = new_results(labels.target)
-    if height:
-        device_of(summary).launch(
-            loss_merge,
-            ceil_div(height, _MERGE_ROWS),
-            _MERGE_WARPS,
-            (summary, labels.target.contiguous(), dense(labels.class_weight), *results),
-            (height, labels.classes, chunks, labels.ignore_index, labels.smoothing),
-            (labels.smoothing > 0, _MERGE_ROWS),
+def merge(summary: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
+    """The loss and the statistics, from a filled summary."""
+    pieces, height, _ = summary.shape
+    loss, statistics = new_results(labels)
+    mean = labels.reduction == "mean"
+    if not height:
+        return loss.fill_(math.nan if mean else 0.0), statistics.zero_()
+    device = device_of(summary)
+    programs = ceil_div(height, _MERGE_ROWS)
+    losses, subtotals = (loss, None) if labels.reduction == "none" else (None, summary.new_empty(programs * 4))
+    device.launch(
+        loss_merge,
+        programs,
+        1,
+        (summary, labels.target.contiguous(), dense(labels.class_weight), statistics, losses, subtotals),
+        (height, labels.classes, pieces, labels.ignore_index, labels.smoothing, labels.z_loss),
+        (labels.smoothing > 0, _MERGE_ROWS, _MERGE_PIECES),
+    )
+    if subtotals is not None:
+        tile = device.tile("loss_total", 4, subtotals.itemsize)
+        device.launch(
+            loss_total, 1, tile.warps, (subtotals, statistics, loss), (height, programs, int(mean)), (tile.rows,)
         )
-    return results
+    return loss, statistics
 
 
 def gradient(
-    logits: Tensor,
-    labels: Labels,
-    statistics: Tensor,
-    dloss: Tensor,
-    dlse: Tensor | None,
-    out: Tensor,
-    first_class: int = 0,
+    logits: Tensor, labels: Labels, statistics: Tensor, dloss: Tensor, out: Tensor, first_class: int = 0
 ) -> None:
     """Fill the contiguous `out`, which may be `logits` itself, with the gradient of the logits."""
     height, width = logits.shape
@@ -91,12 +106,13 @@ def gradient(
     logits, stride = as_rows(logits, width)
     smooth = labels.smoothing > 0
     class_weight = dense(labels.class_weight) if smooth else None
+    dloss_stride = dloss.stride(0) if dloss.dim() else 0
     per_class = labels.smoothing / labels.classes
     device.launch(
         loss_backward,
         ceil_div(height, tile.rows) * ceil_div(width, tile.columns),
         tile.warps,
-        (logits, labels.target.contiguous(), class_weight, statistics.contiguous(), dloss, dense(dlse), out),
-        (height, width, stride, dloss.stride(0), first_class, labels.ignore_index, per_class, labels.softcap),
+        (logits, labels.target.contiguous(), class_weight, statistics.contiguous(), dloss, out),
+        (height, width, stride, dloss_stride, first_class, labels.ignore_index, per_class, labels.softcap),
         (labels.softcap > 0, smooth, tile.rows, tile.columns, vector_size(width | stride | first_class)),
     )

@@ -1,4 +1,4 @@
-"""The options that both cross entropies take: their checks, and the reduction that they ask for."""
+"""The options that both cross entropies take, and their checks."""
 
 import math
 from typing import Literal, NamedTuple
@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import _autocast
 from .._checks import check_tensor, check_vector, number
 from .._errors import InputError, InputTypeError, UnsupportedError
 from .loss_launch import Labels
@@ -23,6 +24,8 @@ class LossOptions(NamedTuple):
     label_smoothing: float = 0.0
     softcap: float | None = None
     z_loss: float = 0.0
+    float32: bool = False
+    """Give a float32 loss whatever the logits are, as Transformers does."""
 
 
 def checked_labels(
@@ -53,18 +56,11 @@ def checked_labels(
     softcap = 0.0 if options.softcap is None else number(op, "softcap", options.softcap)
     if options.softcap is not None and not 0.0 < softcap < math.inf:
         raise InputError(f"{op}: softcap is {softcap}; pass a positive finite value, or None.")
-    number(op, "z_loss", options.z_loss)
+    z_loss = number(op, "z_loss", options.z_loss)
     class_weight = None if class_weight is None else class_weight.float()
-    return Labels(target.reshape(-1).long(), class_weight, classes, options.ignore_index, smoothing, softcap)
-
-
-def reduce(loss: Tensor, lse: Tensor, share: Tensor, target: Tensor, options: LossOptions) -> Tensor:
-    """The float32 result, from each row's loss, log-sum-exp and share in a mean."""
-    if options.reduction == "mean":
-        mean = loss.sum() / share.sum()
-        if not options.z_loss:
-            return mean
-        return mean + options.z_loss * (lse * lse).sum() / (target.long() != options.ignore_index).sum()
-    if options.z_loss:
-        loss = loss + options.z_loss * lse * lse
-    return loss.sum() if options.reduction == "sum" else loss.reshape(target.shape)
+    if target.dim() != 1 or target.dtype != torch.int64:
+        target = target.reshape(-1).long()
+    dtype = torch.float32 if options.float32 or _autocast.is_on(beside) else beside.dtype
+    return Labels(
+        target, class_weight, classes, options.ignore_index, smoothing, softcap, z_loss, options.reduction, dtype
+    )

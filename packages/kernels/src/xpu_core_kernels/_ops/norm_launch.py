@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._device import Device, device_of
+from .._device import device_of
 from .._layout import as_rows, ceil_div, dense, empty_dense, vector_size
 from .._operator import define, is_plain
 from .._triton.norm import column_sums, norm_backward, norm_forward, norm_row_sums
@@ -157,22 +157,17 @@ def _fill(
         (height, width, dy_stride, x_stride, dsum_stride, groups, eps, offset),
         (tile.rows, tile.columns, tile.stages, tile.crowded and dsum is None, vector),
     )
-    for partial, out in zip(partials, (dweight, dbias), strict=True):
-        if partial is not None:
-            _sum_columns(device, partial, out)
-
-
-def _sum_columns(device: Device, partial: Tensor, out: Tensor) -> None:
-    height, width = partial.shape
-    tile = device.tile("column_sums", _SUM_COLUMNS, partial.itemsize)
-    device.launch(
-        column_sums,
-        ceil_div(width, tile.columns),
-        tile.warps,
-        (partial, out),
-        (height, width),
-        (tile.rows, tile.columns, vector_size(width)),
-    )
+    pairs = [(partial, out) for partial, out in zip(partials, (dweight, dbias), strict=True) if partial is not None]
+    if pairs:
+        tile = device.tile("column_sums", _SUM_COLUMNS, torch.float32.itemsize)
+        device.launch(
+            column_sums,
+            len(pairs) * ceil_div(width, tile.columns),
+            tile.warps,
+            (*pairs[0], *(pairs[1] if len(pairs) > 1 else (None, None))),
+            (groups, width),
+            (tile.rows, tile.columns, vector_size(width)),
+        )
 
 
 _backward_op = define("norm_backward", _backward, _allocate, tensors=5)

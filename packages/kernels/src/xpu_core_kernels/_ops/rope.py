@@ -1,5 +1,8 @@
 """Rotary position embedding."""
 
+import functools
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -58,53 +61,71 @@ def _rotate_broadcast(name: str, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return _rope_op(x, x.detach()[:, :0], cos.expand(table), sin.expand(table), dtype, dtype, False)[0]
 
 
-def _empty(like: Tensor, dtype: torch.dtype) -> Tensor:
-    """Room for a result, in the order of `like` if that has a token's heads side by side, as projections give them."""
-    batch, heads, length, size = like.shape
-    _, head_stride, position_stride, _ = like.stride()
-    if head_stride < position_stride:
-        strides = (length * heads * size, size, heads * size, 1)
-    else:
-        strides = (length * heads * size, length * size, size, 1)
-    return torch.empty_strided((batch, heads, length, size), strides, dtype=dtype, device=like.device)
+def _result_strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """Dense, and with a token's heads side by side if the input has them so, as projections give them."""
+    _, heads, length, size = shape
+    if strides[1] < strides[2]:
+        return length * heads * size, size, heads * size, 1
+    return length * heads * size, length * size, size, 1
 
 
 def _allocate(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_dtype: torch.dtype, k_dtype: torch.dtype, inverse: bool
 ) -> tuple[Tensor, Tensor]:
-    return _empty(q, q_dtype), _empty(k, k_dtype)
+    q, k = (x if x.stride(3) == 1 else x.clone(memory_format=torch.contiguous_format) for x in (q, k))
+    return (
+        q.new_empty_strided(q.shape, _result_strides(q.shape, q.stride()), dtype=q_dtype),
+        k.new_empty_strided(k.shape, _result_strides(k.shape, k.stride()), dtype=k_dtype),
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _geometry(
+    q_shape: torch.Size, k_shape: torch.Size, q_in: tuple[int, ...], k_in: tuple[int, ...], table: tuple[int, ...]
+) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], int]:
+    """The strides of both results, the kernel's scalars and its vector size. Every layer of a model asks the same."""
+    _, q_heads, length, size = q_shape
+    q_out, k_out = _result_strides(q_shape, q_in), _result_strides(k_shape, k_in)
+    strides = q_in[:3] + k_in[:3] + q_out[:3] + k_out[:3] + table
+    sizes = functools.reduce(operator.or_, strides, size | size // 2)
+    return q_out, k_out, (length, size, q_heads, k_shape[1], *strides), vector_size(sizes)
 
 
 def _forward(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_dtype: torch.dtype, k_dtype: torch.dtype, inverse: bool
 ) -> tuple[Tensor, Tensor]:
-    q_out, k_out = _empty(q, q_dtype), _empty(k, k_dtype)
-    batch, q_heads, length, size = q.shape
-    k_heads = k.shape[1]
-    if not batch * (q_heads + k_heads) * length * size:
-        return q_out, k_out
-    if q.stride(3) != 1 or k.stride(3) != 1:
-        q, k = q.contiguous(), k.contiguous()
-    if cos.stride(2) != 1 or cos.stride() != sin.stride():
-        cos, sin = (table.clone(memory_format=torch.contiguous_format) for table in (cos, sin))
-    table_strides = (cos.stride(0) if cos.shape[0] > 1 else 0, cos.stride(1))
-    strides = q.stride()[:3] + k.stride()[:3] + q_out.stride()[:3] + k_out.stride()[:3] + table_strides
+    q_shape, k_shape, q_in, k_in, table = q.shape, k.shape, q.stride(), k.stride(), cos.stride()
+    batch, q_heads, length, size = q_shape
+    if not batch * (q_heads + k_shape[1]) * length * size:
+        return _allocate(q, k, cos, sin, q_dtype, k_dtype, inverse)
+    if q_in[3] != 1 or k_in[3] != 1:
+        q, k = (x if x.stride(3) == 1 else x.clone(memory_format=torch.contiguous_format) for x in (q, k))
+        q_in, k_in = q.stride(), k.stride()
+    if table[2] != 1 or table != sin.stride():
+        cos, sin = (each.clone(memory_format=torch.contiguous_format) for each in (cos, sin))
+        table = cos.stride()
+    table = (table[0] if cos.size(0) > 1 else 0, table[1])
+    q_strides, k_strides, scalars, vector = _geometry(q_shape, k_shape, q_in, k_in, table)
+    q_out, k_out = _empty(q, q_in, q_strides, q_dtype), _empty(k, k_in, k_strides, k_dtype)
     half = (size + 1) // 2
-    sizes = half | size
-    for stride in strides:
-        sizes |= stride
     device = device_of(q)
     tile = device.tile("rope", half, q.itemsize)
-    tiles = ceil_div(q_heads, tile.rows) + ceil_div(k_heads, tile.rows)
+    tiles = ceil_div(q_heads, tile.rows) + ceil_div(k_shape[1], tile.rows)
     device.launch(
         rope_rotate,
         batch * length * tiles * ceil_div(half, tile.columns),
         tile.warps,
         (q, k, cos, sin, q_out, k_out),
-        (length, size, q_heads, k_heads, *strides),
-        (inverse, size % 2 == 1, tile.rows, tile.columns, vector_size(sizes)),
+        scalars,
+        (inverse, size % 2 == 1, tile.rows, tile.columns, vector),
     )
     return q_out, k_out
+
+
+def _empty(like: Tensor, like_strides: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    if strides == like_strides and dtype is like.dtype:
+        return torch.empty_like(like)  # The same, in half the time.
+    return like.new_empty_strided(like.shape, strides, dtype=dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -113,9 +134,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
         ctx.save_for_backward(cos, sin, q, k)
     else:
         ctx.save_for_backward(cos, sin)
-        for x, rotated in zip((q, k), output, strict=True):
-            if not x.requires_grad:
-                ctx.mark_non_differentiable(rotated)
+        if not (q.requires_grad and k.requires_grad):
+            ctx.mark_non_differentiable(output[1] if q.requires_grad else output[0])
     ctx.options = (q.dtype, k.dtype, inverse)
 
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from .._modules import GEGLUMLP, CrossEntropyLoss, LayerNorm, SwiGLUMLP
-from .._ops.cross_entropy import float32_cross_entropy
-from .._ops.linear_cross_entropy import float32_linear_cross_entropy
+from .._ops.cross_entropy import cross_entropy_with
+from .._ops.linear_cross_entropy import linear_cross_entropy_with
 from .._ops.loss_options import LossOptions
 from .._ops.rms_norm import rms_norm
 from .._ops.rope import rope
@@ -79,8 +79,8 @@ def causal_lm_loss(
 ) -> Tensor:
     """A model's `loss_function`, without a float32 copy of the logits."""
     target = _next_tokens(labels, shift_labels, ignore_index, logits.device)
-    options = LossOptions(None, ignore_index, "mean" if num_items_in_batch is None else "sum")
-    return _per_item(float32_cross_entropy(logits.reshape(-1, vocab_size), target, options), num_items_in_batch)
+    options = LossOptions(None, ignore_index, "mean" if num_items_in_batch is None else "sum", float32=True)
+    return _per_item(cross_entropy_with(logits.reshape(-1, vocab_size), target, options), num_items_in_batch)
 
 
 def head_is_plain(head: nn.Module) -> bool:
@@ -113,8 +113,8 @@ def _causal_lm(original: Forward, capped: bool) -> Forward:
         items, ignore_index = given.get("num_items_in_batch"), given.get("ignore_index", -100)
         target = _next_tokens(labels, given.get("shift_labels"), ignore_index, hidden.device)
         softcap = self.config.final_logit_softcapping if capped else None
-        options = LossOptions(None, ignore_index, "mean" if items is None else "sum", softcap=softcap)
-        loss = float32_linear_cross_entropy(hidden, self.lm_head.weight, self.lm_head.bias, target, options, False)
+        options = LossOptions(None, ignore_index, "mean" if items is None else "sum", softcap=softcap, float32=True)
+        loss = linear_cross_entropy_with(hidden, self.lm_head.weight, self.lm_head.bias, target, options, False)
         rest = {key: value for key, value in outputs.items() if key != "last_hidden_state"}
         result = CausalLMOutputWithPast(loss=_per_item(loss, items), **rest)
         return result if (self.config.return_dict if return_dict is None else return_dict) else result.to_tuple()

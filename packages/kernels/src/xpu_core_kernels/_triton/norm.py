@@ -159,6 +159,11 @@ def _store_pair(pairs_ptr, rows, height, first, second):
 
 
 @triton.jit
+def _average(total, count, like):
+    return divide(total, count) if like.dtype.element_ty == tl.float32 else total * divide(1.0, count)
+
+
+@triton.jit
 def _weighted(dy, weight, offset):
     # Fused into a later subtraction, the product would no longer cancel against its own mean.
     return tl.fma(dy, weight + offset, 0.0)
@@ -268,12 +273,12 @@ def norm_backward(
             g = _weighted(dy, _widen_again(raw_weight) if RELOAD else raw_weight.to(tl.float32), offset)
         if moments_ptr is None:
             # With eps = 0, the rows past the end would get an infinite rstd.
-            rstd = tl.where(rows < height, rsqrt(divide(first, count) + eps), 0.0)
+            rstd = tl.where(rows < height, rsqrt(_average(first, count, dx_ptr) + eps), 0.0)
             normed = x * rstd
             dweight += dy * normed
-            dx = (g - normed * (divide(product, count) * rstd)) * rstd
+            dx = (g - normed * (_average(product, count, dx_ptr) * rstd)) * rstd
         else:
-            dx = (g - divide(first, count) - (x - mean) * rstd * divide(product, count)) * rstd
+            dx = (g - _average(first, count, dx_ptr) - (x - mean) * rstd * _average(product, count, dx_ptr)) * rstd
         if dsum_ptr is not None:
             dx += load_block(dsum_ptr, rows, dsum_stride, start, mask, VEC)
         store_block(dx_ptr, rows, width, start, mask, dx, VEC)
@@ -287,14 +292,29 @@ def norm_backward(
 def column_sums(
     partial_ptr,
     out_ptr,
+    other_partial_ptr,
+    other_out_ptr,
     height: tl.int64,
     width: tl.int64,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     VEC: tl.constexpr,
 ):
-    """Adds up the rows of a float32 matrix, in a fixed order."""
-    start = tl.program_id(0).to(tl.int64) * COLUMNS
+    """Adds up the rows of one or two float32 matrices, in a fixed order."""
+    program = tl.program_id(0)
+    if other_partial_ptr is None:
+        _sum_block(partial_ptr, out_ptr, program, height, width, ROWS, COLUMNS, VEC)
+    elif program % 2 == 0:
+        _sum_block(partial_ptr, out_ptr, program // 2, height, width, ROWS, COLUMNS, VEC)
+    else:
+        _sum_block(other_partial_ptr, other_out_ptr, program // 2, height, width, ROWS, COLUMNS, VEC)
+
+
+@triton.jit
+def _sum_block(
+    partial_ptr, out_ptr, block, height, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr, VEC: tl.constexpr
+):
+    start = block.to(tl.int64) * COLUMNS
     inside = columns_inside(width, start, COLUMNS, VEC)
     totals = tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in range(0, height, ROWS):
