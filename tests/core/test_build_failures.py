@@ -20,14 +20,14 @@ from support.stand_ins import StandInCompiler
 
 
 @triton.jit(noinline=True)
-def _ignore(number):
-    pass
+def _say(number):
+    tl.device_print("number", number)
 
 
 @triton.jit
 def defeats_triton(x, number):
     """Triton 3.3 cannot lower a call to a function that is not inlined from a kernel that uses local memory."""
-    _ignore(number)
+    _say(number)
     tl.store(x, tl.sum(tl.load(x + tl.arange(0, 512))))
 
 
@@ -50,8 +50,9 @@ def mistaken(x):
     tl.store(x + tl.arange(0, 3), 1.0)
 
 
-def test_a_mistake_in_the_kernel_is_tritons_own_error():
-    with xpu_core.activate(), pytest.raises(triton.CompilationError, match=r"tl\.arange\(0, 3\)"):
+@pytest.mark.parametrize("target", [None, "pvc"])
+def test_a_mistake_in_the_kernel_is_tritons_own_error(target):
+    with xpu_core.activate(target=target), pytest.raises(triton.CompilationError, match=r"tl\.arange\(0, 3\)"):
         mistaken[(1,)](torch.zeros(3))
 
 
@@ -64,7 +65,7 @@ class Saboteur:
 
         if program.name != "norm":
             return None
-        damaged = dataclasses.replace(program, spirv=program.spirv[:400] + bytes(64) + program.spirv[464:])
+        damaged = dataclasses.replace(program, spirv=program.spirv[:-200] + bytes(100) + program.spirv[-100:])
         arguments = {"program": damaged, "target": target, "mode": mode, "config": config, "workers": workers}
         return xpu_compile(**arguments)
 
@@ -101,7 +102,7 @@ def signal_workers_soon(number):
 @pytest.mark.parametrize(("number", "message"), [(signal.SIGKILL, "died .signal 9"), (signal.SIGSTOP, "no answer in")])
 def test_a_worker_that_is_killed_or_hangs_mid_build_costs_only_that_attempt(number, message):
     options = {"grf_mode": 128, "num_warps": 8}
-    with xpu_core.activate(target="pvc", plugins=[signal_workers_soon(number)], build_timeout_s=15):
+    with xpu_core.activate(target="pvc", plugins=[signal_workers_soon(number)], build_timeout_s=20):
         run_add()  # so that there is a worker to signal
         with pytest.raises(xpu_core.BuildError, match=f"norm failed to build.*{message}") as caught:
             run_norm(16384, **options)

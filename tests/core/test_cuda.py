@@ -48,6 +48,22 @@ def test_measure_times_on_copies_and_remembers(tmp_path):
     assert (second.builds, second.trials) == (0, first.trials)
 
 
+@triton.jit
+def square(x, out, SIZE: tl.constexpr):
+    at = tl.arange(0, SIZE)[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
+    tl.store(out + at, tl.dot(tl.load(x + at), tl.load(x + at)))
+
+
+@pytest.mark.gpu("cuda")
+def test_a_cap_that_ptxas_refuses_is_a_quiet_error(capfd):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("only Hopper's matrix instructions need that many registers at once")
+    x = torch.ones(128, 128, device="cuda", dtype=torch.float16)
+    with xpu_core.activate(device="cuda"), pytest.raises(xpu_core.BuildError, match=r"square.*Insufficient registers"):
+        square[(1,)](x, torch.empty_like(x), 128, maxnreg=32)
+    assert capfd.readouterr() == ("", "")
+
+
 def test_cuda_is_refused_where_there_is_none(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(xpu_core.MissingComponentError, match="no NVIDIA GPU"):

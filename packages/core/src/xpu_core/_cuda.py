@@ -5,6 +5,7 @@ from __future__ import annotations
 from xpu_core._config.model import Config
 from xpu_core._hookspecs import hookimpl
 from xpu_core._targets import Target
+from xpu_core._triton.installation import distributions
 from xpu_core._types import Device, Unavailable
 
 
@@ -16,8 +17,7 @@ def xpu_devices(config: Config) -> list[Device | Unavailable]:
 
     if not torch.cuda.is_available() or torch.version.hip:
         return [Unavailable("CUDA", "PyTorch sees no NVIDIA GPU", "Install a CUDA build of PyTorch and a driver")]
-    import triton
-
+    compiler = f"ptxas of {', '.join(map(' '.join, distributions().items()))}"
     devices: list[Device | Unavailable] = []
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
@@ -32,8 +32,8 @@ def xpu_devices(config: Config) -> list[Device | Unavailable]:
             ),
             sub_group_sizes=(32,),
             local_memory_bytes=gpu.shared_memory_per_multiprocessor,
-            compiler=f"ptxas of Triton {triton.__version__} for {gpu.name}",
-            compiler_version=f"ptxas of Triton {triton.__version__}",
+            compiler=f"{compiler} for {gpu.name}",
+            compiler_version=compiler,
         )
         devices.append(
             Device(

@@ -15,7 +15,9 @@ from xpu_core._targets import KNOWN_TARGETS, Target, describe_target
 from xpu_core._types import Device, Unavailable
 from xpu_core._workers.pool import Workers
 
-NO_DRIVER = Unavailable("Drivers", "no driver plugin offers one", 'Install them: pip install "xpu-core[driver]"')
+NO_DRIVER = Unavailable(
+    "Drivers", "no driver plugin offers this", 'To install them all: pip install "xpu-core[driver]"'
+)
 
 
 def choose_devices(offers: Sequence[Device | Unavailable], config: Config) -> list[Device]:
@@ -24,8 +26,8 @@ def choose_devices(offers: Sequence[Device | Unavailable], config: Config) -> li
     devices = [offer for kind in kinds for offer in offers if isinstance(offer, Device) and kind == kind_of(offer)]
     if not devices:
         reasons: list[Unavailable] = [offer for offer in offers if isinstance(offer, Unavailable)]
-        if not any(isinstance(offer, Device) for offer in offers) and not reasons:
-            reasons = [NO_DRIVER]
+        if config.device != "cuda" and not any(isinstance(offer, Device) for offer in offers):
+            reasons.append(NO_DRIVER)
         raise MissingComponentError("\n  ".join([f"No {' or '.join(kinds)} device can be used.", *map(str, reasons)]))
     devices = [device for device in devices if device.driver == devices[0].driver]
     if config.launcher == "triton" and devices[0].torch_type == "xpu":

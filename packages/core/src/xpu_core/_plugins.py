@@ -192,6 +192,8 @@ def _blaming(plugin: str, hook: str) -> Iterator[None]:
     except XpuCoreError:
         raise
     except Exception as error:
+        if any(base.__name__ == "TritonError" for base in type(error).__mro__):
+            raise  # a mistake in the kernel, met by a trial build
         raise _blame(plugin, f"failed in {hook}: {error!r}") from error
 
 

@@ -20,7 +20,7 @@ def xpu_select_grf(kernel: Kernel, target: Target, build: Trials, config: Config
         larger = []  # its compiler already takes the registers that it needs
     if larger and config.workers > 1:
         held_bytes = build.lowered(start).live_bytes // kernel.num_warps
-        if held_bytes > int(start.mode) * target.register_bytes + threshold:
+        if held_bytes >= int(start.mode) * target.register_bytes + threshold:
             build.start(larger[0])  # it is all but sure to be needed, so build both at once
 
     best = first = first_build(build, start.mode)

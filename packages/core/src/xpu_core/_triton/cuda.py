@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -24,6 +27,33 @@ from xpu_core._types import Build, Device, Param, Program
 from xpu_core._variants import Variant
 
 _SPILL_SLOT_BYTES = 4 * 32  # Triton counts 32-bit slots of one lane, and our reports count a whole warp's bytes
+
+
+_building: set[int] = set()
+_building_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def _quiet(backend: ModuleType) -> Iterator[None]:
+    """The backend prints a kernel's whole PTX when ptxas refuses it, as it may a trial's cap. The error has the cause.
+
+    Redirecting standard output would silence the user's other threads, so the module gets a `print` of its own.
+    """
+
+    def print_unless_building(*values: object, **options: Any) -> None:
+        if threading.get_ident() not in _building:
+            print(*values, **options)
+
+    with _building_lock:
+        _building.add(threading.get_ident())
+        vars(backend)["print"] = print_unless_building
+    try:
+        yield
+    finally:
+        with _building_lock:
+            _building.remove(threading.get_ident())
+            if not _building:
+                del vars(backend)["print"]
 
 
 class _Chosen:
@@ -64,12 +94,13 @@ class CudaToolchain(Toolchain):
 
     def lower(self, source: Source, target: Target, variant: Variant, asserts: Asserts | None = None) -> Lowered:
         try:
-            with torch.cuda.device(_device_of(source)):
+            with torch.cuda.device(_device_of(source)), _quiet(sys.modules[type(self._backend()).__module__]):
                 kernel = stock_compile(source.src, None, _options(source, variant))
         except triton.CompilationError:
             raise
         except Exception as cause:
-            error = BuildError(str(cause).strip().partition("\n")[0], log=str(cause))
+            lines = str(cause).strip().splitlines() or [repr(cause)]
+            error = BuildError(next((line for line in lines if "fatal" in line), lines[0]), log=str(cause))
             error.kernel, error.stage = source.kernel.name, f"ptxas for {target.name}, {variant}"
             raise error from cause
         text, names, kinds = kernel.asm["ttir"], source.src.fn.arg_names, source.src.signature

@@ -1,0 +1,111 @@
+"""Run with ./nox, which brings nox itself. The sessions share one environment, .nox/env, and set it up as needed."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import nox
+
+sys.path.insert(0, str(Path(__file__).parent / "tools"))
+from environment import PACKAGES, Environment, has_cpp_compiler
+
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["lint", "types", "tests"]
+
+PYTEST = ("-m", "pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile", "--durations=10")
+NEED_THE_SHIMS = ("tests/l0", "tests/inductor/test_xpu.py", "tests/project/test_install.py")
+OTHER_TORCHES = ("2.9.1", "2.14.1")
+BENCHMARKS = {
+    "driver": "benchmarks/driver/run.py",
+    "inductor": "benchmarks/inductor/run.py",
+    "spills": "benchmarks/spills/liger.py",
+    "scaling": "benchmarks/scaling.py",
+}
+
+
+def tools() -> Environment:
+    return Environment("env").for_running().for_checking()
+
+
+@nox.session
+def demo(session):
+    """Set everything up and run the demo."""
+    session.run(Environment("env").for_running().python, "-m", "xpu_core", "demo")
+
+
+@nox.session
+def tests(session):
+    """Run the tests. Arguments after -- go to pytest."""
+    run_tests(session)
+
+
+@nox.session
+def full(session):
+    """Run the tests, the slow ones too."""
+    run_tests(session, "--slow")
+
+
+def run_tests(session, *arguments):
+    environment = tools()
+    if has_cpp_compiler() or os.environ.get("CI"):
+        environment.with_sycl()
+    else:
+        session.warn(f"There is no C++ compiler, so these tests are left out: {', '.join(NEED_THE_SHIMS)}")
+        arguments += tuple(f"--ignore={path}" for path in NEED_THE_SHIMS)
+    session.run(environment.python, *PYTEST, *arguments, *session.posargs)
+
+
+@nox.session
+def lint(session):
+    """Run ruff on all code."""
+    python = tools().python
+    session.run(python, "-m", "ruff", "check")
+    session.run(python, "-m", "ruff", "format", "--check")
+
+
+@nox.session
+def types(session):
+    """Run strict mypy on the packages' source."""
+    session.run(tools().python, "-m", "mypy", *(str(package / "src") for package in PACKAGES))
+
+
+@nox.session
+def compat(session):
+    """Run the adapters' tests on other versions of Triton and PyTorch. `-- triton` or `-- torch` picks one half."""
+    if session.posargs != ["torch"]:
+        session.run(tools().with_sycl().python, "tests/compat/run.py")
+    for version in OTHER_TORCHES if session.posargs != ["triton"] else ():
+        environment = Environment(f"torch-{version}").for_running(torch=f"torch=={version}").for_checking().with_sycl()
+        session.run(environment.python, *PYTEST, "tests/inductor")
+
+
+@nox.session
+def bench(session):
+    """Run the benchmarks that need no GPU, or `-- NAME [ARGUMENTS]` for one of driver, inductor, spills, scaling."""
+    name, *arguments = session.posargs or [None]
+    if name and name not in BENCHMARKS:
+        session.error(f"Choose from {', '.join(BENCHMARKS)}")
+    python = tools().with_sycl().python
+    for script in [BENCHMARKS[name]] if name else BENCHMARKS.values():
+        session.run(python, script, *arguments)
+
+
+@nox.session
+def dist(session):
+    """Build wheels and sdists of all packages into dist/."""
+    session.run(tools().with_sycl().python, "tools/build_dist.py", "dist")
+
+
+@nox.session
+def hardware(session):
+    """Run tests and benchmarks on an Intel GPU, with the caller's PyTorch and Triton, into xpu-core-hardware.txt."""
+    caller = os.environ.get("CALLING_PYTHON", sys.executable)
+    where = "import sys, sysconfig; print(sys.prefix, sysconfig.get_path('purelib'), sep='\\n')"
+    prefix, site = subprocess.check_output([caller, "-c", where], text=True).splitlines()
+    # Our packages go into an environment that looks through to the caller's, which is left as it is.
+    environment = Environment("hardware", caller)
+    (next(environment.prefix.glob("lib/*/site-packages")) / "caller.pth").write_text(f"{site}\n")
+    environment.pip("install", *PACKAGES, "matplotlib", XPU_CORE_SYCL_ROOTS=prefix)
+    python = environment.for_checking().python
+    session.run(python, "tools/hardware_report.py", "xpu-core-hardware.txt", *session.posargs)

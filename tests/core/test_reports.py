@@ -1,0 +1,110 @@
+"""Reports as JSON, in a terminal and in a browser."""
+
+import io
+import os
+import shutil
+import subprocess
+from html.parser import HTMLParser
+
+import pytest
+from rich.console import Console
+
+import xpu_core
+from support.kernels import run_norm
+from xpu_core._report.gates import regressions
+from xpu_core._report.table import render_table
+
+HOSTILE = "</title><script>document.write('owned')</script><img src=x onerror=alert(1)>\"'&{{7*7}}[red][/x]\x1b[2J"
+
+
+@pytest.fixture(scope="module")
+def report():
+    with xpu_core.activate(target="pvc,dg2") as runtime:
+        run_norm(1024), run_norm(4096)
+    return runtime.report()
+
+
+@pytest.fixture(scope="module")
+def hostile(report):
+    texts = dict.fromkeys(("name", "location", "signature", "reason", "advice", "target", "decided_by"), HOSTILE)
+    trial = report.kernels[-1].trials[0].model_copy(update={"error": HOSTILE, "mode": HOSTILE})
+    kernel = report.kernels[-1].model_copy(update={**texts, "notes": (HOSTILE,), "trials": (trial,)})
+    return report.model_copy(update={"kernels": (*report.kernels, kernel), "notes": (HOSTILE,), "device": HOSTILE})
+
+
+def test_json_comes_back_whole(hostile, tmp_path):
+    hostile.save(tmp_path / "r.json")
+    assert xpu_core.Report.load(tmp_path / "r.json") == hostile
+
+
+def test_the_least_report_of_format_1_opens(tmp_path):
+    (tmp_path / "r.json").write_text(
+        '{"format": 1, "device": "cpu", "target": "pvc", "kernels": [{"name": "rms", "grf": 256, "num_warps": 4,'
+        '"spill_bytes": 4096, "default_spill_bytes": 16384, "builds": 2, "reason": "..."}]}'
+    )
+    baseline = xpu_core.Report.load(tmp_path / "r.json")
+    worse = baseline.kernels[0].model_copy(update={"target": "pvc", "spill_bytes": 8192})
+    assert "up from 4096" in regressions(baseline.model_copy(update={"kernels": (worse,)}), baseline)[0]
+
+
+@pytest.mark.parametrize(
+    ("changes", "found"),
+    [
+        ({}, None),
+        ({"spill_bytes": 0, "occupancy": 0.25}, None),
+        ({"spill_bytes": 1 << 20}, "up from"),
+        ({"occupancy": 0.25}, "25% occupancy, down from 50%"),
+        ({"signature": "other blocks"}, None),
+        ({"name": "fresh"}, "and is new"),
+        ({"name": "fresh", "spill_bytes": 0}, None),
+    ],
+)
+def test_what_counts_as_a_regression(report, changes, found):
+    now = report.model_copy(update={"kernels": (report.kernels[-1].model_copy(update=changes),)})
+    assert [found in line for line in regressions(now, report)] == ([True] if found else [])
+
+
+def test_the_table_shows_each_trial_and_keeps_names_as_text(hostile):
+    screen = io.StringIO()
+    Console(file=screen, width=400).print(render_table(hostile, details=True))
+    shown = screen.getvalue()
+    assert shown.count("tried ") == sum(len(kernel.trials) for kernel in hostile.kernels)
+    assert "[red][/x]\\x1b[2J" in shown
+    assert "\x1b" not in shown
+    assert "kernels.py:" in shown
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.elements, self.text = [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.elements.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_a_browser_shows_the_chart_and_takes_hostile_names_as_text(hostile, tmp_path):
+    browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if browser is None and not os.environ.get("CI"):
+        pytest.skip("needs Chromium")
+    hostile.save(tmp_path / "r.html")
+    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
+    flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={tmp_path / 'profile'}"]
+    flags += ["--no-sandbox"] * (os.geteuid() == 0)
+    address = (tmp_path / "r.html").as_uri()
+    page = Page(
+        subprocess.run([browser, *flags, "--dump-dom", address], capture_output=True, check=True).stdout.decode()
+    )
+
+    assert not {"script", "img", "link"} & {tag for tag, _ in page.elements}
+    assert {name for _, attributes in page.elements for name in attributes} <= {
+        *("lang", "charset", "name", "content", "http-equiv", "class", "id", "href", "title", "style", "colspan")
+    }
+    assert page.text.count(HOSTILE) >= 12
+    widths = [float(a["style"][7:-1]) for tag, a in page.elements if a.get("class") in ("before", "after")]
+    spills = [n for k in hostile.kernels if k.default_spill_bytes for n in (k.default_spill_bytes, k.spill_bytes)]
+    assert sorted(widths) == pytest.approx(sorted(85 * n / max(spills) for n in spills), abs=0.01)

@@ -1,0 +1,31 @@
+"""What is said about each state of the `triton` folder. The real clash is reproduced with the install tests."""
+
+import pytest
+
+from support.programs import python
+
+REPORT = "from xpu_core._triton.installation import intel_triton_problem as problem; print(problem())"
+
+
+@pytest.mark.parametrize(
+    ("distributions", "has_intel_backend", "expected"),
+    [
+        (["pytorch_triton_xpu-3.5.0"], True, "None"),
+        (["triton-3.6.0"], True, "None"),  # Intel's, built from source
+        (["triton-3.6.0"], False, "(triton 3.6.0) has no Intel backend"),
+        (["pytorch_triton_xpu-3.5.0", "triton-3.6.0"], True, "pytorch-triton-xpu 3.5.0 and triton 3.6.0 are both"),
+        (["pytorch_triton_xpu-3.5.0", "triton-3.6.0"], False, "--force-reinstall pytorch-triton-xpu==3.5.0"),
+        (["triton_xpu-3.7.2", "triton_windows-3.6.0"], True, "--force-reinstall triton-xpu==3.7.2"),
+        (["triton_xpu-3.7.2"], False, "has lost files"),
+    ],
+)
+def test_each_state(tmp_path, distributions, has_intel_backend, expected):
+    backend = tmp_path / "triton" / "backends" / ("intel" if has_intel_backend else "nvidia")
+    backend.mkdir(parents=True)
+    (backend / "compiler.py").touch()
+    (tmp_path / "triton" / "__init__.py").touch()
+    for distribution in distributions:
+        name, version = distribution.split("-")
+        (tmp_path / f"{distribution}.dist-info").mkdir()
+        (tmp_path / f"{distribution}.dist-info" / "METADATA").write_text(f"Name: {name}\nVersion: {version}")
+    assert expected in python("-c", REPORT, PYTHONPATH=tmp_path).stdout

@@ -1,0 +1,83 @@
+"""The import rules, and the list of public names, which may grow but never shrink."""
+
+import ast
+import importlib
+import inspect
+
+import pytest
+
+import xpu_core
+from support.programs import ROOT
+from xpu_core import _hookspecs
+
+PUBLIC = {
+    "xpu_core": """
+        ArgumentError Build BuildError Builder CacheError Config ConfigError Device DeviceAssertError FormatError
+        GrfChoice Kernel KernelConfig KernelReport LaunchError Launcher LimitError MissingComponentError NativeCode
+        Param PluginError Program Report Runtime Target Unavailable Workers XpuCoreError activate active bind
+        describe_target ensure_active hookimpl pack_arguments read_spirv read_zebin
+    """,
+    "xpu_core_cpu": "",
+    "xpu_core_inductor": "",
+    "xpu_core_kernels": """
+        CrossEntropyLoss FusedAddRMSNorm GEGLUMLP InputError InputTypeError LayerNorm LinearCrossEntropyLoss PatchReport
+        RMSNorm RoPE Softmax SwiGLUMLP UnsupportedError cross_entropy fused_add_rms_norm geglu layer_norm
+        linear_cross_entropy patch rms_norm rope softmax swiglu
+    """,
+    "xpu_core_l0": "Buffer CommandList",
+}
+HOOKS = {
+    "xpu_config_sections": "",
+    "xpu_devices": "config",
+    "xpu_target": "target config workers",
+    "xpu_activate": "runtime",
+    "xpu_select_grf": "kernel target build config",
+    "xpu_compile": "program target mode config workers",
+    "xpu_launch": "kernel build device config",
+    "xpu_kernel_ready": "report",
+}
+
+
+def folder_of(package):
+    return next(ROOT.glob(f"packages/*/src/{package}"))
+
+
+def imports_in(package):
+    """Each file, by its path in the package, with each dotted name that it imports."""
+    folder = folder_of(package)
+    for path in sorted(folder.rglob("*.py")):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from ((str(path.relative_to(folder)), prefix + alias.name) for alias in node.names)
+
+
+@pytest.mark.parametrize("package", PUBLIC)
+def test_the_public_names(package):
+    module = importlib.import_module(package)
+    assert sorted(module.__all__) == sorted(PUBLIC[package].split())
+    assert all(getattr(module, name) for name in module.__all__)
+    assert [path.name for path in folder_of(package).iterdir() if path.name[0] != "_"] == ["py.typed"]
+
+
+def test_the_hooks():
+    specs = {name: function for name, function in vars(_hookspecs).items() if name.startswith("xpu_")}
+    assert {name: " ".join(inspect.signature(spec).parameters) for name, spec in specs.items()} == HOOKS
+
+
+@pytest.mark.parametrize("package", PUBLIC)
+def test_a_package_imports_no_plugin_and_only_public_names_of_core(package):
+    allowed = {"xpu_core", *(f"xpu_core.{name}" for name in (*xpu_core.__all__, "__version__"))}
+    foreign = [(file, name) for file, name in imports_in(package) if name.partition(".")[0] in set(PUBLIC) - {package}]
+    assert [(file, name) for file, name in foreign if name not in allowed] == []
+
+
+def test_core_knows_triton_in_one_place():
+    files = {file for file, name in imports_in("xpu_core") if name.partition(".")[0] == "triton"}
+    assert {file for file in files if not file.startswith("_triton/")} == {"_cli/kernels.py"}
+
+
+@pytest.mark.parametrize("package", PUBLIC)
+def test_inductor_is_known_in_one_place(package):
+    files = {file for file, name in imports_in(package) if name.startswith(("torch._inductor", "torch._dynamo"))}
+    assert {file for file in files if not (package == "xpu_core_inductor" and file.startswith("_inductor/"))} == set()

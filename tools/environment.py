@@ -1,0 +1,81 @@
+"""The virtual environment that the nox sessions share. Each step of its set-up runs once, and again if its inputs change."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+PACKAGES = [ROOT / "packages" / name for name in ("core", "driver-cpu", "driver-l0", "inductor-glue", "kernels")]
+REQUIREMENTS = ROOT / "requirements"
+_DRIVER = ROOT / "packages" / "driver-l0"
+
+
+class Environment:
+    def __init__(self, name: str, interpreter: str = sys.executable) -> None:
+        self.prefix = ROOT / ".nox" / name
+        self.python = str(self.prefix / "bin" / "python")
+        if not (self.prefix / "bin" / "pip").exists():
+            subprocess.run([interpreter, "-m", "venv", "--clear", self.prefix], check=True)
+
+    def pip(self, *arguments: object, **variables: str) -> None:
+        command = [self.python, "-m", "pip", "--quiet", "--disable-pip-version-check", *map(str, arguments)]
+        subprocess.run(command, check=True, env=os.environ | variables)
+
+    def step(self, name: str, inputs: Iterable[Path], action: Callable[[], object]) -> None:
+        digest = hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()
+        stamp = self.prefix / f"{name}.done"
+        if not stamp.exists() or stamp.read_text() != digest:
+            print(f"Setting up {name} in {self.prefix.relative_to(ROOT)}", flush=True)
+            action()
+            stamp.write_text(digest)
+
+    def for_running(self, *, torch: str | None = None) -> Environment:
+        """Our packages, PyTorch, Intel's Triton and CPU runtime, and Intel's GPU compiler where it can be had."""
+        lists = [REQUIREMENTS / "stack.txt", REQUIREMENTS / "triton.txt"]
+        self.step("packages", [*lists, *_package_files()], lambda: self._install_stack(torch))
+        if subprocess.run([self.python, ROOT / "tools" / "gpu_stack.py", self.prefix], check=False).returncode:
+            print("Going on without Intel's GPU compiler.", flush=True)
+        return self
+
+    def for_checking(self) -> Environment:
+        """The tools and the peers as well."""
+
+        def install() -> None:
+            self.pip("install", "-r", REQUIREMENTS / "tools.txt")
+            self.pip("install", "--no-deps", "-r", REQUIREMENTS / "peers.txt")
+
+        self.step("tools", [REQUIREMENTS / "tools.txt", REQUIREMENTS / "peers.txt"], install)
+        return self
+
+    def with_sycl(self) -> Environment:
+        """Both major versions of the SYCL runtime, and the driver's shims for them. This needs a C++ compiler."""
+
+        def install() -> None:
+            subprocess.run([self.python, ROOT / "tools" / "sycl_stack.py", self.prefix], check=True)
+            self.pip("install", "--no-deps", "--force-reinstall", "-e", _DRIVER, XPU_CORE_REQUIRE_NATIVE="1")
+
+        self.step("SYCL", [ROOT / "tools" / "sycl_stack.py", *_package_files()], install)
+        return self
+
+    def _install_stack(self, torch: str | None) -> None:
+        pins = [line for line in (REQUIREMENTS / "stack.txt").read_text().splitlines() if not line.startswith("#")]
+        pins = [torch if torch and pin.startswith("torch==") else pin for pin in pins]
+        self.pip("install", *pins, *(f"--editable={package}" for package in PACKAGES))
+        # PyTorch's CUDA build brings stock Triton, which writes the same folder as Intel's.
+        if any(self.prefix.glob("lib/*/site-packages/triton-*.dist-info")):
+            self.pip("uninstall", "--yes", "triton", "triton-xpu")
+        self.pip("install", "--no-deps", "-r", REQUIREMENTS / "triton.txt")
+
+
+def has_cpp_compiler() -> bool:
+    return shutil.which(os.environ.get("CXX", "c++").split()[0]) is not None
+
+
+def _package_files() -> list[Path]:
+    return [*(package / "pyproject.toml" for package in PACKAGES), *sorted((_DRIVER / "native").iterdir())]
