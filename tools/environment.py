@@ -1,4 +1,4 @@
-"""The virtual environment that the nox sessions share. Each step of its set-up runs once, and again if its inputs change."""
+"""The environment that the nox sessions share. Each step of its set-up runs once, and again if its inputs change."""
 
 from __future__ import annotations
 

@@ -142,3 +142,9 @@ def test_a_plugin_adds_a_validated_section(project, monkeypatch):
     assert config(plugins=[WithSection()]).section("extra", Extra).model_dump() == {"size": 7, "colour": "blue"}
     with pytest.raises(xpu_core.ConfigError, match=r"extra\.color\. Did you mean colour"):
         config(plugins=[WithSection()], extra={"color": "green"})
+
+
+def test_the_section_of_a_plugin_that_is_switched_off_is_passed_over(project, monkeypatch):
+    project.write_text(PYPROJECT.replace('target = "pvc"', "") + "[tool.xpu-core.l0]\nbuilder = 'ocloc'")
+    monkeypatch.setenv("XPU_CORE_L0__STACK_DIR", "elsewhere")
+    assert not hasattr(config(disable_plugins="l0"), "l0")

@@ -36,8 +36,9 @@ _BUILT_IN = {"cuda": "xpu_core._cuda", "triton": "xpu_core._triton.plugin", **PO
 
 def load_plugins(settings: Mapping[str, Any], extra: Iterable[object] = ()) -> tuple[Plugins, Config]:
     """Load the plugins that the config allows, then the config with their sections."""
-    plugins = Plugins(load_config(settings).disable_plugins, extra)
-    return plugins, load_config(settings, plugins.config_sections())
+    disabled = load_config(settings).disable_plugins
+    plugins = Plugins(disabled, extra)
+    return plugins, load_config(settings, plugins.config_sections(), disabled)
 
 
 class Plugins:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,20 +24,27 @@ _PREFIX = "XPU_CORE_"
 _PATH_KEYS = ("cache_dir", "tuning_file")
 
 
-def load_config(arguments: Mapping[str, Any], sections: Mapping[str, type[BaseModel]] | None = None) -> Config:
-    """Read and validate all sources. Until the plugins' `sections` are known, unknown keys are passed over."""
+def load_config(
+    arguments: Mapping[str, Any], sections: Mapping[str, type[BaseModel]] | None = None, disabled: Sequence[str] = ()
+) -> Config:
+    """Read and validate all sources.
+
+    Until the plugins' `sections` are known, unknown keys are passed over. So are those named like a `disabled` plugin.
+    """
     model = _with_sections(sections or {})
     pyproject = _find_pyproject()
+
+    def matters(key: str) -> bool:
+        return key in model.model_fields or (sections is not None and key.lower() not in map(str.lower, disabled))
+
     sources = {
         str(pyproject): _from_pyproject(pyproject) if pyproject else {},
-        f"the {_PREFIX}* variables": _from_environment(model, strict=sections is not None),
+        f"the {_PREFIX}* variables": _from_environment(model, matters),
         "the arguments": arguments,
     }
     merged: dict[str, Any] = {}
     for origin, values in sources.items():
-        values = tidy_keys(values, model)
-        if sections is None:
-            values = {key: value for key, value in values.items() if key in model.model_fields}
+        values = {key: value for key, value in tidy_keys(values, model).items() if matters(key)}
         merged = merge_settings(merged, values)
         try:
             config = model.model_validate(merged)
@@ -92,12 +99,12 @@ class _Variables(EnvSettingsSource):
         return super().decode_complex_value(field_name, field, value) if is_json else value
 
 
-def _from_environment(model: type[Config], *, strict: bool) -> dict[str, Any]:
+def _from_environment(model: type[Config], matters: Callable[[str], bool]) -> dict[str, Any]:
     values: dict[str, Any] = {"debug": True} if os.environ.get("TRITON_DEBUG") == "1" else {}
     names = [name for name in os.environ if name.upper().startswith(_PREFIX)]
-    for name in names if strict else ():
+    for name in names:
         key = name.upper().removeprefix(_PREFIX).partition("__")[0].lower()
-        if key not in model.model_fields:
+        if key not in model.model_fields and matters(key):
             raise ConfigError(f"The variable {name} names no setting. {nearest(key, model.model_fields)}")
     if not names:
         return values

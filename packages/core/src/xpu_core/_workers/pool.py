@@ -29,8 +29,9 @@ class _Pool:
         with self._lock:
             while self._idle[kind]:
                 worker = self._idle[kind].pop()
-                if worker.alive:
+                if worker.usable:
                     return worker
+                worker.kill()
                 self._all.discard(worker)
                 worker.close_files()
             worker = WorkerProcess(kind[0], dict(kind[1]))

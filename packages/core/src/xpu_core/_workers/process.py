@@ -19,6 +19,8 @@ from typing import Any
 from xpu_core._errors import BuildError
 
 _SERVE = Path(__file__).with_name("serve.py")
+#: A worker ends after this long with no call, and gives its memory back to a training run that has built all it needs.
+IDLE_S = 300.0
 _MAX_LOG_BYTES = 1 << 20
 
 
@@ -27,6 +29,7 @@ class WorkerProcess:
 
     def __init__(self, module: str, env: Mapping[str, str | None]) -> None:
         self._connection, theirs = Pipe()
+        self._usable_until = time.monotonic() + IDLE_S / 2
         lifeline, write_end = os.pipe()
         self._lifeline = os.fdopen(write_end, "wb", buffering=0)
         self._output = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - lives as long as the process
@@ -34,7 +37,7 @@ class WorkerProcess:
         try:
             # Its own session keeps the terminal's Ctrl-C from reaching it: the owner decides what stops.
             self._process = subprocess.Popen(
-                [sys.executable, str(_SERVE), str(theirs.fileno()), str(lifeline), module],
+                [sys.executable, str(_SERVE), str(theirs.fileno()), str(lifeline), module, str(IDLE_S)],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=subprocess.STDOUT,
@@ -52,6 +55,11 @@ class WorkerProcess:
     def alive(self) -> bool:
         return self._process.poll() is None
 
+    @property
+    def usable(self) -> bool:
+        """Alive, and far from the end of its idle time, so that it cannot leave just as a call arrives."""
+        return self.alive and time.monotonic() < self._usable_until
+
     def call(
         self, function: str, arguments: Mapping[str, Any], data: bytes, timeout_s: float
     ) -> tuple[Any, bytes, str]:
@@ -67,6 +75,7 @@ class WorkerProcess:
             data = self._connection.recv_bytes()
         except (EOFError, ConnectionError):
             raise self._death() from None
+        self._usable_until = time.monotonic() + IDLE_S / 2
         if "error" in reply:
             raise BuildError(reply["error"], log=reply["log"] + self._take_output())
         return reply["values"], data, self._take_output()

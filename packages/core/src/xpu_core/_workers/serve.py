@@ -1,4 +1,4 @@
-"""The inside of a worker: answer calls until the owner goes away. Run as a script, so that it starts quickly."""
+"""The inside of a worker: answer calls until they stop coming. Run as a script, so that it starts quickly."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ def _die_with_owner(lifeline: int) -> None:
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def main(channel: int, lifeline: int, module_name: str) -> None:
+def main(channel: int, lifeline: int, module_name: str, idle_s: float) -> None:
     _die_with_owner(lifeline)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     libc = ctypes.CDLL(None)
     connection = Connection(channel)
     sys.path[:] = json.loads(connection.recv_bytes())
     module = importlib.import_module(module_name)
-    while True:
+    while connection.poll(idle_s):
         function, arguments = json.loads(connection.recv_bytes())
         data = connection.recv_bytes()
         try:
@@ -46,6 +46,6 @@ def main(channel: int, lifeline: int, module_name: str) -> None:
 if __name__ == "__main__":
     del sys.path[0]
     try:
-        main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
+        main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], float(sys.argv[4]))
     except (EOFError, ConnectionError):
         os._exit(0)
