@@ -7,7 +7,7 @@ from l0.harness import kernels
 import xpu_core
 from xpu_core_l0 import Buffer, CommandList
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.xpu.is_available(), reason="needs an Intel GPU")]
+pytestmark = pytest.mark.gpu("xpu")
 
 
 @pytest.mark.parametrize(("launcher", "driver"), [("auto", "l0"), ("triton", "triton")])

@@ -27,11 +27,12 @@ SUMMED = 512
 
 
 def write_kernel(folder, kinds):
+    names = [f"a{n}: tl.constexpr" if kind == "constexpr" else f"a{n}" for n, kind in enumerate(kinds)]
     lines = [
         "import triton",
         "import triton.language as tl",
         "@triton.jit",
-        f"def generated(out, {', '.join(f'a{n}' + ': tl.constexpr' * (k == 'constexpr') for n, k in enumerate(kinds))}):",
+        f"def generated(out, {', '.join(names)}):",
         "    tl.store(out, out.to(tl.int64))",
         *(
             f"    tl.store(out + {1 + n}, {BITS.get(kind, BITS.get(kind[0], '{}')).format(f'a{n}')}.to(tl.int64))"

@@ -7,6 +7,7 @@
 #define Py_LIMITED_API 0x030A0000
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <structmember.h>
 
 #include <pthread.h>
 #include <stdbool.h>
@@ -33,14 +34,32 @@ typedef struct {
     Binding binding;
     Param *params;
     size_t count, visible;
-    /* A kernel object holds its arguments, so setting them and launching is one step. Never held with the GIL. */
+    /* A kernel object holds its arguments, so setting them and launching is one step. */
     pthread_mutex_t mutex;
     bool open;
 } Launcher;
 
+/* What launchers share with the owner of a command list, who holds it in a `with` block to use the list itself. */
+typedef struct {
+    PyObject_HEAD
+    pthread_mutex_t mutex;
+    unsigned long long list; /* 0 while it takes no commands */
+    PyObject *launchers;     /* a set of those that are recorded on it */
+} Recording;
+
+/* Giving up the GIL costs a tenth of a launch, so that is done only to wait. */
+static void lock(pthread_mutex_t *mutex) {
+    if (pthread_mutex_trylock(mutex)) {
+        Py_BEGIN_ALLOW_THREADS
+        pthread_mutex_lock(mutex);
+        Py_END_ALLOW_THREADS
+    }
+}
+
 static PyObject *is_xpu_name, *data_ptr_name;
-/* Negative stream -> (command list handle, lock's acquire, lock's release, set of the launchers recorded on it). */
-static PyObject *command_lists;
+/* A Recording for each open command list, by its stream, which is negative. */
+static PyObject *recordings;
+static PyTypeObject *recording_type;
 
 /* Conversions return false for a value that they leave to Python, perhaps with an exception set. */
 
@@ -153,12 +172,10 @@ static PyObject *fail(Launcher *self, const char *what, uint32_t code, const cha
 static PyObject *launch_on_queue(Launcher *self, void *queue, const Launch *launch) {
     char error[ERROR_BYTES];
     bool open, failed;
-    Py_BEGIN_ALLOW_THREADS
-    pthread_mutex_lock(&self->mutex);
+    lock(&self->mutex);
     open = self->open;
     failed = open && self->binding.submit(queue, self->binding.sycl_kernel, launch, error);
     pthread_mutex_unlock(&self->mutex);
-    Py_END_ALLOW_THREADS
     if (!open)
         return fail(self, "closed", 0, "");
     if (failed)
@@ -187,40 +204,26 @@ static const char *append(const Launcher *self, void *list, const Launch *launch
     return NULL;
 }
 
-static bool call_item(PyObject *entry, Py_ssize_t index) {
-    PyObject *result = PyObject_CallNoArgs(PyTuple_GetItem(entry, index));
-    Py_XDECREF(result);
-    return result != NULL;
-}
-
-static PyObject *launch_on_list(Launcher *self, long long stream, const Launch *launch) {
-    PyObject *key = PyLong_FromLongLong(stream);
-    if (!key)
-        return NULL;
+static PyObject *launch_on_list(Launcher *self, PyObject *stream, const Launch *launch) {
+    PyObject *key = PyNumber_Index(stream);
+    PyObject *found = key ? PyDict_GetItem(recordings, key) : NULL;
+    Py_XDECREF(key);
     const char *failed = "list";
     uint32_t code = 0;
-    PyObject *entry = PyDict_GetItem(command_lists, key);
-    Py_XINCREF(entry);
-    if (entry && call_item(entry, 1)) {
-        /* The list may have been closed or replaced while this thread waited for it. */
-        PyObject *current = PyDict_GetItem(command_lists, key);
-        if (current && PySet_Add(PyTuple_GetItem(entry, 3), (PyObject *)self) == 0) {
-            void *list = PyLong_AsVoidPtr(PyTuple_GetItem(current, 0));
-            Py_BEGIN_ALLOW_THREADS
-            pthread_mutex_lock(&self->mutex);
-            failed = append(self, list, launch, &code);
+    if (found && Py_IS_TYPE(found, recording_type)) {
+        Recording *recording = (Recording *)Py_NewRef(found);
+        lock(&recording->mutex);
+        if (recording->list && PySet_Add(recording->launchers, (PyObject *)self) == 0) {
+            lock(&self->mutex);
+            failed = append(self, (void *)recording->list, launch, &code);
             pthread_mutex_unlock(&self->mutex);
-            Py_END_ALLOW_THREADS
         }
-        call_item(entry, 2);
+        pthread_mutex_unlock(&recording->mutex);
+        Py_DECREF(found);
     }
-    Py_XDECREF(entry);
-    Py_DECREF(key);
-    if (PyErr_Occurred())
-        return NULL;
-    if (failed)
-        return fail(self, failed, code, "");
-    Py_RETURN_NONE;
+    if (!failed)
+        Py_RETURN_NONE;
+    return PyErr_Occurred() ? NULL : fail(self, failed, code, "");
 }
 
 static PyObject *launcher_call(PyObject *object, PyObject *args, PyObject *keywords) {
@@ -237,7 +240,9 @@ static PyObject *launcher_call(PyObject *object, PyObject *args, PyObject *keywo
         return NULL;
     if (!launch.grid[0] || !launch.grid[1] || !launch.grid[2])
         Py_RETURN_NONE;
-    return stream < 0 ? launch_on_list(self, stream, &launch) : launch_on_queue(self, (void *)stream, &launch);
+    if (stream < 0)
+        return launch_on_list(self, PyTuple_GetItem(args, 3), &launch);
+    return launch_on_queue(self, (void *)stream, &launch);
 }
 
 static int launcher_init(PyObject *object, PyObject *args, PyObject *keywords) {
@@ -269,12 +274,10 @@ static PyObject *launcher_shut(PyObject *object, PyObject *unused) {
     Launcher *self = (Launcher *)object;
     bool was_open;
     (void)unused;
-    Py_BEGIN_ALLOW_THREADS
-    pthread_mutex_lock(&self->mutex);
+    lock(&self->mutex);
     was_open = self->open;
     self->open = false;
     pthread_mutex_unlock(&self->mutex);
-    Py_END_ALLOW_THREADS
     return PyBool_FromLong(was_open);
 }
 
@@ -302,17 +305,71 @@ static PyType_Spec launcher_spec = {
     .slots = launcher_slots,
 };
 
+static PyObject *recording_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    Recording *self = (Recording *)PyType_GenericNew(type, args, keywords);
+    if (self) {
+        pthread_mutex_init(&self->mutex, NULL);
+        if (!(self->launchers = PySet_New(NULL)))
+            Py_CLEAR(self);
+    }
+    return (PyObject *)self;
+}
+
+static PyObject *recording_enter(PyObject *self, PyObject *unused) {
+    (void)unused;
+    lock(&((Recording *)self)->mutex);
+    Py_RETURN_NONE;
+}
+
+static PyObject *recording_exit(PyObject *self, PyObject *error) {
+    (void)error;
+    pthread_mutex_unlock(&((Recording *)self)->mutex);
+    Py_RETURN_NONE;
+}
+
+static void recording_dealloc(PyObject *self) {
+    Py_XDECREF(((Recording *)self)->launchers);
+    PyObject_Free(self);
+    Py_DECREF(recording_type);
+}
+
+static PyMethodDef recording_methods[] = {
+    {"__enter__", recording_enter, METH_NOARGS, NULL},
+    {"__exit__", recording_exit, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyMemberDef recording_members[] = {
+    {"list", T_ULONGLONG, offsetof(Recording, list), 0, NULL},
+    {"launchers", T_OBJECT_EX, offsetof(Recording, launchers), READONLY, NULL},
+    {NULL, 0, 0, 0, NULL},
+};
+
+static PyType_Slot recording_slots[] = {
+    {Py_tp_new, recording_new},         {Py_tp_dealloc, recording_dealloc}, {Py_tp_methods, recording_methods},
+    {Py_tp_members, recording_members}, {0, NULL},
+};
+
+static PyType_Spec recording_spec = {
+    .name = "xpu_core_l0._native.Recording",
+    .basicsize = sizeof(Recording),
+    .flags = Py_TPFLAGS_DEFAULT,
+    .slots = recording_slots,
+};
+
 static PyModuleDef module_definition = {PyModuleDef_HEAD_INIT, .m_name = "xpu_core_l0._native", .m_size = -1};
 
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&module_definition);
-    PyObject *type = PyType_FromSpec(&launcher_spec);
+    PyObject *launcher_type = PyType_FromSpec(&launcher_spec);
+    recording_type = (PyTypeObject *)PyType_FromSpec(&recording_spec);
     is_xpu_name = PyUnicode_InternFromString("is_xpu");
     data_ptr_name = PyUnicode_InternFromString("data_ptr");
-    command_lists = PyDict_New();
-    if (!module || !is_xpu_name || !data_ptr_name || PyModule_AddObjectRef(module, "Launcher", type) < 0 ||
-        PyModule_AddObjectRef(module, "command_lists", command_lists) < 0)
+    recordings = PyDict_New();
+    if (!module || !is_xpu_name || !data_ptr_name || PyModule_AddObjectRef(module, "Launcher", launcher_type) < 0 ||
+        PyModule_AddObjectRef(module, "Recording", (PyObject *)recording_type) < 0 ||
+        PyModule_AddObjectRef(module, "recordings", recordings) < 0)
         Py_CLEAR(module);
-    Py_XDECREF(type);
+    Py_XDECREF(launcher_type);
     return module;
 }

@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-import threading
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from xpu_core import ArgumentError, LaunchError
 from xpu_core_l0 import _devices
 from xpu_core_l0._ze import api, loader
 from xpu_core_l0._ze.event import TimestampEvent
 from xpu_core_l0._ze.handle import Owned
-
-if TYPE_CHECKING:
-    from xpu_core_l0._launcher import GpuLauncher
 
 _FOREVER = 2**64 - 1
 _streams = itertools.count(-1, -1)
@@ -29,11 +25,9 @@ class CommandList(Owned):
 
     def __init__(self, index: int | None = None) -> None:
         self._site = site = _devices.site(index)
-        from xpu_core_l0._native import command_lists  # present, or finding the site would have said what to install
+        from xpu_core_l0 import _native  # present, or finding the site would have said what to install
 
-        self._recording = command_lists
-        self._lock = threading.Lock()
-        self._launchers: set[GpuLauncher] = set()
+        self._recording, self._open_lists = _native.Recording(), _native.recordings
         self._events: list[TimestampEvent] = []
         self.stream = next(_streams)
         self._group = site.gpu.compute_queue_group()
@@ -44,7 +38,8 @@ class CommandList(Owned):
         except loader.ZeError:
             loader.call("zeCommandQueueDestroy", self._queue)
             raise
-        self._begin_recording()
+        self._recording.list = self.handle
+        self._open_lists[self.stream] = self._recording
 
     def copy(self, destination: Any, source: Any) -> None:
         """Record a copy between contiguous tensors or buffers of equal size, on the CPU or the GPU."""
@@ -55,7 +50,7 @@ class CommandList(Owned):
                 )
         if destination.nbytes != source.nbytes:
             raise ArgumentError(f"Cannot copy {source.nbytes} bytes to {destination.nbytes}. Make the sizes equal")
-        with self._lock:
+        with self._recording:
             handle = self._while_recording()
             if source.nbytes:
                 span = (destination.data_ptr(), source.data_ptr(), source.nbytes)
@@ -64,20 +59,21 @@ class CommandList(Owned):
 
     def mark(self) -> None:
         """Record a timestamp. `run()` returns the time from each to the next."""
-        with self._lock:
+        with self._recording:
             handle = self._while_recording()
             self._events.append(TimestampEvent(self._site.context, self._site.gpu))
             loader.call("zeCommandListAppendBarrier", handle, self._events[-1].handle, 0, None)
 
     def run(self) -> list[float]:
         """Wait for PyTorch's work on the device, run the list and wait for it. Returns the seconds between marks."""
-        with self._lock:
+        with self._recording:
             handle = self.handle
-            for launcher in self._launchers:
+            for launcher in self._recording.launchers:
                 if launcher.closed or launcher.site.gpu.handle != self._site.gpu.handle:
                     state = "has been unloaded" if launcher.closed else "is loaded on another device"
                     raise LaunchError(f"Kernel {launcher.name} {state}. Call reset() and record the list again")
-            if self._recording.pop(self.stream, None):
+            if self._recording.list:
+                self._recording.list = 0
                 loader.call("zeCommandListClose", handle)
             for event in self._events:
                 event.reset()
@@ -88,14 +84,15 @@ class CommandList(Owned):
 
     def reset(self) -> None:
         """Forget all commands, and record anew."""
-        with self._lock:
+        with self._recording:
             # Not zeCommandListReset: some drivers lose memory each time that they reset a long list.
             old, self._handle = self.handle, self._new_list()
             self._discard(old)
-            self._begin_recording()
+            self._recording.list = self.handle
 
     def _destroy(self, handle: int) -> None:
-        with self._lock:
+        with self._recording:
+            del self._open_lists[self.stream]
             self._discard(handle)
             loader.call("zeCommandQueueDestroy", self._queue)
 
@@ -103,17 +100,14 @@ class CommandList(Owned):
         description = api.CommandListDesc(commandQueueGroupOrdinal=self._group)
         return loader.create("zeCommandListCreate", self._site.context, self._site.gpu.handle, description)
 
-    def _begin_recording(self) -> None:
-        self._recording[self.stream] = (self.handle, self._lock.acquire, self._lock.release, self._launchers)
-
     def _while_recording(self) -> int:
-        if self.handle and self.stream not in self._recording:
+        if self.handle and not self._recording.list:
             raise LaunchError("This command list has run, so it takes no more commands. Call reset() first")
         return self.handle
 
     def _discard(self, handle: int) -> None:
-        self._recording.pop(self.stream, None)
+        self._recording.list = 0
         loader.call("zeCommandListDestroy", handle)
-        self._launchers.clear()
+        self._recording.launchers.clear()
         while self._events:
             self._events.pop().close()

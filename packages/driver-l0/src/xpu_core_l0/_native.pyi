@@ -1,7 +1,12 @@
-from collections.abc import Callable
 from typing import Any
 
-command_lists: dict[int, tuple[int, Callable[[], object], Callable[[], object], set[Any]]]
+recordings: dict[int, Recording]
+
+class Recording:
+    list: int
+    launchers: set[Any]
+    def __enter__(self) -> None: ...
+    def __exit__(self, *error: object) -> None: ...
 
 class Launcher:
     def __init__(self, binding: bytes, params: bytes, visible: int, /) -> None: ...
