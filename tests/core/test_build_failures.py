@@ -136,6 +136,23 @@ def test_scratch_overflow_tries_the_larger_mode_then_gives_need_limit_and_advice
     assert isinstance(caught.value, triton.OutOfResources)  # so that triton.autotune passes over it
 
 
+def test_a_spill_past_the_scratch_limit_is_refused_where_the_compiler_lets_it_through(decide):
+    assert decide(1024, plugins=[StandInCompiler({"128": 524288, "256": 262144})]).default_spill_bytes is None
+
+
+@triton.jit
+def one_large_tile(a, b, c):
+    m, n = tl.arange(0, 64)[:, None], tl.arange(0, 128)
+    tl.store(c + m * 128 + n[None, :], tl.dot(tl.load(a + m * 128 + n[None, :]), tl.load(b + n[:, None] * 128 + n)))
+
+
+@pytest.mark.slow
+def test_a_tile_that_overflows_the_scratch_space_of_a_real_target():
+    x = torch.zeros(128, 128, dtype=torch.float16)
+    with xpu_core.activate(target="dg2"), pytest.raises(xpu_core.BuildError, match=r"needs \d+ bytes.*262144.*tile"):
+        one_large_tile[(1,)](x, x, x)
+
+
 def test_an_empty_binary_is_an_error_and_is_not_cached(tmp_path):
     empty = StandInCompiler(lambda program, mode: xpu_core.NativeCode(binary=b"", registers=int(mode), spill_bytes=0))
     with (

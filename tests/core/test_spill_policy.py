@@ -1,11 +1,13 @@
 """The `spill` policy, on Intel's compiler where that can show the case."""
 
+import gc
 import logging
 
 import pytest
+import torch
 
 import xpu_core
-from support.kernels import run_norm
+from support.kernels import norm, run_norm
 from support.programs import BUILDER, python, write_program
 from support.stand_ins import StandInCompiler
 
@@ -92,18 +94,12 @@ class StandInGpu:
 
 
 def test_the_chosen_build_alone_is_loaded_and_it_is_freed_in_the_end():
-    import gc
-
-    import torch
-
-    from support.kernels import norm
-
     with xpu_core.activate(target="pvc") as runtime:
         gpu = StandInGpu(runtime.target)
     x = torch.zeros(4096)
     with xpu_core.activate(plugins=[gpu]) as runtime:
         norm[(1,)](x, x, x, 4096, 1e-6, 4096)
-        assert [trial.grf for trial in sorted(runtime.report().kernels[0].trials, key=lambda t: t.grf)] == [128, 256]
+        assert [trial.grf for trial in runtime.report().kernels[0].trials] == [128, 256]
     assert [kernel.registers for binary in gpu.loaded for kernel in xpu_core.read_zebin(binary)] == [256]
     gc.collect()
     assert (gpu.launched, gpu.closed) == (1, 1)

@@ -56,7 +56,7 @@ def read_versioned_json(path: Path, model: type[Model], what: str) -> Model:
     known = model.model_fields["format"].default
     if found is None:
         raise FormatError(f'{path} is not a {what} of xpu-core: it has no "format" key')
-    if str(found) != str(known):
+    if found not in (known, str(known)):
         raise FormatError(f"The {what} {path} has format {found}, and this xpu-core reads format {known}. Upgrade it")
     try:
         return model.model_validate(tidy_keys(data, model))

@@ -21,7 +21,8 @@ def xpu_select_grf(kernel: Kernel, target: Target, build: Trials, config: Config
     if larger and config.workers > 1:
         held_bytes = build.lowered(start).live_bytes // kernel.num_warps
         if held_bytes >= int(start.mode) * target.register_bytes + threshold:
-            build.start(larger[0])  # it is all but sure to be needed, so build both at once
+            for mode in (start.mode, larger[0]):  # it is all but sure to spill, so build both at once
+                build.start(mode)
 
     best = first = first_build(build, start.mode)
     story = [f"{spills(first)} at {first.registers if isinstance(first, Build) else start.mode} registers"]
