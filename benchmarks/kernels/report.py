@@ -31,10 +31,14 @@ def tables(results: Results) -> str:
         parts.append(_table(["linear_cross_entropy", "ms", "Time / torch.compile's", "Extra memory, GiB"], rows))
     if "small" in results:
         rows = [
-            [case, *(f"{ms[name] * 1e3:.0f}" for name in NAMES), f"{ms['ours'] / ms['Liger']:.2f}"]
-            for case, ms in results["small"].items()
+            [
+                case,
+                *(f"{modes['training'][name] * 1e3:.0f}" for name in NAMES),
+                *(f"{ms['ours'] / ms['Liger']:.2f}" for ms in modes.values()),
+            ]
+            for case, modes in results["small"].items()
         ]
-        parts.append(_table(["Forward call, µs", *NAMES, "ours / Liger"], rows))
+        parts.append(_table(["Forward call, µs", *NAMES, "ours / Liger", "The same under no_grad"], rows))
     if "llama" in results:
         liger = results["llama"]["Liger"]
         rows = [

@@ -61,7 +61,9 @@ def _small(device: str) -> Results:
         steps: dict[str, measure.Step] = {
             name: functools.partial(op, *case.inputs(device)) for name, op in contenders.items()
         }
-        results[case.name] = measure.wall_ms(steps, device, repeats=200, rounds=7)
+        results[case.name] = {"training": measure.wall_ms(steps, device, repeats=100, rounds=21)}
+        with torch.no_grad():
+            results[case.name]["no_grad"] = measure.wall_ms(steps, device, repeats=100, rounds=21)
     return results
 
 

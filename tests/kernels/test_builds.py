@@ -1,64 +1,14 @@
-"""What Intel's compiler makes of the kernels, and when it is asked."""
+"""When kernels are built, and with which tiles."""
 
 import subprocess
 import sys
 
 import pytest
-import torch
 
 import xpu_core
-import xpu_core_kernels
-from xpu_core_kernels._triton import glu, loss, norm, rope, softmax
 
-from .helpers import BF16, DEVICE, OPS, arguments, check, every_dtype, every_op, results
-
-WIDTHS = (512, 4096, 14336, 65536)
-every_target = pytest.mark.parametrize("target", ["pvc", "dg2"])
-KERNELS = {
-    name
-    for module in (glu, loss, norm, rope, softmax)
-    for name, value in vars(module).items()
-    if getattr(value, "do_not_specialize", None)
-}
-
-
-def build(op, width, dtype, rows=2, **options):
-    args = [each.detach().cpu().requires_grad_(each.requires_grad) for each in arguments(op, rows, width, dtype)]
-    results(getattr(xpu_core_kernels, op), args, options)
-
-
-def assert_lean(kernels):
-    assert [(k.name, k.num_warps, k.grf, k.spill_bytes) for k in kernels if k.spill_bytes or k.grf != 128] == []
-
-
-@every_target
-@every_dtype
-def test_no_kernel_spills_at_128_registers(target, dtype):
-    with xpu_core.activate(device="cpu", target=target, build_only=True) as runtime:
-        for op in OPS:
-            for width in WIDTHS:
-                build(op, width, dtype)
-        for size in (64, 128):
-            build("rope", size, dtype)
-        for op in ("cross_entropy", "linear_cross_entropy"):
-            for classes in (32000, 50257, 128256, 262144):
-                build(op, classes, dtype)
-        options = {"label_smoothing": 0.1, "softcap": 30.0, "z_loss": 1e-4, "weight": torch.ones(262144)}
-        build("cross_entropy", 262144, dtype, **options)
-        kernels = runtime.report().kernels
-    assert {kernel.name for kernel in kernels} == KERNELS
-    assert_lean(kernels)
-
-
-@pytest.mark.slow
-@every_target
-@every_dtype
-def test_no_kernel_spills_at_other_widths(target, dtype):
-    with xpu_core.activate(device="cpu", target=target, build_only=True) as runtime:
-        for op in OPS:
-            for width in (64, 123, 768, 2048, 4231, 8192):
-                build(op, width, dtype)
-        assert_lean(runtime.report().kernels)
+from .helpers import BF16, DEVICE, arguments, check, every_op
+from .spills import build
 
 
 @every_op
@@ -79,7 +29,7 @@ def test_the_tiles_for_an_intel_gpu_give_right_results(op):
 
 
 @pytest.mark.slow
-@every_target
+@pytest.mark.parametrize("target", ["pvc", "dg2"])
 @every_op
 @pytest.mark.parametrize("width", [123, 4096, 14336])
 def test_all_tiles_for_an_intel_gpu_give_right_results(target, op, width):
@@ -106,3 +56,9 @@ importlib.metadata.entry_points(group="xpu_core")["kernels"].load()
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_benchmark_checks_results_without_a_gpu(request):
+    script = request.config.rootpath / "benchmarks" / "kernels" / "run.py"
+    output = subprocess.run([sys.executable, script, "--check"], check=True, stdout=subprocess.PIPE, text=True).stdout
+    assert "rms_norm 8x4096" in output

@@ -65,6 +65,15 @@ def test_the_classes_are_the_second_dimension(shape, reduction):
     check("cross_entropy", randn(*shape, dtype=BF16), target, reduction=reduction)
 
 
+@every_reduction
+@pytest.mark.parametrize("shape", [(37, 128), (5, 128, 7)])
+@pytest.mark.parametrize("everything", [False, True])
+def test_class_probabilities_as_the_target(reduction, shape, everything):
+    options = EVERYTHING | class_weights("cross_entropy", 128) if everything else {}
+    target = randn(*shape, grad=False).softmax(1).requires_grad_()
+    check("cross_entropy", randn(*shape), target, reduction=reduction, **options)
+
+
 @both_losses
 def test_a_class_as_ignore_index(op):
     *floats, target = arguments(op, rows=37)

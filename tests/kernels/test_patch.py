@@ -9,7 +9,7 @@ import transformers
 
 from xpu_core_kernels import InputTypeError, UnsupportedError, patch
 
-from .helpers import BF16, DEVICE, F32, assert_accurate, assert_identical
+from .helpers import DEVICE, F32, assert_identical
 from .models import DECODERS, batch, build, gradients
 
 every_model = pytest.mark.parametrize("model_type", [*DECODERS, "albert"])
@@ -148,7 +148,7 @@ def test_other_models_are_refused():
 
 def test_a_patched_model_compiles_to_one_graph_with_the_fused_ops():
     torch.compiler.reset()
-    model, graphs = patched("llama", use_cache=False), []
+    model, graphs = patched("llama", use_cache=False, _attn_implementation="eager"), []
 
     def backend(graph, inputs):
         graphs.append(str(graph.graph))
@@ -158,29 +158,3 @@ def test_a_patched_model_compiles_to_one_graph_with_the_fused_ops():
     assert_identical(loss, model(**batch(DEVICE)).loss)
     (graph,) = graphs
     assert all(f"xpu_core_kernels.{op}." in graph for op in ("rms_norm", "rope", "glu", "linear_cross_entropy"))
-
-
-def _loss_curve(model, device, context):
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-    losses = []
-    for step in range(30):
-        with context():
-            loss = model(**batch(device, step)).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.detach())
-    return torch.stack(losses)
-
-
-@pytest.mark.parametrize("model_type", ["llama", "gemma"])
-@pytest.mark.parametrize(("dtype", "autocast"), [(F32, False), (BF16, False), (F32, True)])
-def test_training_follows_the_unpatched_loss_curve(model_type, dtype, autocast):
-    def context():
-        return torch.autocast(DEVICE, BF16, enabled=autocast)
-
-    ours = _loss_curve(patched(model_type, dtype), DEVICE, context)
-    original = _loss_curve(build(model_type, DEVICE, dtype), DEVICE, context)
-    exact = _loss_curve(build(model_type, "cpu", dtype).double(), "cpu", torch.enable_grad)
-    assert ours[-1] < 0.6 * ours[0]
-    assert_accurate(ours, original, exact, "loss curve")

@@ -74,8 +74,9 @@ def cross_entropy(
     )
     if not z_loss:
         return loss
-    counted = target != ignore_index
-    penalty = z_loss * torch.logsumexp(logits, min(1, logits.dim() - 1)).square() * counted
+    lse = torch.logsumexp(logits, min(1, logits.dim() - 1))
+    counted = torch.ones_like(lse, dtype=torch.bool) if target.is_floating_point() else target != ignore_index
+    penalty = z_loss * lse.square() * counted
     if reduction == "none":
         return loss + penalty
     return loss + penalty.sum() / (counted.sum() if reduction == "mean" else 1)

@@ -1,7 +1,7 @@
 """Turns a function that launches kernels into a PyTorch operator."""
 
 from collections.abc import Callable
-from typing import Any, ParamSpec, cast
+from typing import Any, ParamSpec, TypeVar, overload
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from torch.compiler import is_compiling
 from ._errors import UnsupportedError
 
 _Inputs = ParamSpec("_Inputs")
+_Output = TypeVar("_Output")
+_Function = Callable[..., Any]
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -25,15 +27,22 @@ def is_plain(*tensors: Tensor | None) -> bool:
     return not (_len_torch_dispatch_stack() or _are_functorch_transforms_active() or _is_tracing())
 
 
+@overload
+def define(
+    name: str, run: Callable[_Inputs, _Output], allocate: _Function, tensors: int, *gradient: _Function
+) -> Callable[_Inputs, _Output]: ...
+@overload
+def define(
+    name: str, run: Callable[_Inputs, Any], allocate: _Function, tensors: int, *gradient: _Function, first_only: bool
+) -> Callable[_Inputs, Tensor]: ...
 def define(
     name: str,
-    run: Callable[_Inputs, Any],
-    allocate: Callable[..., Any],
+    run: _Function,
+    allocate: _Function,
     tensors: int,
-    save: Callable[..., None] | None = None,
-    backward: Callable[..., Any] | None = None,
+    *gradient: _Function,
     first_only: bool = False,
-) -> Callable[_Inputs, Any]:
+) -> _Function:
     """Register `run` as `torch.ops.xpu_core_kernels.<name>`, and return a function that calls it by the shortest way.
 
     The dispatcher costs several times a small kernel's launch, so plain eager calls go around it. Both ways share
@@ -44,17 +53,14 @@ def define(
         run: Computes the outputs. Its annotations give the schema.
         allocate: Takes the same arguments and returns the outputs uninitialised.
         tensors: How many of the leading arguments are tensors or None.
-        save: `save(ctx, inputs, output)` keeps what `backward` needs.
-        backward: `backward(ctx, *grads)` returns the gradients of the leading arguments.
+        gradient: Nothing, or `save(ctx, inputs, output)` and `backward(ctx, *grads)`, which returns the gradients of
+            the leading arguments.
         first_only: The outputs after the first are only for `save`: the caller gets none, and they have no gradients.
     """
     definition = torch.library.custom_op(f"xpu_core_kernels::{name}", run, mutates_args=())
     definition.register_fake(allocate)
     registered = getattr(torch.ops.xpu_core_kernels, name).default
-    compute: Callable[..., Any] = run
-    recorded = None
-    if save is not None and backward is not None:
-        recorded = _add_gradient(definition, name, run, save, backward, first_only)
+    recorded = _add_gradient(definition, name, run, first_only, *gradient) if gradient else None
 
     def call(*inputs: Any) -> Any:
         leading = inputs[:tensors]
@@ -69,19 +75,14 @@ def define(
             # `run` would drop forward-mode tangents silently; autograd refuses them aloud.
             if forward_ad._current_level >= 0:
                 return recorded(*inputs)
-        output = compute(*inputs)
+        output = run(*inputs)
         return output[0] if first_only else output
 
-    return cast("Callable[_Inputs, Any]", call)
+    return call
 
 
 def _add_gradient(
-    definition: Any,
-    name: str,
-    run: Callable[..., Any],
-    save: Callable[..., None],
-    backward: Callable[..., Any],
-    first_only: bool,
+    definition: Any, name: str, run: _Function, first_only: bool, save: _Function, backward: _Function
 ) -> Any:
     """Give the registered operator its gradient, and return `run` as an autograd function with the same one."""
 
@@ -109,4 +110,4 @@ def _add_gradient(
     methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
     function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
     # `Function.apply` only adds Python for functorch, whose calls take the registered way.
-    return super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
+    return super(torch.autograd.Function, function).apply

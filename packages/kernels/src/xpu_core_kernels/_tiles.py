@@ -32,7 +32,7 @@ class Tile(NamedTuple):
     whole_rows: bool
     """Whether a row fits, so that it can stay in registers between a reduction and its use."""
     stages: int = 1
-    """Depth of the load pipeline, in kernels that loop over rows."""
+    """Depth of the load pipeline, in kernels that loop."""
     programs_per_core: int = 1
     """How many programs share a core, in kernels that loop over rows."""
     crowded: bool = False
@@ -85,10 +85,10 @@ def cuda_budgets(shared_memory_bytes: int) -> dict[Kind, Budget]:
         "softmax_backward": Budget(16, 4, 16, max_lane_bytes=128),
         "glu": Budget(8, 8, 8),
         "rope": Budget(8, 1, 1),
-        "loss_scan": Budget(32, 4, 4),
+        "loss_scan": Budget(16, 4, 4, prefetch_bytes=prefetch),
         "loss_scan_smooth": Budget(16, 4, 4),
         "loss_total": Budget(16, 8, 8, min_columns=4),
-        "loss_backward": Budget(16, 4, 4),
+        "loss_backward": Budget(16, 8, 8),
     }
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._checks import check_float, last_size
+from .._errors import InputError
 from .._layout import empty_dense
 from .._operator import define, is_plain
 from . import loss_launch
@@ -25,14 +26,14 @@ def cross_entropy(
     z_loss: float = 0.0,
     in_place: bool = False,
 ) -> Tensor:
-    """`torch.nn.functional.cross_entropy` for class indices, with logit capping and a z-loss.
+    """`torch.nn.functional.cross_entropy`, with logit capping and a z-loss.
 
     A label that is neither a class nor `ignore_index` makes its loss and its gradient NaN. Raising an error would need
     a wait for the device.
 
     Args:
         logits: (classes,), (batch, classes) or (batch, classes, ...).
-        target: Class indices, in the shape of `logits` without the classes.
+        target: Class indices, in the shape of `logits` without the classes. Or class probabilities, in its shape.
         weight: One weight per class.
         ignore_index: The label of entries that add nothing to the loss or the gradient.
         reduction: "mean", "sum" or "none".
@@ -49,14 +50,34 @@ def cross_entropy_with(logits: Tensor, target: Tensor, options: LossOptions, in_
     """`cross_entropy` with its options in a bundle."""
     check_float("cross_entropy", "logits", logits)
     last_size("cross_entropy", "logits", logits)
+    soft = isinstance(target, Tensor) and target.is_floating_point() and target.shape == logits.shape
     if logits.dim() > 2:
-        logits = logits.movedim(1, -1)
+        logits, target = logits.movedim(1, -1), target.movedim(1, -1) if soft else target
     shape = logits.shape
-    labels = checked_labels("cross_entropy", target, shape[:-1], shape[-1], options, logits)
+    if soft:
+        labels = _soft_labels(logits, target, options)
+    else:
+        labels = checked_labels("cross_entropy", target, shape[:-1], shape[-1], options, logits)
     if len(shape) != 2:
         logits = logits.reshape(-1, shape[-1])
-    loss: Tensor = _cross_entropy_op(logits, *labels, in_place)
-    return loss.view(target.shape) if options.reduction == "none" else loss
+    loss = _cross_entropy_op(logits, *labels, in_place)
+    return loss.view(shape[:-1]) if options.reduction == "none" else loss
+
+
+def _soft_labels(logits: Tensor, probabilities: Tensor, options: LossOptions) -> Labels:
+    """Labels for a target of class probabilities. Both tensors have their classes last."""
+    check_float("cross_entropy", "target", probabilities, logits)
+    unused = probabilities.new_zeros(logits.shape[:-1], dtype=torch.int64)
+    labels = checked_labels("cross_entropy", unused, unused.shape, logits.shape[-1], options, logits)
+    if labels.ignore_index >= 0:
+        raise InputError("cross_entropy: ignore_index is a class, but target holds probabilities; leave it out.")
+    weights = probabilities.reshape(-1, labels.classes)
+    dtype = labels.dtype if probabilities.dtype == logits.dtype else torch.float32
+    if labels.smoothing:
+        weights = weights.float() * (1.0 - labels.smoothing) + labels.smoothing / labels.classes
+    if labels.class_weight is not None:
+        weights = weights * labels.class_weight
+    return Labels(labels.target, weights, *labels[2:-1], dtype)
 
 
 def _allocate(logits: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -111,16 +132,27 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.options = inputs[3:]
 
 
-def _backward(ctx: Any, dloss: Tensor) -> tuple[Tensor]:
+def _weights_gradient(logits: Tensor, labels: Labels, dloss: Tensor) -> Tensor:
+    """The gradient of class probabilities. Learnt targets are rare, so PyTorch's own ops give it."""
+    logits = logits.float()
+    if labels.softcap:
+        logits = labels.softcap * torch.tanh(logits / labels.softcap)
+    return -logits.log_softmax(-1) * (dloss.float()[..., None] / (logits.shape[0] if labels.reduction == "mean" else 1))
+
+
+def _backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
     statistics, logits, target, class_weight = ctx.saved_tensors
     *options, in_place = ctx.options
     labels = Labels(target, class_weight, *options)
+    dweights = _weights_gradient(logits, labels, dloss) if ctx.needs_input_grad[2] else None
+    if not ctx.needs_input_grad[0]:
+        return None, None, dweights
     if in_place and is_plain(dloss, logits) and logits.is_contiguous():
         loss_launch.gradient(logits, labels, statistics, dloss, logits)
         # Whatever else saved the logits now fails in its backward pass, instead of reading our gradient.
         torch.autograd.graph.increment_version(logits)
-        return (logits.detach(),)
-    return (_gradient_op(dloss, statistics, logits, *labels),)
+        return logits.detach(), None, dweights
+    return _gradient_op(dloss, statistics, logits, *labels), None, dweights
 
 
 _gradient_op = define("cross_entropy_backward", _gradient, _allocate_gradient, 5)

@@ -19,8 +19,7 @@ def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None = None, eps
     check_vector("layer_norm", "weight", weight, width, x)
     check_vector("layer_norm", "bias", bias, width, x)
     dtype = torch.float32 if _autocast.widens(x) else x.dtype
-    y: Tensor = _layer_norm_op(x, weight, bias, number("layer_norm", "eps", eps), dtype)
-    return y
+    return _layer_norm_op(x, weight, bias, number("layer_norm", "eps", eps), dtype)
 
 
 def _allocate(

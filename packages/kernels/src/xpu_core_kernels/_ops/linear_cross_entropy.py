@@ -85,7 +85,7 @@ def linear_cross_entropy_with(
     keep = KEPT_BYTES // x.itemsize if training and not low_memory else 0
     # A compiled graph may not reuse a saved tensor as an output, so only eager mode borrows.
     borrow = training and is_plain(x, weight, bias) and weight.requires_grad and height * classes > keep
-    loss: Tensor = _linear_cross_entropy_op(x, weight, bias, *labels, keep, borrow)
+    loss = _linear_cross_entropy_op(x, weight, bias, *labels, keep, borrow)
     return loss.view(target.shape) if options.reduction == "none" else loss
 
 

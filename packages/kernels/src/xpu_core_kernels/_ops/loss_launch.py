@@ -21,6 +21,7 @@ class Labels(NamedTuple):
 
     target: Tensor
     class_weight: Tensor | None
+    """A vector. Or a matrix of class probabilities, with smoothing and weights in it, in place of the labels."""
     classes: int
     ignore_index: int
     smoothing: float
@@ -30,6 +31,14 @@ class Labels(NamedTuple):
     reduction: str
     dtype: torch.dtype
     """Of the loss."""
+
+
+def _blend(labels: Labels) -> tuple[float, float, Tensor | None, int]:
+    """The factor of the label's term and of every class's, and the latter's weights with their row stride."""
+    weight = labels.class_weight
+    if weight is not None and weight.dim() == 2:
+        return 0.0, 1.0, weight.contiguous(), labels.classes
+    return 1.0 - labels.smoothing, labels.smoothing / labels.classes, dense(weight) if labels.smoothing else None, 0
 
 
 def pieces_in(width: int) -> int:
@@ -55,15 +64,16 @@ def scan(logits: Tensor, labels: Labels, summary: Tensor, first_piece: int = 0, 
     if not height:
         return
     device = device_of(logits)
-    smooth = labels.smoothing > 0
+    _, per_class, weight, weight_stride = _blend(labels)
+    smooth = per_class > 0
     tile = device.tile("loss_scan_smooth" if smooth else "loss_scan", labels.classes, logits.itemsize)
     logits, stride = as_rows(logits, width)
     device.launch(
         loss_scan,
         ceil_div(height, tile.rows) * pieces_in(width),
         tile.warps,
-        (logits, labels.target.contiguous(), dense(labels.class_weight) if smooth else None, summary),
-        (height, width, stride, first_class, first_piece, PIECE_CLASSES // tile.columns, labels.softcap),
+        (logits, labels.target.contiguous(), weight, summary),
+        (height, width, stride, weight_stride, first_class, first_piece, PIECE_CLASSES // tile.columns, labels.softcap),
         (labels.softcap > 0, smooth, tile.rows, tile.columns, tile.stages, vector_size(width | stride | first_class)),
     )
 
@@ -76,15 +86,17 @@ def merge(summary: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
     if not height:
         return loss.fill_(math.nan if mean else 0.0), statistics.zero_()
     device = device_of(summary)
+    on_label, per_class, _, per_row = _blend(labels)
+    weight = None if per_row else dense(labels.class_weight)
     programs = ceil_div(height, _MERGE_ROWS)
     losses, subtotals = (loss, None) if labels.reduction == "none" else (None, summary.new_empty(programs * 4))
     device.launch(
         loss_merge,
         programs,
         1,
-        (summary, labels.target.contiguous(), dense(labels.class_weight), statistics, losses, subtotals),
-        (height, labels.classes, pieces, labels.ignore_index, labels.smoothing, labels.z_loss),
-        (labels.smoothing > 0, _MERGE_ROWS, _MERGE_PIECES),
+        (summary, labels.target.contiguous(), weight, statistics, losses, subtotals),
+        (height, labels.classes, pieces, labels.ignore_index, on_label, per_class, labels.z_loss),
+        (per_class > 0, _MERGE_ROWS, _MERGE_PIECES),
     )
     if subtotals is not None:
         tile = device.tile("loss_total", 4, subtotals.itemsize)
@@ -104,15 +116,23 @@ def gradient(
     device = device_of(logits)
     tile = device.tile("loss_backward", labels.classes, logits.itemsize)
     logits, stride = as_rows(logits, width)
-    smooth = labels.smoothing > 0
-    class_weight = dense(labels.class_weight) if smooth else None
+    _, per_class, weight, weight_stride = _blend(labels)
     dloss_stride = dloss.stride(0) if dloss.dim() else 0
-    per_class = labels.smoothing / labels.classes
     device.launch(
         loss_backward,
         ceil_div(height, tile.rows) * ceil_div(width, tile.columns),
         tile.warps,
-        (logits, labels.target.contiguous(), class_weight, statistics.contiguous(), dloss, out),
-        (height, width, stride, dloss_stride, first_class, labels.ignore_index, per_class, labels.softcap),
-        (labels.softcap > 0, smooth, tile.rows, tile.columns, vector_size(width | stride | first_class)),
+        (logits, labels.target.contiguous(), weight, statistics.contiguous(), dloss, out),
+        (
+            height,
+            width,
+            stride,
+            weight_stride,
+            dloss_stride,
+            first_class,
+            labels.ignore_index,
+            per_class,
+            labels.softcap,
+        ),
+        (labels.softcap > 0, per_class > 0, tile.rows, tile.columns, vector_size(width | stride | first_class)),
     )

@@ -34,10 +34,7 @@ def checked_labels(
     """Check `target`, which must have `shape`, and the options, and put them as the kernels take them."""
     check_tensor(op, "target", target, beside)
     if target.dtype not in _INTEGERS:
-        raise InputTypeError(
-            f"{op}: target is {target.dtype}; pass integer class indices. "
-            "For class probabilities, use torch.nn.functional.cross_entropy."
-        )
+        raise InputTypeError(f"{op}: target is {target.dtype}; pass integer class indices.")
     if target.shape != shape:
         raise InputError(f"{op}: target has shape {tuple(target.shape)}; pass one of shape {tuple(shape)}.")
     if classes == 0:

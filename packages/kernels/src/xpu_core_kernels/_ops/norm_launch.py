@@ -145,7 +145,7 @@ def _fill(
     blocks = ceil_div(width, tile.columns)
     row_tiles = ceil_div(height, tile.rows)
     # A long running sum in one register loses digits that a float32 result would show.
-    longest_sum = 16 if x.dtype == torch.float32 else 1024
+    longest_sum = 16 if torch.float32 in (dweight.dtype, dbias.dtype) else 1024
     wave = max(device.cores * tile.programs_per_core // blocks, 1)
     groups = min(row_tiles, wave * ceil_div(row_tiles, wave * longest_sum))
     partials = [x.new_empty((groups, width), dtype=torch.float32) if out.numel() else None for out in (dweight, dbias)]

@@ -14,7 +14,7 @@ def recipe_of(module: nn.Module) -> str | None:
 
 
 @functools.cache
-def patched_class(base: type[nn.Module], recipe: str) -> type[nn.Module] | None:
+def patched_class(base: Any, recipe: str) -> type[nn.Module] | None:
     """A subclass with the recipe's `forward`, or None if the recipe does not fit.
 
     It keeps the name of `base`, which Transformers writes into checkpoints and matches against when it shards.
@@ -31,5 +31,5 @@ def patched_class(base: type[nn.Module], recipe: str) -> type[nn.Module] | None:
     return type(base.__name__, (base,), namespace)
 
 
-def _new(base: type[nn.Module], recipe: str) -> nn.Module:
+def _new(base: Any, recipe: str) -> nn.Module:
     return object.__new__(patched_class(base, recipe) or base)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
@@ -101,7 +102,8 @@ def _apply(module: nn.Module, recipe: str, fuse_head: bool) -> str | None:
         module.loss_function = causal_lm_loss  # type: ignore[assignment]
         if not fuse_head or not head_is_plain(module.get_submodule("lm_head")):
             return None
-    cls = patched_class(type(module), recipe)
+    base: Any = type(module)
+    cls = patched_class(base, recipe)
     if cls is None:
         return "this release of Transformers computes it in a way that patch does not know"
     module.__class__ = cls

@@ -4,6 +4,9 @@
 `loss_backward` gives a chunk's gradient. A row's maximum and its sum of exponentials are kept apart, since their
 log-sum-exp would round away the digits of large logits.
 
+A row's loss is `on_label` times its label's term, plus (with SMOOTH) `per_class` times every class's. Class
+probabilities are the case of 0 and 1, with a row of class weights for each row of logits.
+
 `statistics` has five numbers per row, and one more row with what the loss and the z-loss were divided by.
 """
 
@@ -22,7 +25,6 @@ from .common import (
     exp,
     kernel,
     load_block,
-    load_vector,
     row_max,
     row_numbers,
     row_sum,
@@ -56,6 +58,7 @@ def loss_scan(
     height: tl.int64,
     width: tl.int64,
     stride: tl.int64,
+    weight_stride: tl.int64,
     first_class: tl.int64,
     first_piece: tl.int64,
     span: tl.int64,
@@ -97,7 +100,7 @@ def loss_scan(
             if weight_ptr is None:
                 weight = tl.where(mask, 1.0, 0.0)
             else:
-                weight = load_vector(weight_ptr, first_class // VEC * VEC + start, mask)
+                weight = load_block(weight_ptr, rows, weight_stride, first_class // VEC * VEC + start, mask, VEC)
             gaps += tl.where(peak > LOWEST, higher - peak, 0.0) * masses + tl.where(mask, weight * (higher - x), 0.0)
             masses += weight
         peak = higher
@@ -126,7 +129,8 @@ def loss_merge(
     classes: tl.int64,
     pieces: tl.int64,
     ignore_index: tl.int64,
-    smoothing,
+    on_label,
+    per_class,
     z_loss,
     SMOOTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -168,11 +172,10 @@ def loss_merge(
         share = tl.load(weight_ptr + target, mask=valid, other=float("nan"))
     share = tl.where(counted, share, 0.0)
     log_total = libdevice.log(total)
-    on_target = share * (1.0 - smoothing)
-    loss = on_target * ((peak - picked) + log_total)
+    on_target = share * on_label
+    loss = on_target * tl.where(on_label == 0.0, 0.0, (peak - picked) + log_total)
     on_all = on_target
     if SMOOTH:
-        per_class = divide(smoothing, classes.to(tl.float32))
         loss += per_class * (gap + mass * log_total)
         on_all += per_class * mass
     loss = tl.where(counted, loss, 0.0)
@@ -232,6 +235,7 @@ def loss_backward(
     height: tl.int64,
     width: tl.int64,
     stride: tl.int64,
+    weight_stride: tl.int64,
     dloss_stride: tl.int64,
     first_class: tl.int64,
     ignore_index: tl.int64,
@@ -243,7 +247,7 @@ def loss_backward(
     COLUMNS: tl.constexpr,
     VEC: tl.constexpr,
 ):
-    """One tile of the gradient. `per_class` is the label smoothing over the number of classes."""
+    """One tile of the gradient."""
     # Last tile first: what the forward pass read last may still be in the cache.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     blocks = tl.cdiv(width, COLUMNS).to(tl.int32)
@@ -273,7 +277,11 @@ def loss_backward(
         if weight_ptr is None:
             dx -= dloss * per_class
         else:
-            dx -= dloss * per_class * load_vector(weight_ptr, first_class // VEC * VEC + start, mask)
+            dx -= (
+                dloss
+                * per_class
+                * load_block(weight_ptr, rows, weight_stride, first_class // VEC * VEC + start, mask, VEC)
+            )
     if CAP:
         dx *= 1.0 - shrunk * shrunk
     store_block(dlogits_ptr, rows, width, start, mask, tl.where(target == ignore_index, 0.0, dx), VEC)

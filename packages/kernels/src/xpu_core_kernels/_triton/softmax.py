@@ -83,7 +83,10 @@ def softmax_backward(
         mask = (rows < height) & columns_inside(width, 0, COLUMNS, VEC)
         dy = load_block(dy_ptr, rows, dy_stride, 0, mask, VEC)
         y = load_block(y_ptr, rows, y_stride, 0, mask, VEC)
-        store_block(dx_ptr, rows, width, 0, mask, y * (dy - row_sum(y * dy)), VEC)
+        dy -= row_sum(y * dy)
+        if dx_ptr.dtype.element_ty == tl.float32:
+            dy -= row_sum(y * dy)  # What rounding left of the first sum, which float32 is fine enough to show.
+        store_block(dx_ptr, rows, width, 0, mask, y * dy, VEC)
     else:
         products = tl.zeros((ROWS, COLUMNS), tl.float32)
         for start in range(0, width, COLUMNS):

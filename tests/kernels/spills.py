@@ -1,0 +1,51 @@
+"""Builds every kernel with Intel's compiler. Each target has its own test file, to run in parallel."""
+
+import torch
+
+import xpu_core
+import xpu_core_kernels
+from xpu_core_kernels._triton import glu, loss, norm, rope, softmax
+
+from .helpers import OPS, arguments, results
+
+WIDTHS = (512, 4096, 14336, 65536)
+KERNELS = {
+    name
+    for module in (glu, loss, norm, rope, softmax)
+    for name, value in vars(module).items()
+    if getattr(value, "do_not_specialize", None)
+}
+
+
+def build(op, width, dtype, rows=2, **options):
+    args = [each.detach().cpu().requires_grad_(each.requires_grad) for each in arguments(op, rows, width, dtype)]
+    results(getattr(xpu_core_kernels, op), args, options)
+
+
+def assert_lean(kernels):
+    assert [(k.name, k.num_warps, k.grf, k.spill_bytes) for k in kernels if k.spill_bytes or k.grf != 128] == []
+
+
+def check_model_widths(target, dtype):
+    with xpu_core.activate(device="cpu", target=target, build_only=True) as runtime:
+        for op in OPS:
+            for width in WIDTHS:
+                build(op, width, dtype)
+        for size in (64, 128):
+            build("rope", size, dtype)
+        for op in ("cross_entropy", "linear_cross_entropy"):
+            for classes in (32000, 50257, 128256, 262144):
+                build(op, classes, dtype)
+        options = {"label_smoothing": 0.1, "softcap": 30.0, "z_loss": 1e-4, "weight": torch.ones(262144)}
+        build("cross_entropy", 262144, dtype, **options)
+        kernels = runtime.report().kernels
+    assert {kernel.name for kernel in kernels} == KERNELS
+    assert_lean(kernels)
+
+
+def check_other_widths(target, dtype):
+    with xpu_core.activate(device="cpu", target=target, build_only=True) as runtime:
+        for op in OPS:
+            for width in (64, 123, 768, 2048, 4231, 8192):
+                build(op, width, dtype)
+        assert_lean(runtime.report().kernels)
