@@ -1,5 +1,7 @@
 """Finding GPUs, and reading their limits."""
 
+import json
+import os
 import subprocess
 import sys
 
@@ -10,6 +12,7 @@ from l0.harness.trace import Trace
 
 import xpu_core
 from xpu_core_l0 import _devices
+from xpu_core_l0._ze import loader
 
 TWO_CARDS = (("CreateMultipleRootDevices", "2"), ("CreateMultipleSubDevices", "2"))
 CARDS = Machine("two-cards", variables=TWO_CARDS)
@@ -20,7 +23,7 @@ def test_with_no_gpu_the_answer_is_a_reason_and_imports_nothing_heavy():
     code = (
         "import os, sys, glob; before = dict(os.environ); glob.glob = lambda pattern: []\n"
         "from xpu_core_l0 import _plugin\n"
-        "print(*_plugin.xpu_devices(), 'torch' in sys.modules, os.environ == before, "
+        "print(*_plugin._devices.list_devices(), 'torch' in sys.modules, os.environ == before, "
         "'libze' in open('/proc/self/maps').read())"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
@@ -89,3 +92,45 @@ def test_the_affinity_mask_selects_a_tile(xpu, tmp_path):
     with xpu_core.activate(cache_dir=tmp_path), Trace() as trace:
         kernels.add[(1,)](x, x, x, 64, 64)
     assert (len(trace.launches), trace.failures) == (1, [])
+
+
+def test_the_gpu_is_left_alone_when_the_cpu_is_asked_for(xpu):
+    with Trace() as trace, xpu_core.activate(device="cpu") as runtime:
+        assert (runtime.device.kind, trace.calls) == ("cpu", {})
+
+
+def test_a_missing_loader_is_named_with_what_to_install(monkeypatch):
+    monkeypatch.setattr(loader, "LIBRARY", "libze_absent.so.1")
+    with pytest.raises(xpu_core.MissingComponentError, match=r"libze_absent\.so\.1.*libze1"):
+        loader._library.__wrapped__()
+
+
+RANK = """
+import json, os, xpu_core
+from l0.harness import kernels, standin, trace
+from xpu_core_l0 import _devices
+
+xpu = standin.StandInXpu().install()
+xpu.index = int(os.environ["LOCAL_RANK"])
+x = xpu.empty(4096)
+with xpu_core.activate() as runtime, trace.Trace() as seen:
+    print("ready", flush=True)
+    input()
+    kernels.norm[(1,)](x, x, x, 4001, 4001, 1e-6, 4096)
+    kernels.add[(1,)](x, x, x, 64, 64)
+devices = [_devices.site(index).gpu.handle for index in range(2)]
+loaded_on = [devices.index(module.device) for module in seen.modules]
+print(json.dumps([loaded_on, len(seen.launches), sum(kernel.builds for kernel in runtime.report().kernels)]))
+"""
+
+
+def test_two_ranks_on_their_own_devices_build_each_kernel_once_between_them(tmp_path):
+    shared = {**os.environ, **CARDS.environment(), "XPU_CORE_CACHE_DIR": str(tmp_path)}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    ranks = [subprocess.Popen([sys.executable, "-c", RANK], env=shared | {"LOCAL_RANK": n}, **pipes) for n in "01"]
+    assert [rank.stdout.readline() for rank in ranks] == ["ready\n"] * 2
+    for rank in ranks:
+        print(file=rank.stdin, flush=True)
+    first, second = (json.loads(rank.communicate()[0]) for rank in ranks)
+    assert (first[:2], second[:2]) == ([[0, 0], 2], [[1, 1], 2])
+    assert first[2] + second[2] == 3  # norm at 128 and at 256 registers, and add

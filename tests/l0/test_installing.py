@@ -13,12 +13,12 @@ SOURCE = machine.TESTS.parent / "packages/driver-l0"
 NATIVE = {"_native.abi3.so", "_sycl8.so", "_sycl9.so"}
 LAUNCH = """
 from l0.harness.standin import StandInXpu
-import xpu_core, xpu_core_l0._plugin
+import xpu_core, xpu_core_l0._devices
 from l0.harness import kernels
 from l0.harness.trace import Trace
 
 x = StandInXpu().install().empty(64)
-print(xpu_core_l0.__file__, *xpu_core_l0._plugin.xpu_devices())
+print(xpu_core_l0.__file__, *xpu_core_l0._devices.list_devices())
 if xpu_core.activate(device="gpu").device.driver == "l0":
     with Trace() as trace:
         kernels.add[(1,)](x, x, x, 64, 64)

@@ -46,9 +46,11 @@ def site(index: int | None = None) -> Site:
     return Site(index, queue, context, describe(device))
 
 
-def list_devices() -> list[Device | Unavailable]:
+def list_devices(*, wanted: bool = True) -> list[Device | Unavailable]:
     if absent := _why_absent():
         return [absent]
+    if not wanted:  # describing a GPU starts it
+        return [Unavailable(_WHAT, "the config asks for another device", 'Set device to "auto" or "gpu"')]
     import torch
 
     try:

@@ -21,8 +21,8 @@ def xpu_config_sections() -> Mapping[str, type[Settings]]:
 
 
 @hookimpl
-def xpu_devices() -> Sequence[Device | Unavailable]:
-    return _devices.list_devices()
+def xpu_devices(config: Config) -> Sequence[Device | Unavailable]:
+    return _devices.list_devices(wanted=config.device in ("auto", "gpu"))
 
 
 @hookimpl

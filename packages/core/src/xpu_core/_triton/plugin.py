@@ -17,6 +17,7 @@ from xpu_core._triton.capabilities import features_of
 from xpu_core._types import Build, Device, Launcher, NativeCode, Program
 
 if TYPE_CHECKING:
+    from xpu_core._config.model import Config
     from xpu_core._runtime import Runtime
 
 DRIVER = "triton"
@@ -33,17 +34,8 @@ _FAMILIES = {
 
 
 @hookimpl
-def xpu_devices() -> Sequence[Device]:
-    if "torch" not in sys.modules and not (glob.glob("/dev/dri/renderD*") or glob.glob("/dev/dxg")):
-        return []
-    try:
-        from torch import xpu
-    except ImportError:
-        return []
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # PyTorch warns of a count of zero
-        count = xpu.device_count() if xpu.is_available() else 0
-    return [_device(index, xpu.get_device_capability(index)) for index in range(count)]
+def xpu_devices(config: Config) -> Sequence[Device]:
+    return _devices() if config.device in ("auto", "gpu") else []  # asking PyTorch would start the GPU
 
 
 @hookimpl
@@ -62,7 +54,7 @@ def xpu_compile(program: Program, target: Target, mode: str) -> NativeCode | Non
         return None
     from xpu_core._triton import stock
 
-    device = next(device for device in xpu_devices() if device.target == target)
+    device = next(device for device in _devices() if device.target == target)
     # The driver does not tell what the compiler's own choice was, so `auto` is decided here.
     fitting = [size for size in target.grf_modes[:2] if program.num_warps <= target.max_warps(size, 16)]
     for registers in map(int, fitting if mode == "auto" else [mode]):
@@ -90,6 +82,19 @@ def xpu_launch(build: Build, device: Device) -> Launcher | None:
     except RuntimeError as error:
         raise LaunchError(f"Triton's driver could not load kernel {build.program.name}: {error}") from None
     return stock.StockLauncher(build.program, loaded, build.registers)
+
+
+def _devices() -> list[Device]:
+    if "torch" not in sys.modules and not (glob.glob("/dev/dri/renderD*") or glob.glob("/dev/dxg")):
+        return []
+    try:
+        from torch import xpu
+    except ImportError:
+        return []
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # PyTorch warns of a count of zero
+        count = xpu.device_count() if xpu.is_available() else 0
+    return [_device(index, xpu.get_device_capability(index)) for index in range(count)]
 
 
 def _device(index: int, capability: Mapping[str, Any]) -> Device:

@@ -44,7 +44,7 @@ class WarmCalls:
         if form and settings is not None and not function.pre_run_hooks:
             known = form.kernels.get(_key([device, settings, function.debug], form.is_constant, values))
             kernel, name = known or (_ABSENT, "")
-            if compiled_kernels(function, device).get(name) is kernel and _same_globals(function):
+            if compiled_kernels(function, device).get(name, False) is kernel and _same_globals(function):
                 arguments = form.arrange(values + form.defaults)
                 if callable(grid):
                     grid = grid(dict(zip(function.arg_names, arguments, strict=True)))
