@@ -1,8 +1,12 @@
 """Outside our backend, Inductor is as it was; and no cache serves what was made under other settings."""
 
+import signal
+import threading
+
 import pytest
 import torch
 import triton
+from inductor.helpers import Launches, ours, python, wave
 from torch._dynamo.utils import counters
 from torch._inductor import async_compile, config
 from torch._inductor.codegen import triton as triton_codegen
@@ -11,7 +15,6 @@ from torch._inductor.utils import run_and_get_code
 from torch.testing import assert_close
 
 import xpu_core
-from inductor.helpers import Launches, ours, python, wave
 
 
 def state():
@@ -76,6 +79,7 @@ def test_the_cpp_backend_works_after_ours():
 
 def test_plain_compile_follows_the_activation(stock_graphs):
     compiled, x = torch.compile(wave), torch.randn(50)
+    counters.clear()
     compiled(x)
     for _ in range(2):
         seen = Launches()
@@ -83,7 +87,7 @@ def test_plain_compile_follows_the_activation(stock_graphs):
             assert_close(compiled(x), wave(x))
         compiled(x)
         assert (seen.named("triton"), len(runtime.report().kernels)) == (1, 1)
-    assert len(stock_graphs) == 1
+    assert (len(stock_graphs), counters["stats"]["unique_graphs"]) == (1, 2)
 
 
 def test_plain_compile_is_stock_with_the_plugin_off(stock_graphs):
@@ -152,3 +156,27 @@ def test_a_torch_that_does_not_fit_is_named(owner, name, monkeypatch):
         with pytest.raises(Exception, match=rf"does not fit torch .*: it has no {owner.__name__}\.{name}"):
             ours(wave)(torch.randn(50))
     assert state() == before
+
+
+def test_a_first_activation_with_the_same_settings_keeps_the_graph(no_cpp):
+    """The fused ops activate xpu-core when they first run, which may be inside a compiled graph."""
+    compiled, x = ours(wave), torch.randn(50)
+    counters.clear()
+    compiled(x)
+    runtime = xpu_core.ensure_active("cpu")
+    with runtime:
+        compiled(x)
+    assert (counters["stats"]["unique_graphs"], len(runtime.report().kernels)) == (1, 1)
+
+
+def test_ctrl_c_during_a_build_leaves_a_working_process(no_cpp):
+    class Interrupting:
+        @xpu_core.hookimpl
+        def xpu_select_grf(self):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    before, x = state(), torch.randn(52)
+    with xpu_core.activate(device="cpu", target="pvc", plugins=[Interrupting()]), pytest.raises(KeyboardInterrupt):
+        ours(wave)(x)
+    assert state() == before
+    assert_close(ours(wave)(x), wave(x))

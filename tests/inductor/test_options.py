@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from inductor.helpers import ours, wave
 from torch._dynamo.exc import BackendCompilerFailed
 from torch.testing import assert_close
 
 import xpu_core
-from inductor.helpers import ours, wave
 
 
 def test_options_carry_our_settings_beside_inductors(launches):
@@ -27,6 +27,13 @@ def test_a_third_party_policy_decides_for_inductors_kernels(no_cpp):
     with xpu_core.activate(device="cpu", target="pvc", plugins=[Policy()]) as runtime:
         ours(wave)(torch.randn(64))
     assert [(kernel.grf, kernel.reason) for kernel in runtime.report().kernels] == [(256, "from inductor")]
+
+
+def test_the_measure_policy_waits_for_the_first_launch(launches):
+    compiled, x = ours(wave, options={"policy": "measure"}), torch.randn(64)
+    for _ in range(2):
+        assert_close(compiled(x), wave(x))
+    assert [kernel.decided_by for kernel in xpu_core.active().report().kernels] == ["measure"]
 
 
 @pytest.mark.parametrize(
@@ -52,3 +59,10 @@ def test_meta_tensors_are_refused_with_the_way_to_a_report():
     with pytest.raises(BackendCompilerFailed, match=r"to_empty.*build_only") as raised:
         ours(wave)(torch.empty(8, device="meta"))
     assert isinstance(raised.value.inner_exception, xpu_core.ArgumentError)
+
+
+def test_flex_attention_is_refused_on_the_cpu_device():
+    from torch.nn.attention.flex_attention import flex_attention
+
+    with pytest.raises(BackendCompilerFailed, match="Use scaled_dot_product_attention"):
+        ours(lambda x: flex_attention(x, x, x))(torch.randn(1, 2, 128, 16))

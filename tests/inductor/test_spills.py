@@ -6,13 +6,14 @@ import resource
 
 import pytest
 import torch
+from inductor.helpers import Launches, last_autotuner, ours
 from torch.testing import assert_close
 
 import xpu_core
-from inductor.helpers import Launches, last_autotuner, ours
 from xpu_core_inductor._inductor.autotuner import spill_slots
 
 STOCK_RULE = {"policy": "spill", "spill_threshold_bytes": 1000}
+PINNED = {"kernels": {"*": {"grf_mode": 128, "sub_group_size": 32}}}
 
 
 class Builds:
@@ -90,13 +91,22 @@ def test_smaller_blocks_cure_what_the_stock_rule_cannot():
 
 def test_less_fusion_where_no_blocks_fit():
     inputs = [torch.randn(4096, dtype=torch.float64) for _ in range(30)]
-    pinned = {"kernels": {"*": {"grf_mode": 128, "sub_group_size": 32}}}
-    (stock,) = built(normalise, inputs, **pinned, **STOCK_RULE)
+    (stock,) = built(normalise, inputs, **PINNED, **STOCK_RULE)
     assert stock.spill_bytes > 0
-    kernels = run(normalise, inputs, **pinned)
+    kernels = run(normalise, inputs, **PINNED)
     assert len(kernels) > 1
     assert {kernel.spill_bytes for kernel in kernels} == {0}
     assert all("fused less than usual" in kernel.notes[0] for kernel in kernels)
+    torch.compiler.reset()
+    from_the_caches = run(normalise, inputs, **PINNED)
+    assert {(k.name, k.notes, k.builds) for k in from_the_caches} == {(k.name, k.notes, 0) for k in kernels}
+
+
+def test_fusion_stays_where_less_of_it_does_not_help(monkeypatch):
+    monkeypatch.setattr("xpu_core_inductor._inductor.options.LESS_FUSION", ({"max_fusion_size": 63},))
+    (kernel,) = built(normalise, [torch.empty(4096, dtype=torch.float64) for _ in range(30)], **PINNED)
+    assert kernel.spill_bytes > 0
+    assert not any("fused less" in note for note in kernel.notes)
 
 
 @pytest.mark.parametrize(("lanes", "slots"), [(16, 4), (32, 2)])

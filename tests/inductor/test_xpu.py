@@ -4,11 +4,11 @@ import json
 
 import pytest
 import torch
+from inductor.helpers import Launches, norm, ours, python
 from l0.harness import machine
 from torch.testing import assert_close
 
 import xpu_core
-from inductor.helpers import Launches, norm, ours, python
 
 
 def test_the_policys_build_reaches_the_driver_though_the_static_launcher_is_on():
@@ -21,11 +21,9 @@ def test_the_policys_build_reaches_the_driver_though_the_static_launcher_is_on()
     assert seen["launches"] == [[[256, 1, 1], [32 * kernel["num_warps"], 1, 1]]]
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu("xpu")
 @pytest.mark.parametrize("mode", [None, "max-autotune"])
 def test_training_on_a_physical_intel_gpu(mode):
-    if not torch.xpu.is_available():
-        pytest.skip("the GPU is not Intel's")
     seen, inputs = Launches(), [torch.randn(shape, device="xpu", requires_grad=True) for shape in ((512, 4096), 4096)]
     with xpu_core.activate(device="gpu", plugins=[seen]) as runtime:
         output, expected = ours(norm, mode=mode)(*inputs), norm(*inputs)

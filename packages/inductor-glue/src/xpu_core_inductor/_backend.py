@@ -58,26 +58,33 @@ def compile_plain(
 def _compile(
     graph: torch.fx.GraphModule, inputs: Sequence[Any], settings: Mapping[str, Any], options: Mapping[str, Any]
 ) -> Callable[..., Any]:
+    if _device_type(graph, inputs) == "cpu" and any(str(node.target) == "flex_attention" for node in _nodes(graph)):
+        raise ArgumentError(
+            "Inductor has no Triton kernel for flex_attention on CPU tensors, so it cannot run on the CPU device. "
+            "Use scaled_dot_product_attention, or compile this model with plain Inductor, outside xpu-core"
+        )
     if xpu_core.active() is None:
         xpu_core.activate(**settings).close()  # names what is missing, such as Triton, before an import can fail on it
     from xpu_core_inductor._graph import Graph
 
-    _guard_settings()
-    return Graph(graph, inputs, settings, options).__call__
+    compiled = Graph(graph, inputs, settings, options)
+    _guard_settings(compiled.key)
+    return compiled.__call__
 
 
-def _guard_settings() -> None:
+def _guard_settings(*also_good: str) -> None:
+    """Tie the graph to the settings of the active runtime, or to there being none."""
     from xpu_core_inductor._identity import key_of
 
     def key(runtime: Runtime | None) -> str | None:
         return key_of(runtime) if runtime else None
 
-    then = key(xpu_core.active())
-    dynamo.guard_graph(lambda: key(xpu_core.active()) == then)
+    good = {key(xpu_core.active()), *also_good}
+    dynamo.guard_graph(lambda: key(xpu_core.active()) in good)
 
 
 def _split(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Our settings, and Inductor's options. A name that both have is Inductor's, and any table is a plugin's section."""
+    """Our settings, and Inductor's options. A name that both have is Inductor's. A table may be a plugin's section."""
     theirs = inductor.current()
     settings = {name: value for name, value in options.items() if str(name).replace("-", "_") not in theirs}
     for name, value in settings.items():
@@ -90,9 +97,13 @@ def _split(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def _device_type(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> str:
     """Where the work is. Graphs for a GPU often have a few scalars on the CPU."""
-    modules = [module for module in graph.modules() if isinstance(module, torch.fx.GraphModule)]
-    traced = [node.meta.get("example_value") for module in modules for node in module.graph.nodes]
+    traced = [node.meta.get("example_value") for node in _nodes(graph)]
     types = {value.device.type for value in tree_leaves([inputs, traced]) if isinstance(value, torch.Tensor)}
     if not any(isinstance(value, torch.Tensor) and value.is_meta for value in inputs):
         types.discard("meta")
     return min(types - set(_KINDS) or types - {"cpu"} or {"cpu"})
+
+
+def _nodes(graph: torch.fx.GraphModule) -> list[torch.fx.Node]:
+    modules = [module for module in graph.modules() if isinstance(module, torch.fx.GraphModule)]
+    return [node for module in modules for node in module.graph.nodes]

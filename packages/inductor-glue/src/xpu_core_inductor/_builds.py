@@ -14,6 +14,8 @@ from xpu_core_inductor._inductor.autotuner import Kernel, load_autotuner
 from xpu_core_inductor._tiles import for_cpu
 
 _TIMED_CANDIDATES = 3
+_LESS_FUSED = "LESS_FUSED"
+_LESS_FUSED_NOTE = "Its graph is fused less than usual, as one kernel spilled with any blocks."
 
 
 class OverfusedError(Exception):
@@ -25,23 +27,25 @@ class Builds:
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
-        #: The kernels for which the last attempt was given up.
-        self.overfused: list[str] = []
+        self.label = ""
+        #: Whether the last attempt ended in `OverfusedError`.
+        self.gave_up = False
         self._may_give_up = False
-        self._note = ""
         self._loaded: list[Kernel] = []
         self._started: dict[str, tuple[Kernel, Future[Choice]]] = {}
         self._pool: ThreadPoolExecutor | None = None
 
     @contextlib.contextmanager
-    def attempt(self, *, may_give_up: bool = False, note: str = "") -> Iterator[None]:
+    def attempt(self, *, may_give_up: bool = False, less_fused: bool = False) -> Iterator[None]:
         """Around a compilation. With `may_give_up`, nothing is loaded or reported unless every kernel fits."""
-        outer = self._may_give_up, self._note
-        self._may_give_up, self._note, self.overfused = may_give_up, note, []
+        outer = self._may_give_up, self.label
+        self._may_give_up, self.label, self.gave_up = may_give_up, _LESS_FUSED * less_fused, False
         try:
             yield
         finally:
-            self._may_give_up, self._note = outer
+            self._may_give_up, self.label = outer
+            for kernel, _ in self._started.values():
+                kernel.abandoned = True
             self._started.clear()
             if self._pool:
                 self._pool.shutdown(wait=False, cancel_futures=True)
@@ -62,8 +66,8 @@ class Builds:
         choices = {kernel: future.result() for kernel, future in self._started.values()}
         self._started.clear()
         if self._may_give_up:
-            self.overfused = [kernel.name for kernel, choice in choices.items() if choice.overfused]
-            if self.overfused:
+            self.gave_up = any(choice.overfused for choice in choices.values())
+            if self.gave_up:
                 raise OverfusedError
             list(self._threads().map(self._load, choices, choices.values()))
         for kernel in choices:
@@ -97,7 +101,8 @@ class Builds:
         return Choice([for_cpu(candidates[0], kernel.shape)])
 
     def _load(self, kernel: Kernel, choice: Choice) -> None:
-        kernel.load(choice.tiles, " ".join(filter(None, [self._note, choice.note])))
+        notes = [_LESS_FUSED_NOTE * (kernel.label == _LESS_FUSED), choice.note]
+        kernel.load(choice.tiles, " ".join(filter(None, notes)))
 
     def _threads(self) -> ThreadPoolExecutor:
         self._pool = self._pool or ThreadPoolExecutor(self.runtime.config.workers + 1, "xpu-core-inductor")

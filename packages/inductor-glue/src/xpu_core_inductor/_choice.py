@@ -27,9 +27,8 @@ class Search:
     ) -> None:
         entry = config.for_kernel(name)
         self._shape, self._builder, self._target = shape, builder, target
-        self._threshold = entry.spill_threshold_bytes
-        if self._threshold is None:
-            self._threshold = config.spill_threshold_bytes
+        own = entry.spill_threshold_bytes
+        self._threshold = config.spill_threshold_bytes if own is None else own
         self._modes = (
             (entry.grf_mode,) if entry.grf_mode not in (None, "default") else ("default", target.grf_modes[-1])
         )

@@ -33,7 +33,7 @@ class Graph:
         self._moving = threading.Lock()
         compile_fx = require("torch._inductor.compile_fx:compile_fx", "inner_compile", "config_patches")
         with self._activation() as runtime:
-            self._builds = Builds(runtime)
+            self._builds, self.key = Builds(runtime), key_of(runtime)
             # A hit in this cache would pass over `_compile_pass`, which puts the dry run in place.
             caching = {"enable_autograd_cache": False} if runtime.config.build_only else {}
             with self._compiling(), self._builds.attempt(), require("torch._functorch.config:patch")(caching):
@@ -65,7 +65,7 @@ class Graph:
         # By the time of the backward pass the runtime may have closed. It still builds, but Triton needs a driver.
         with (
             contextlib.nullcontext() if xpu_core.active() is runtime else xpu_core.activate(runtime.config),
-            patches.compiling(self._builds, runtime, key_of(runtime)),
+            patches.compiling(self._builds, runtime, self.key),
         ):
             yield
 
@@ -79,21 +79,18 @@ class Graph:
 
     def _compile_to_fit(self, module: torch.fx.GraphModule, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         compile_inner, builds = require("torch._inductor.compile_fx:compile_fx_inner"), self._builds
-        levels: list[dict[str, Any]] = [{}, *(options.LESS_FUSION if builds.runtime.target else ())]
-        note = ""
-        for level in levels:
-            is_last = level is levels[-1]
+        for level in ({}, *options.LESS_FUSION) if builds.runtime.target else ():
             try:
                 with (
-                    builds.attempt(may_give_up=not is_last, note=note),
-                    torch._inductor.config.patch(options.known(level)),
+                    builds.attempt(may_give_up=True, less_fused=bool(level)),
+                    require("torch._inductor.config:patch")(options.known(level)),
                 ):
-                    return compile_inner(module if is_last else _copy(module), inputs, **kwargs)
+                    return compile_inner(_copy(module), inputs, **kwargs)
             except Exception:  # Inductor wraps whatever is raised inside it
-                if not builds.overfused:
+                if not builds.gave_up:
                     raise
-                note = note or f"The graph is fused less than usual, as {builds.overfused[0]} spilled with any blocks."
-        raise AssertionError("the last attempt never gives up")
+        with builds.attempt():  # there are no spills to avoid, or fusing less does not avoid them
+            return compile_inner(module, inputs, **kwargs)
 
 
 def _copy(module: torch.fx.GraphModule) -> torch.fx.GraphModule:

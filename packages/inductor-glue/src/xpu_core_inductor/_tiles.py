@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from xpu_core import Target
 
@@ -35,8 +35,10 @@ class Tile:
     blocks: tuple[tuple[str, int], ...]
     num_warps: int
     lanes: int = 32
-    #: Inductor's config, of which this is a copy or a variation.
-    config: object = field(default=None, compare=False, repr=False)
+    #: Whatever else tells one of Inductor's configs from another.
+    rest: str = ""
+    #: That config, of which this is a copy or a variation.
+    config: Any = field(default=None, compare=False, repr=False)
 
     def with_blocks(self, sizes: Mapping[str, int]) -> Tile:
         return replace(self, blocks=tuple((name, sizes.get(name, size)) for name, size in self.blocks))

@@ -8,6 +8,7 @@ import functools
 import math
 import re
 from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError
 from typing import Any, Protocol
 
 from triton.compiler import ASTSource
@@ -28,7 +29,7 @@ class Owner(Protocol):
 
     runtime: Runtime
 
-    def prepare(self, kernel: Kernel) -> None:
+    def prepare(self, kernel: Kernel) -> object:
         """Choose among the kernel's configs, and `load` them."""
 
 
@@ -46,9 +47,13 @@ class Kernel:
         self.exhaustive = bool(
             autotuner.custom_kernel or meta.get("max_autotune") or meta.get("max_autotune_pointwise")
         )
+        #: The `Compiler.label` under which it was written.
+        self.label: str = str(meta.get("backend_hash")).partition("-")[2]
+        #: Set after an error or Ctrl-C, to end a search at its next build.
+        self.abandoned = False
         self._note = ""
         autotuner.fn.cache_key  # noqa: B018 - Triton fills it in with no lock, also for helpers that kernels share
-        autotuner.__class__ = _subclass(type(autotuner))
+        autotuner.__class__ = _subclass(autotuner.__class__)
         autotuner.xpu_core_kernel = self
 
     def builder(self, tile: Tile) -> Builder:
@@ -99,6 +104,8 @@ class Kernel:
             yield
 
     def _source(self, config: Any) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+        if self.abandoned:
+            raise CancelledError
         tuner, names = self.autotuner, self.autotuner.fn.arg_names
         if hasattr(tuner, "_create_compile_options"):
             meta = tuner._create_compile_meta(config)
@@ -138,6 +145,8 @@ def _shape(tuner: Any) -> Shape:
     keywords = {name for config in tuner.configs for name in config.kwargs if not _BLOCK.fullmatch(name)}
     if not tuner.size_hints or tuner.triton_meta.get("native_matmul") or keywords - {"RSPLIT_SIZE", "NUM_STAGES"}:
         return Shape("fixed", {}, {})
+    if getattr(tuner.configs[0], "found_by_coordesc", False):  # timed in an earlier process
+        return Shape("fixed", {}, {})
     least = dict(meta.get("tma_min_block_sizes") or {})
     for block, name in (("XBLOCK", "min_xblock"), ("R0_BLOCK", "min_rblock")):
         least[block] = max(least.get(block, 1), meta.get(name) or 1)
@@ -150,7 +159,8 @@ def _shape(tuner: Any) -> Shape:
 
 def _tile(config: Any) -> Tile:
     blocks = tuple((name, size) for name, size in config.kwargs.items() if _BLOCK.fullmatch(name))
-    return Tile(blocks, config.num_warps, config=config)
+    rest = [item for item in config.kwargs.items() if item not in blocks]
+    return Tile(blocks, config.num_warps, rest=repr([rest, config.num_stages]), config=config)
 
 
 def _config(tile: Tile) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -48,6 +49,8 @@ def for_runtime(runtime: Runtime, asked: Mapping[str, Any]) -> dict[str, Any]:
     effective = current() | dict(asked)
     if refused := next((name for name in _REFUSED if effective.get(name)), None):
         raise ConfigError(f"Inductor's option {refused} bypasses xpu-core's launcher. Turn it off for this backend")
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        raise ConfigError("TRITON_INTERPRET=1 leaves no kernel to build. Unset it: the CPU device runs kernels too")
     defaults: dict[str, Any] = {"autotune_num_choices_displayed": 0, "max_autotune_report_choices_stats": False}
     # Inductor's workers know nothing of the runtime; ours take their place.
     needed: dict[str, Any] = {"compile_threads": 1, "autotune_in_subproc": False}

@@ -29,6 +29,9 @@ _MARK = "_xpu_core_stock"
 class Compiler(Protocol):
     """What takes the place of Inductor's compile workers."""
 
+    #: Is written into each kernel, and so comes back with one that Inductor has cached.
+    label: str
+
     def adopt(self, autotuner: Any) -> Any:
         """Take charge of a kernel that Inductor has just defined."""
 
@@ -125,7 +128,7 @@ def compiling(compiler: Compiler, runtime: Runtime, key: str) -> Iterator[None]:
         undo.enter_context(require("torch._dynamo.convert_frame:compile_lock"))  # the changes are process-wide
         replacements = {
             # It is written into each kernel's source, whose hash names its module and its autotuning results.
-            "torch.utils._triton:triton_hash_with_backend": lambda: key.upper(),
+            "torch.utils._triton:triton_hash_with_backend": lambda: f"{key.upper()}-{compiler.label}",
             f"{_HEURISTICS}:cached_autotune": _adopting(compiler),
             f"{_ASYNC_COMPILE}.triton": lambda self, name, source, device_str=None: compiler.start(name, source),
             f"{_ASYNC_COMPILE}.wait": _waiting(compiler),
