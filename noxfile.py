@@ -106,6 +106,6 @@ def hardware(session):
     # Our packages go into an environment that looks through to the caller's, which is left as it is.
     environment = Environment("hardware", caller)
     (next(environment.prefix.glob("lib/*/site-packages")) / "caller.pth").write_text(f"{site}\n")
-    environment.pip("install", *PACKAGES, "matplotlib", XPU_CORE_SYCL_ROOTS=prefix)
+    environment.pip("install", *PACKAGES, "matplotlib", XPU_L0_SYCL_ROOTS=prefix)
     python = environment.for_checking().python
     session.run(python, "tools/hardware_report.py", "xpu-core-hardware.txt", *session.posargs)

@@ -11,4 +11,4 @@ from pathlib import Path
 if __name__ == "__main__":
     for project in sorted(Path(__file__).parents[1].glob("packages/*/pyproject.toml")):
         command = [sys.executable, "-m", "build", "--no-isolation", "--outdir", sys.argv[1], project.parent]
-        subprocess.run(command, check=True, env=os.environ | {"XPU_CORE_REQUIRE_NATIVE": "1"})
+        subprocess.run(command, check=True, env=os.environ | {"XPU_L0_REQUIRE_NATIVE": "1"})

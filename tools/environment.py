@@ -58,7 +58,7 @@ class Environment:
 
         def install() -> None:
             subprocess.run([self.python, ROOT / "tools" / "sycl_stack.py", self.prefix], check=True)
-            self.pip("install", "--no-deps", "--force-reinstall", "-e", _DRIVER, XPU_CORE_REQUIRE_NATIVE="1")
+            self.pip("install", "--no-deps", "--force-reinstall", "-e", _DRIVER, XPU_L0_REQUIRE_NATIVE="1")
 
         self.step("SYCL", [ROOT / "tools" / "sycl_stack.py", *_package_files()], install)
         return self

@@ -1,8 +1,8 @@
 """Compiles the native launcher, and a shim for each major version of libsycl whose headers can be found.
 
-Headers are looked for in the folders of XPU_CORE_SYCL_ROOTS, then in the installing environment, where PyTorch's xpu
+Headers are looked for in the folders of XPU_L0_SYCL_ROOTS, then in the installing environment, where PyTorch's xpu
 build or tools/sycl_stack.py puts them. A piece that cannot be built is left out, since native builds need none of them,
-unless XPU_CORE_REQUIRE_NATIVE=1.
+unless XPU_L0_REQUIRE_NATIVE=1.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ FLAGS = ("-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-s")
 
 
 def find_sycl(major: int) -> Path | None:
-    named = [*os.environ.get("XPU_CORE_SYCL_ROOTS", "").split(os.pathsep), os.environ.get("CMPLR_ROOT")]
+    named = [*os.environ.get("XPU_L0_SYCL_ROOTS", "").split(os.pathsep), os.environ.get("CMPLR_ROOT")]
     for root in (*map(Path, filter(None, named)), Path(sys.prefix, "opt", f"sycl-{major}"), Path(sys.prefix)):
         if (root / "include/sycl/sycl.hpp").exists() and (root / f"lib/libsycl.so.{major}").exists():
             return root
@@ -78,7 +78,7 @@ class NativeParts(BuildHookInterface):  # type: ignore[type-arg]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             failures = list(pool.map(compile_to, commands, commands.values()))
         for output, failure in zip(commands, failures, strict=True):
-            if failure and os.environ.get("XPU_CORE_REQUIRE_NATIVE") == "1":
+            if failure and os.environ.get("XPU_L0_REQUIRE_NATIVE") == "1":
                 raise RuntimeError(f"{output.name} cannot be built: {failure}")
             if failure:
                 self.app.display_warning(f"Leaving out {output.name}: {failure}")

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+pytest.register_assert_rewrite(f"{__package__}.helpers", f"{__package__}.spills")
+
 
 @pytest.fixture(autouse=True)
 def _seeded():

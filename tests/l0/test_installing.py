@@ -30,7 +30,7 @@ def build_wheel(folder, **variables):
     source = shutil.copytree(SOURCE, folder / "source", ignore=shutil.ignore_patterns("*.so", "build"))
     command = [sys.executable, "-m", "hatchling", "build", "--target", "wheel"]
     roots = os.pathsep.join(str(machine.OPT / f"sycl-{major}") for major in (8, 9))
-    environment = {**os.environ, "XPU_CORE_SYCL_ROOTS": roots, **variables}
+    environment = {**os.environ, "XPU_L0_SYCL_ROOTS": roots, **variables}
     return subprocess.run(command, cwd=source, env=environment, capture_output=True, text=True)
 
 
@@ -71,7 +71,7 @@ def test_without_a_compiler_it_still_installs_and_names_what_is_missing(tmp_path
 
 
 def test_a_release_build_refuses_to_leave_a_part_out(tmp_path):
-    done = build_wheel(tmp_path, CXX="/nonexistent", XPU_CORE_REQUIRE_NATIVE="1")
+    done = build_wheel(tmp_path, CXX="/nonexistent", XPU_L0_REQUIRE_NATIVE="1")
     assert done.returncode
     assert "_sycl8.so cannot be built" in done.stderr
 

@@ -115,7 +115,7 @@ def intel_budgets(target: Target) -> dict[Kind, Budget]:
         "glu": Budget(light // 2, some, some),
         "rope": Budget(light // 4, some, some),
         "loss_scan": single_rows(light, some),
-        "loss_scan_smooth": single_rows(light // 4, some),
+        "loss_scan_smooth": single_rows(light // 4, 1),  # a maximum across warps would spill on dg2
         "loss_total": Budget(4, some, some, min_columns=4),
         "loss_backward": single_rows(light // 2, some),
     }

@@ -103,7 +103,12 @@ def _environment(way: str, target: Target, stack: Stack) -> dict[str, str | None
 
 def _attach(target: Target, way: str, runtime: Path, compiler: Path) -> Target:
     lacking = {name for name in target.features & _EXTENSIONS.keys() if not mentions(runtime, _EXTENSIONS[name])}
-    return replace(target, compiler=f"{way} {fingerprint(runtime, compiler)}", compiler_version=version(runtime, compiler), features=target.features - lacking)
+    return replace(
+        target,
+        compiler=f"{way} {fingerprint(runtime, compiler)}",
+        compiler_version=version(runtime, compiler),
+        features=target.features - lacking,
+    )
 
 
 def _ocloc_refusal(ocloc: Path, name: str, stack: Stack) -> str:

@@ -61,7 +61,9 @@ def with_ocloc(request: Mapping[str, str], spirv: bytes) -> Reply:
 def _unresolved_functions(binary: bytes) -> list[str]:
     """ocloc reports success for these, and the kernel fails only when a driver loads it."""
     tables = [table for table in ELFFile(io.BytesIO(binary)).iter_sections() if isinstance(table, SymbolTableSection)]
-    undefined = [symbol.name for table in tables for symbol in table.iter_symbols() if symbol["st_shndx"] == "SHN_UNDEF"]
+    undefined = [
+        symbol.name for table in tables for symbol in table.iter_symbols() if symbol["st_shndx"] == "SHN_UNDEF"
+    ]
     return [name for name in undefined if name.startswith(_BUILT_IN_PREFIXES)]
 
 
