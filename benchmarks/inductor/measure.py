@@ -17,17 +17,6 @@ ALBERT = runpy.run_path(str(Path(__file__).parents[2] / "examples/albert.py"))
 RULES: dict[str, dict[str, Any]] = {"stock": {"policy": "spill", "spill_threshold_bytes": 1000}, "ours": {}}
 
 
-class Builds:
-    """The hook fires for every native build that really runs, trials included."""
-
-    def __init__(self) -> None:
-        self.names: list[str] = []
-
-    @xpu_core.hookimpl
-    def xpu_compile(self, program: xpu_core.Program) -> None:
-        self.names.append(program.name)
-
-
 def _seconds(function: Callable[..., object], *args: object) -> float:
     start = time.perf_counter()
     function(*args)
@@ -37,13 +26,14 @@ def _seconds(function: Callable[..., object], *args: object) -> float:
 def speed(task: str, backend: str, steps: str) -> dict[str, Any]:
     """The first call, then `steps` pairs of a compiled and an eager step, in turns."""
     model, inputs = ALBERT["make"](task, "base", "cpu")
-    step, builds = ALBERT["step"], Builds()
+    step = ALBERT["step"]
     start = time.perf_counter()
-    if backend == "xpu_core":
-        xpu_core.activate(device="cpu", target=None, plugins=[builds])
+    runtime = xpu_core.activate(device="cpu", target=None) if backend == "xpu_core" else None
     compiled = torch.compile(model, backend=backend)
     got = step(model, compiled, inputs)
-    result: dict[str, Any] = {"first_call_s": time.perf_counter() - start, "builds": len(builds.names)}
+    result: dict[str, Any] = {"first_call_s": time.perf_counter() - start}
+    if runtime:
+        result["builds"] = sum(kernel.builds + kernel.device_builds for kernel in runtime.report().kernels)
 
     expected = step(model, model, inputs)
     result["error"] = torch.stack([(got[name] - value).abs().max() for name, value in expected.items()]).max().item()
