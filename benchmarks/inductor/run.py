@@ -13,7 +13,7 @@ from typing import Any
 
 TASKS = ("masked-lm", "question-answering")
 PARTS = ("speed", "spills")
-STEPS = 11
+STEPS = 31
 
 
 def _measure(caches: Path, *arguments: object) -> dict[str, Any]:

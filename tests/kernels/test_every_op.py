@@ -190,3 +190,16 @@ def test_compiles_with_inductor(op):
     torch.compiler.reset()
     function, args = getattr(xpu_core_kernels, op), arguments(op, dtype=F32)
     torch.testing.assert_close(results(torch.compile(function, fullgraph=True), args), results(function, args))
+
+
+@pytest.mark.gpu
+def test_later_launches_follow_the_current_stream():
+    gpu, x = torch.get_device_module(DEVICE), randn(6, 64, grad=False)
+    expected, large = xpu_core_kernels.softmax(x), randn(4096, 4096, grad=False)
+    late = torch.zeros_like(x)
+    gpu.synchronize()
+    with gpu.stream(gpu.Stream()):
+        large @ large @ large  # On any other stream, the kernel would run before the copy.
+        actual = xpu_core_kernels.softmax(late.copy_(x))
+    gpu.synchronize()
+    assert_identical(actual, expected)

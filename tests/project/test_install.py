@@ -13,6 +13,7 @@ from support.programs import ROOT, python
 
 NAMES = ("xpu-core", "xpu-core-driver-cpu", "xpu-core-driver-l0", "xpu-core-inductor", "xpu-core-kernels")
 TORCH = re.search(r"torch==\S+", (ROOT / "requirements" / "stack.txt").read_text())[0]
+DEMO_PASSED = "our fused rms_norm, 8192 columns, forward and backward: equals PyTorch"
 
 
 class Clean:
@@ -65,7 +66,7 @@ def test_each_package_has_an_sdist_and_a_typed_wheel_that_needs_no_triton(dist):
 
 
 def test_the_wheels_run_the_demo(clean):
-    assert "our fused rms_norm, 8192 columns, forward and backward: equals PyTorch" in clean.command("demo").stdout
+    assert DEMO_PASSED in clean.command("demo").stdout
 
 
 def test_stock_triton_over_intels_gives_one_clear_message_and_doctor_repairs_it(clean):
@@ -107,10 +108,19 @@ def test_a_package_alone_with_core_works_or_names_the_missing_extra(clean, packa
     assert "ImportError" not in done.stderr
 
 
+def test_without_triton_the_fused_ops_name_the_extra(clean):
+    clean.python("-m", "pip", "uninstall", "--yes", "triton-xpu")
+    try:
+        done = clean.python("-c", LAUNCH, check=False)
+    finally:
+        clean.install("xpu-core[driver]")
+    assert done.stderr.splitlines()[-1].endswith('Run: pip install "xpu-core[driver]"')
+
+
 def test_the_readmes_install_from_a_git_url_runs_the_demo(clean):
-    (recipe,) = re.findall(r"^pip install .*git\+(?:.*\\\n)*.*", (ROOT / "README.md").read_text(), re.MULTILINE)
-    clean.keep_only()
+    (recipe,) = re.findall(r"```sh\n(pip install .*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    clean.python("-m", "pip", "uninstall", "--yes", "triton-xpu", *NAMES)
     activate = f". env/bin/activate; URL={ROOT.as_uri()}"
     subprocess.run(["bash", "-ec", f"{activate}; {recipe}"], cwd=clean.folder, check=True, stdout=sys.stderr)
-    assert "DIFFERS" not in clean.command("demo").stdout
+    assert DEMO_PASSED in clean.command("demo").stdout
     assert clean.python("-c", LAUNCH).stdout == "[[0.5, 0.5]]\n"

@@ -76,13 +76,14 @@ def lighter(tile: Tile, shape: Shape, target: Target, *, warps_pinned: bool) -> 
 
 
 def for_cpu(tile: Tile, shape: Shape) -> Tile:
-    """One element for each thread, which builds fastest, and one warp for a reduction, which needs no barrier."""
+    """Few elements for each thread, which builds fast, and one warp for a reduction, which needs no barrier."""
+    per_thread = 1
     if shape.kind == "pointwise":
-        block, size = "XBLOCK", _CPU_POINTWISE_BLOCK
+        block, size, per_thread = "XBLOCK", _CPU_POINTWISE_BLOCK, 4  # one vector load
     elif shape.along_rows:
         block, size = max(name for name in shape.sizes if name[0] == "R"), tile.lanes
     else:
         block, size = "XBLOCK", tile.lanes
     size = min(size, shape.sizes[block])
     sizes = {name: max(size if name == block else 1, shape.least.get(name, 1)) for name, _ in tile.blocks}
-    return replace(tile.with_blocks(sizes), num_warps=max(size // tile.lanes, 1))
+    return replace(tile.with_blocks(sizes), num_warps=max(size // (tile.lanes * per_thread), 1))

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
 
 
 def is_on(x: Tensor) -> bool:
@@ -11,6 +12,4 @@ def is_on(x: Tensor) -> bool:
 
 def widens(x: Tensor) -> bool:
     """Whether norms, powers and softmax of `x` give float32. Autocast makes them do so on GPUs, not on the CPU."""
-    if x.is_cuda:
-        return torch.is_autocast_enabled("cuda")
-    return x.is_xpu and torch.is_autocast_enabled("xpu")
+    return _is_any_autocast_enabled() and (x.is_cuda or x.is_xpu) and is_on(x)

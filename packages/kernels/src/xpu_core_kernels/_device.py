@@ -1,17 +1,32 @@
 """The device that a tensor lives on: its tiles, and a short way to launch kernels there."""
 
-from collections.abc import Callable
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
 import xpu_core
 
 from . import _tiles
 from ._errors import InputError
+from ._layout import ceil_div
 from ._tiles import Kind, Tile
+from ._triton.launcher import Launcher, launcher_of
+
+_REMEMBERED = 1024
+
+
+class Cover(NamedTuple):
+    """A tensor as a matrix, and its tile. An empty one has no programs."""
+
+    height: int
+    width: int
+    programs: int
+    warps: int
+    rows: int
+    columns: int
+    whole_rows: bool
 
 
 class Device:
@@ -35,16 +50,19 @@ class Device:
         self._index = where.index or 0
         self._module: Any = torch.get_device_module(where)
         self._has_siblings = self._module.device_count() > 1
-        self._tiles: dict[tuple[Kind, int, int], Tile] = {}
-        self._built: dict[tuple[object, ...], tuple[Callable[..., None], object, object, Callable[[int], int]]] = {}
+        self.tile = functools.lru_cache(_REMEMBERED)(self._tile)
+        self.cover = functools.lru_cache(_REMEMBERED)(self._cover)
+        self._built: dict[tuple[object, ...], Launcher] = {}
 
-    def tile(self, kind: Kind, width: int, item_bytes: int) -> Tile:
+    def _tile(self, kind: Kind, width: int, item_bytes: int) -> Tile:
         """The tile of a kind of kernel, for rows of `width` elements of `item_bytes` each."""
-        key = (kind, (width - 1).bit_length(), item_bytes)
-        tile = self._tiles.get(key)
-        if tile is None:
-            tile = self._tiles[key] = _tiles.choose(self._budgets[kind], width, item_bytes)
-        return tile
+        return _tiles.choose(self._budgets[kind], width, item_bytes)
+
+    def _cover(self, kind: Kind, shape: torch.Size, item_bytes: int) -> Cover:
+        """How a kernel that gives each program whole rows covers a tensor."""
+        width = shape[-1] if shape else 1
+        height, tile = shape[:-1].numel() if width else 0, self.tile(kind, width, item_bytes)
+        return Cover(height, width, ceil_div(height, tile.rows), tile.warps, tile.rows, tile.columns, tile.whole_rows)
 
     def launch(
         self,
@@ -76,13 +94,11 @@ class Device:
         key = tuple(signature)
         built = self._built.get(key)
         if built is not None:
-            run, function, metadata, get_stream = built
-            stream = get_stream(self._index)
-            return run(programs, 1, 1, stream, function, metadata, None, None, None, *addresses, *scalars, *constants)
+            run, fixed, get_stream = built
+            return run(programs, 1, 1, get_stream(self._index), *fixed, *addresses, *scalars, *constants)
         compiled = kernel[(programs,)](*tensors, *scalars, *constants, num_warps=warps)
         if compiled is not None:  # Triton's interpreter builds nothing.
-            get_stream = triton.runtime.driver.active.get_current_stream
-            self._built[key] = (compiled.run, compiled.function, compiled.packed_metadata, get_stream)
+            self._built[key] = launcher_of(compiled, (*addresses, *scalars, *constants))
         return None
 
 

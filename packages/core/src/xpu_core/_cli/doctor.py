@@ -25,7 +25,7 @@ from xpu_core._errors import XpuCoreError
 from xpu_core._plugins import Plugins, load_plugins
 from xpu_core._report.model import KernelReport
 from xpu_core._report.table import plain
-from xpu_core._triton.installation import distributions, intel_triton_problem
+from xpu_core._triton.installation import cuda_triton_problem, distributions, intel_triton_problem
 from xpu_core._types import Device, Unavailable
 from xpu_core._workers.pool import Workers
 
@@ -59,11 +59,11 @@ def main(options: argparse.Namespace) -> int:
 
 def _repair_triton() -> bool:
     problem = intel_triton_problem()
+    if problem and _uses_cuda():
+        print("CUDA works here, so its Triton is kept and not Intel's.", file=sys.stderr)
+        problem = cuda_triton_problem()
     if problem is None:
         return True
-    if _uses_cuda():
-        print(f"Not repairing Triton: CUDA works here and needs the one it has. {problem}", file=sys.stderr)
-        return False
     commands = [[sys.executable, "-m", "pip", *arguments] for arguments in problem.repair]
     print(f"{problem.text} This will run:", *map(shlex.join, commands), sep="\n  ", file=sys.stderr, flush=True)
     for command in commands:
@@ -121,8 +121,8 @@ def _torch() -> Finding:
 
 
 def _triton(devices: list[Device]) -> Finding:
-    problem = intel_triton_problem()
-    if problem and not any(device.torch_type == "cuda" for device in devices):
+    on_cuda = any(device.torch_type == "cuda" for device in devices)
+    if problem := cuda_triton_problem() if on_cuda else intel_triton_problem():
         return Finding("triton", "broken", str(problem))
     return Finding("triton", "ok", ", ".join(f"{name} {version}" for name, version in distributions().items()))
 

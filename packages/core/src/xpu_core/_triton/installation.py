@@ -16,6 +16,7 @@ from xpu_core._errors import MissingComponentError
 _INTEL = ("triton-xpu", "pytorch-triton-xpu")
 _OTHERS = ("triton", "pytorch-triton", "triton-rocm", "pytorch-triton-rocm", "triton-windows")
 _DEFAULT_REQUIREMENT = "triton-xpu==3.3.0b1"
+_CLASH = "{} are both installed, and overwrite each other's files."
 
 
 def _folder() -> Path | None:
@@ -49,19 +50,38 @@ class Problem:
 def intel_triton_problem() -> Problem | None:
     """Why Intel's Triton cannot be used, without importing it."""
     installed, folder = distributions(), _folder()
-    intel = [f"{name}=={version}" for name, version in installed.items() if name in _INTEL]
-    install = ("install", "--no-deps", "--force-reinstall", intel[0] if intel else _DEFAULT_REQUIREMENT)
-    remove = (("uninstall", "--yes", *installed),) if installed else ()
-    names = " and ".join(f"{name} {version}" for name, version in installed.items())
+    intel = _pins(installed, _INTEL)
+    repair = _replacing(installed, intel[0] if intel else _DEFAULT_REQUIREMENT)
     if intel and len(installed) > 1:
-        return Problem(f"{names} are both installed, and overwrite each other's files.", (*remove, install))
+        return Problem(_CLASH.format(_names(installed)), repair)
     if folder and (folder / "backends" / "intel" / "compiler.py").is_file():
         return None
     if intel:
-        return Problem(f"{names} has lost files, as happens when another Triton is uninstalled.", (install,))
+        return Problem(f"{_names(installed)} has lost files, as when another Triton is uninstalled.", repair[-1:])
     if folder:
-        return Problem(f"The installed Triton ({names or folder}) has no Intel backend.", (*remove, install))
-    return Problem("Intel's Triton is not installed.", (install,))
+        return Problem(f"The installed Triton ({_names(installed) or folder}) has no Intel backend.", repair)
+    return Problem("Intel's Triton is not installed.", repair)
+
+
+def cuda_triton_problem() -> Problem | None:
+    """A clash on a machine where CUDA works. There, the Triton to keep is the one that PyTorch brought."""
+    installed = distributions()
+    if _pins(installed, _INTEL) and (others := _pins(installed, _OTHERS)):
+        return Problem(_CLASH.format(_names(installed)), _replacing(installed, others[0]))
+    return None
+
+
+def _names(installed: dict[str, str]) -> str:
+    return " and ".join(f"{name} {version}" for name, version in installed.items())
+
+
+def _pins(installed: dict[str, str], names: tuple[str, ...]) -> list[str]:
+    return [f"{name}=={version}" for name, version in installed.items() if name in names]
+
+
+def _replacing(installed: dict[str, str], requirement: str) -> tuple[tuple[str, ...], ...]:
+    install = ("install", "--no-deps", "--force-reinstall", requirement)
+    return (("uninstall", "--yes", *installed), install) if installed else (install,)
 
 
 def require_intel_triton() -> None:

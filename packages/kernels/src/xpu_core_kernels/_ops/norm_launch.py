@@ -25,23 +25,20 @@ def forward(
     round_first: bool,
 ) -> None:
     """Fill `y` with the norm of `x`, or of `x + residual`, which then goes to `total`. `moments` asks for LayerNorm."""
-    elements = x.numel()
-    if not elements:
-        return
-    width = x.shape[-1]
-    height = elements // width
     device = device_of(x)
-    tile = device.tile("norm_forward", width, x.itemsize)
+    height, width, programs, warps, rows, columns, whole = device.cover("norm_forward", x.shape, x.itemsize)
+    if not programs:
+        return
     x, x_stride = as_rows(x, width)
     residual, residual_stride = (None, 0) if residual is None else as_rows(residual, width)
     vector = vector_size(width | x_stride | residual_stride)
     device.launch(
         norm_forward,
-        ceil_div(height, tile.rows),
-        tile.warps,
+        programs,
+        warps,
         (x, residual, dense(weight), dense(bias), y, total, moments),
         (height, width, x_stride, residual_stride, eps, offset),
-        (round_first, tile.rows, tile.columns, tile.whole_rows, vector),
+        (round_first, rows, columns, whole, vector),
     )
 
 

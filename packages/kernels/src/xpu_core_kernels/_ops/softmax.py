@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import _autocast
 from .._checks import check_float
 from .._device import device_of
-from .._layout import as_rows, ceil_div, empty_dense, vector_size
+from .._layout import as_rows, empty_dense, vector_size
 from .._operator import define
 from .._triton.softmax import softmax_backward, softmax_forward
 
@@ -25,15 +25,12 @@ def _allocate(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _forward(x: Tensor, dtype: torch.dtype) -> Tensor:
     y = empty_dense(x, dtype)
-    if elements := x.numel():
-        width = x.shape[-1] if x.dim() else 1
-        height = elements // width
-        device = device_of(x)
-        tile = device.tile("softmax_forward", width, x.itemsize)
+    device = device_of(x)
+    height, width, programs, warps, rows, columns, whole = device.cover("softmax_forward", x.shape, x.itemsize)
+    if programs:
         x, stride = as_rows(x, width)
-        constants = (tile.rows, tile.columns, tile.whole_rows, vector_size(width | stride))
-        programs = ceil_div(height, tile.rows)
-        device.launch(softmax_forward, programs, tile.warps, (x, y), (height, width, stride), constants)
+        constants = (rows, columns, whole, vector_size(width | stride))
+        device.launch(softmax_forward, programs, warps, (x, y), (height, width, stride), constants)
     return y
 
 
@@ -43,21 +40,13 @@ def _allocate_gradient(dy: Tensor, y: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _gradient(dy: Tensor, y: Tensor, dtype: torch.dtype) -> Tensor:
     dx = empty_dense(y, dtype)
-    if elements := y.numel():
-        width = y.shape[-1] if y.dim() else 1
-        height = elements // width
-        device = device_of(y)
-        tile = device.tile("softmax_backward", width, y.itemsize)
+    device = device_of(y)
+    height, width, programs, warps, rows, columns, whole = device.cover("softmax_backward", y.shape, y.itemsize)
+    if programs:
         dy, dy_stride = as_rows(dy, width)
         y, y_stride = as_rows(y, width)
-        device.launch(
-            softmax_backward,
-            ceil_div(height, tile.rows),
-            tile.warps,
-            (dy, y, dx),
-            (height, width, dy_stride, y_stride),
-            (tile.rows, tile.columns, tile.whole_rows, vector_size(width | dy_stride | y_stride)),
-        )
+        constants = (rows, columns, whole, vector_size(width | dy_stride | y_stride))
+        device.launch(softmax_backward, programs, warps, (dy, y, dx), (height, width, dy_stride, y_stride), constants)
     return dx
 
 

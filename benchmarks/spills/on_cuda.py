@@ -1,6 +1,6 @@
-"""What the `fit` and `measure` policies do to the time of ten kernels that spill on an NVIDIA GPU.
+"""What the `fit` and `measure` policies do to the time of kernels that spill on an NVIDIA GPU.
 
-Five are Liger's, on rows that are wider than its warps suit. Five are ours, written as a first draft would be.
+Half are Liger's, on rows that are wider than its warps suit. The others are written as a first draft would be.
 """
 
 import statistics
