@@ -12,14 +12,15 @@ print(platform.platform(), "Python", platform.python_version(), "torch", torch._
 print(*map(torch.xpu.get_device_properties, range(torch.xpu.device_count())), sep="\\n")
 raise SystemExit(None if torch.xpu.is_available() else "PyTorch sees no Intel GPU")
 """
+GPU_TESTS = ("tests/core/test_intel_gpu.py", "tests/l0/test_on_hardware.py", "tests/inductor/test_xpu.py")
 STEPS = {
     "machine": ["-c", DESCRIBE],
     "doctor": ["-m", "xpu_core", "doctor"],
     "demo": ["-m", "xpu_core", "demo"],
-    "policies": ["-m", "pytest", "-q", "tests/core/test_intel_gpu.py"],
+    "gpu-tests": ["-m", "pytest", "-q", "-m", "gpu", *GPU_TESTS],
     "liger": ["-m", "xpu_core", "run", "--policy=measure", "--verbose", "examples/liger_ops.py"],
     "albert": ["-m", "xpu_core", "run", "examples/albert.py"],
-    "kernel-tests": ["-m", "pytest", "-q", "--slow", "tests/kernels"],
+    "kernel-tests": ["-m", "pytest", "-q", "--slow", "tests/ops"],
     "kernel-speed": ["benchmarks/kernels/run.py"],
 }
 

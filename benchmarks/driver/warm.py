@@ -9,11 +9,11 @@ from pathlib import Path
 
 import triton
 import triton.language as tl
+
+import xpu_core
 from l0.harness import kernels, machine
 from l0.harness.spy import Spy
 from l0.harness.standin import StandInXpu
-
-import xpu_core
 from xpu_core_l0 import CommandList, _devices, _sycl
 from xpu_core_l0._ze.module import Kernel, Module
 

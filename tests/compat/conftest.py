@@ -9,7 +9,8 @@ import pytest
 import xpu_core
 
 _BACKEND = Path(importlib.util.find_spec("triton").origin).with_name("backends") / "intel"
-collect_ignore = ["test_on_stock_triton.py" if (_BACKEND / "lib").exists() else "test_on_intels_triton.py"]
+_FOR_STOCK = ["test_on_stock_triton.py", "test_ops_build_for_cuda.py"]
+collect_ignore = _FOR_STOCK if (_BACKEND / "lib").exists() else ["test_on_intels_triton.py"]
 
 
 class StandInDevice:

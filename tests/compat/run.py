@@ -14,6 +14,7 @@ ON_THE_SIMULATED_GPU = ["launches", "same_launch_as_the_cpu", "tritons_own_launc
 TRITONS = {
     "xpu-3.2": "triton-xpu==3.2.0b1",
     "xpu-3.3": "triton-xpu==3.3.0b1",
+    "cuda-3.3": "triton==3.3.0",  # the oldest for the fused ops
     "stock-3.6": "triton==3.6.0",
     "stock-newest": "triton",
 }
@@ -35,7 +36,7 @@ def install(name: str) -> Path:
 def passes(name: str) -> bool:
     folder = install(name)
     print(f"== {next(folder.glob('*.dist-info')).stem}", flush=True)
-    tests = [HERE]
+    tests = [HERE / "test_ops_build_for_cuda.py" if name.startswith("cuda") else HERE]
     if name.startswith("xpu"):
         tests += [HERE.parent / "l0" / f"test_{topic}.py" for topic in ON_THE_SIMULATED_GPU]
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *tests]

@@ -6,9 +6,9 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from l0.harness import kernels
 
 import xpu_core
+from l0.harness import kernels
 
 
 @pytest.fixture(autouse=True)

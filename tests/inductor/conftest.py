@@ -2,9 +2,9 @@ import os
 
 import pytest
 import torch
-from inductor.helpers import Launches
 
 import xpu_core
+from inductor.helpers import Launches
 
 
 @pytest.fixture(autouse=True, scope="session")

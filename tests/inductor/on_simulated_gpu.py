@@ -8,11 +8,11 @@ import json
 from pathlib import Path
 
 import torch
+
+import xpu_core
 from l0.harness import machine
 from l0.harness.standin import StandInXpu
 from l0.harness.trace import Trace
-
-import xpu_core
 
 
 def stand_in():
@@ -39,12 +39,13 @@ def scale_rows(*matrices):
 
 def main():
     xpu = stand_in()
-    from inductor.helpers import last_autotuner
     from torch._dynamo import lookup_backend
     from torch._inductor import config
     from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    from inductor.helpers import last_autotuner
 
     with FakeTensorMode(shape_env=ShapeEnv()):
         inputs = [torch.empty(256, 1024, device="xpu:0") for _ in range(16)]

@@ -3,9 +3,9 @@
 import re
 
 import pytest
-from inductor.helpers import ROOT, python
 
 import xpu_core
+from inductor.helpers import ROOT, python
 
 EXAMPLE = ROOT / "examples/albert.py"
 RESULTS = r"masked-lm: 1 tensors, at most \S+ from eager\nquestion-answering: 28 tensors, at most \S+ from eager\n"

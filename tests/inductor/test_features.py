@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from inductor.helpers import Launches, norm, ours, wave
 from torch.testing import assert_close
 
 import xpu_core
+from inductor.helpers import Launches, norm, ours, wave
 
 
 def test_each_call_launches_the_fused_kernel(launches):

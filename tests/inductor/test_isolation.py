@@ -6,7 +6,6 @@ import threading
 import pytest
 import torch
 import triton
-from inductor.helpers import Launches, ours, python, wave
 from torch._dynamo.utils import counters
 from torch._inductor import async_compile, config
 from torch._inductor.codegen import triton as triton_codegen
@@ -15,6 +14,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.testing import assert_close
 
 import xpu_core
+from inductor.helpers import Launches, ours, python, wave
 
 
 def state():

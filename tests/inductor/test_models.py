@@ -5,10 +5,11 @@ import copy
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
-from inductor.helpers import ours
-from inductor.resnet import ResNet18
 from safetensors.torch import load_file
 from torch.testing import assert_close
+
+from inductor.helpers import ours
+from inductor.resnet import ResNet18
 
 
 @torch.no_grad()

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from inductor.helpers import ours, wave
 from torch._dynamo.exc import BackendCompilerFailed
 from torch.testing import assert_close
 
 import xpu_core
+from inductor.helpers import ours, wave
 
 
 def test_options_carry_our_settings_beside_inductors(launches):

@@ -4,10 +4,10 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from inductor.helpers import Launches, ours
 from torch.testing import assert_close
 
 import xpu_core
+from inductor.helpers import Launches, ours
 
 
 @triton.jit

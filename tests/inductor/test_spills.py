@@ -6,10 +6,10 @@ import resource
 
 import pytest
 import torch
-from inductor.helpers import Launches, last_autotuner, ours
 from torch.testing import assert_close
 
 import xpu_core
+from inductor.helpers import Launches, last_autotuner, ours
 from xpu_core_inductor._inductor.autotuner import spill_slots
 
 STOCK_RULE = {"policy": "spill", "spill_threshold_bytes": 1000}

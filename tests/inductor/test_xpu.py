@@ -4,11 +4,11 @@ import json
 
 import pytest
 import torch
-from inductor.helpers import Launches, norm, ours, python
-from l0.harness import machine
 from torch.testing import assert_close
 
 import xpu_core
+from inductor.helpers import Launches, norm, ours, python
+from l0.harness import machine
 
 
 def test_the_policys_build_reaches_the_driver_though_the_static_launcher_is_on():

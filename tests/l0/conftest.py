@@ -2,9 +2,9 @@ import functools
 import os
 
 import pytest
-from l0.harness import remote
 
 import xpu_core
+from l0.harness import remote
 
 
 @functools.cache

@@ -7,11 +7,11 @@ import shutil
 import struct
 
 import pytest
-from l0.harness import kernels
-from l0.harness.machine import GPU_STACK
 from triton.compiler import ASTSource
 
 import xpu_core
+from l0.harness import kernels
+from l0.harness.machine import GPU_STACK
 from xpu_core_l0._build import compilers, stack
 from xpu_core_l0._settings import Settings
 

@@ -5,11 +5,11 @@ import types
 
 import pytest
 import torch
+
+import xpu_core
 from l0.harness import kernels
 from l0.harness.spy import Spy
 from l0.harness.trace import Trace
-
-import xpu_core
 from xpu_core_l0 import Buffer, CommandList
 from xpu_core_l0._ze.event import elapsed_seconds
 

@@ -5,8 +5,8 @@ import re
 import subprocess
 
 import pytest
-from l0.harness.machine import GPU_STACK, require
 
+from l0.harness.machine import GPU_STACK, require
 from xpu_core_l0._ze import api, loader
 
 STRUCTURES = [

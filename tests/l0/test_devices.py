@@ -6,11 +6,11 @@ import subprocess
 import sys
 
 import pytest
+
+import xpu_core
 from l0.harness import kernels
 from l0.harness.remote import Machine, on
 from l0.harness.trace import Trace
-
-import xpu_core
 from xpu_core_l0 import _devices
 from xpu_core_l0._ze import loader
 

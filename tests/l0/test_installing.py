@@ -7,6 +7,7 @@ import sys
 import zipfile
 
 import pytest
+
 from l0.harness import machine
 
 SOURCE = machine.TESTS.parent / "packages/driver-l0"

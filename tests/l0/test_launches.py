@@ -10,12 +10,12 @@ from collections import Counter
 import numpy
 import pytest
 import torch
+
+import xpu_core
 from l0.harness import kernels
 from l0.harness.remote import SYCL8, SYCL9, on
 from l0.harness.spy import Spy
 from l0.harness.trace import Trace
-
-import xpu_core
 from xpu_core_l0 import CommandList, _devices
 from xpu_core_l0._launcher import GpuLauncher
 

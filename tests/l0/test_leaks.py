@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+
 from l0.harness import machine
 
 CHECKS = {**machine.LAYERS, "ZEL_ENABLE_BASIC_LEAK_CHECKER": "1"}

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from l0.harness import kernels
 
 import xpu_core
+from l0.harness import kernels
 from xpu_core_l0 import Buffer, CommandList
 
 pytestmark = pytest.mark.gpu("xpu")

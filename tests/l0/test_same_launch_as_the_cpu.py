@@ -12,11 +12,11 @@ import struct
 
 import pytest
 import torch
+
+import xpu_core
 from l0.harness.remote import SYCL8, SYCL9, on
 from l0.harness.spy import Spy
 from l0.harness.trace import Trace
-
-import xpu_core
 from xpu_core_l0 import Buffer, CommandList
 
 INTEGERS = [f"{sign}{bits}" for sign in "iu" for bits in (8, 16, 32, 64)]

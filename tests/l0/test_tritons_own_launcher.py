@@ -5,11 +5,11 @@ import struct
 
 import pytest
 import torch
+
+import xpu_core
 from l0.harness import kernels
 from l0.harness.remote import Machine, on
 from l0.harness.trace import Trace
-
-import xpu_core
 from xpu_core_l0 import CommandList
 
 NORM = (4001, 4001, 0.5, 4096)

@@ -7,9 +7,9 @@ import os
 from dataclasses import dataclass
 
 import pytest
-from l0.harness import machine
 
 import xpu_core
+from l0.harness import machine
 
 INSIDE = "L0_TEST_INSIDE" in os.environ
 _TIME_LIMIT_S = 800

@@ -6,11 +6,10 @@ import resource
 import sys
 from pathlib import Path
 
+import xpu_core
 from l0.harness import kernels
 from l0.harness.spy import Spy
 from l0.harness.standin import StandInXpu
-
-import xpu_core
 from xpu_core_l0 import Buffer, CommandList
 from xpu_core_l0._launcher import GpuLauncher
 

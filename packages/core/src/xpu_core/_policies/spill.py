@@ -10,6 +10,8 @@ from xpu_core._targets import Target
 from xpu_core._trials import Trials
 from xpu_core._types import Build, GrfChoice, Kernel
 
+_SURE_TO_SPILL = 2  # register files of live data; the estimate runs high, and kernels at 1.6 have fitted
+
 
 @hookimpl
 def xpu_select_grf(kernel: Kernel, target: Target, build: Trials, config: Config) -> GrfChoice:
@@ -20,8 +22,8 @@ def xpu_select_grf(kernel: Kernel, target: Target, build: Trials, config: Config
         larger = []  # its compiler already takes the registers that it needs
     if larger and config.workers > 1:
         held_bytes = build.lowered(start).live_bytes // kernel.num_warps
-        if held_bytes >= int(start.mode) * target.register_bytes + threshold:
-            for mode in (start.mode, larger[0]):  # it is all but sure to spill, so build both at once
+        if held_bytes >= _SURE_TO_SPILL * int(start.mode) * target.register_bytes + threshold:
+            for mode in (start.mode, larger[0]):  # build both at once
                 build.start(mode)
 
     best = first = first_build(build, start.mode)

@@ -6,9 +6,8 @@ import sys
 import pytest
 
 import xpu_core
-
-from .helpers import BF16, DEVICE, arguments, check, every_op
-from .spills import build
+from ops.helpers import BF16, DEVICE, arguments, check, every_op
+from ops.spills import build
 
 
 @every_op

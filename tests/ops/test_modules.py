@@ -5,8 +5,7 @@ from transformers.models.gemma2 import modeling_gemma2
 from transformers.models.llama import modeling_llama
 
 import xpu_core_kernels as kernels
-
-from .helpers import DEVICE, arguments, assert_identical, randn, results
+from ops.helpers import DEVICE, arguments, assert_identical, randn, results
 
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
 PAIRS = {

@@ -4,9 +4,8 @@ import torch
 
 import xpu_core
 import xpu_core_kernels
+from ops.helpers import OPS, arguments, results
 from xpu_core_kernels._triton import glu, loss, norm, rope, softmax
-
-from .helpers import OPS, arguments, results
 
 WIDTHS = (512, 4096, 14336, 65536)
 KERNELS = {

@@ -8,8 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import xpu_core_kernels
-
-from .helpers import (
+from ops.helpers import (
     BF16,
     DEVICE,
     F32,

@@ -4,9 +4,8 @@ import pytest
 import torch
 from torch.nn.functional import linear
 
+from ops.helpers import BF16, DEVICE, F32, check, compare, every_dtype, randn
 from xpu_core_kernels import _formulas, geglu
-
-from .helpers import BF16, DEVICE, F32, check, compare, every_dtype, randn
 
 INF, NAN = float("inf"), float("nan")
 both_gates = pytest.mark.parametrize("op", ["geglu", "swiglu"])

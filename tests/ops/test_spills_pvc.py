@@ -1,7 +1,7 @@
 import pytest
 
-from .helpers import every_dtype
-from .spills import check_model_widths, check_other_widths
+from ops.helpers import every_dtype
+from ops.spills import check_model_widths, check_other_widths
 
 
 @every_dtype

@@ -1,9 +1,8 @@
 import pytest
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
+from ops.helpers import BF16, arguments, check, compare, randn
 from xpu_core_kernels import rope
-
-from .helpers import BF16, arguments, check, compare, randn
 
 
 def test_matches_hugging_face():

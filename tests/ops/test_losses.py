@@ -8,10 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import xpu_core_kernels
-from xpu_core_kernels import _formulas, cross_entropy, linear_cross_entropy
-from xpu_core_kernels._ops import linear_cross_entropy as chunking
-
-from .helpers import (
+from ops.helpers import (
     BF16,
     DEVICE,
     F16,
@@ -24,6 +21,8 @@ from .helpers import (
     randn,
     results,
 )
+from xpu_core_kernels import _formulas, cross_entropy, linear_cross_entropy
+from xpu_core_kernels._ops import linear_cross_entropy as chunking
 
 both_losses = pytest.mark.parametrize("op", ["cross_entropy", "linear_cross_entropy"])
 every_reduction = pytest.mark.parametrize("reduction", ["mean", "sum", "none"])

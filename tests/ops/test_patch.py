@@ -7,10 +7,9 @@ import pytest
 import torch
 import transformers
 
+from ops.helpers import DEVICE, F32, assert_identical
+from ops.models import DECODERS, batch, build, gradients
 from xpu_core_kernels import InputTypeError, UnsupportedError, patch
-
-from .helpers import DEVICE, F32, assert_identical
-from .models import DECODERS, batch, build, gradients
 
 every_model = pytest.mark.parametrize("model_type", [*DECODERS, "albert"])
 

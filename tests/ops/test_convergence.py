@@ -1,10 +1,9 @@
 import pytest
 import torch
 
+from ops.helpers import BF16, DEVICE, F32, assert_accurate
+from ops.models import batch, build
 from xpu_core_kernels import patch
-
-from .helpers import BF16, DEVICE, F32, assert_accurate
-from .models import batch, build
 
 
 def _loss_curve(model, device, context):

@@ -6,9 +6,8 @@ from torch.autograd import forward_ad
 
 import xpu_core
 import xpu_core_kernels
+from ops.helpers import BF16, DEVICE, OPS, arguments, as_tuple, every_op, randn
 from xpu_core_kernels import InputError, InputTypeError, UnsupportedError
-
-from .helpers import BF16, DEVICE, OPS, arguments, as_tuple, every_op, randn
 
 
 def call(op, changes=None, **options):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from .helpers import DEVICE
+from ops.helpers import DEVICE
 
 
 @pytest.fixture(scope="module")

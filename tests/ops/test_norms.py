@@ -4,9 +4,8 @@ import pytest
 import torch
 
 import xpu_core_kernels
+from ops.helpers import BF16, F16, F32, arguments, assert_identical, check, compare, randn, results
 from xpu_core_kernels import _formulas, fused_add_rms_norm, rms_norm
-
-from .helpers import BF16, F16, F32, arguments, assert_identical, check, compare, randn, results
 
 NORMS = ["rms_norm", "fused_add_rms_norm", "layer_norm"]
 

@@ -6,8 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import xpu_core_kernels
-
-from .helpers import BF16, DEVICE, OPS, arguments, as_tuple, assert_identical, check, every_op, randn, results
+from ops.helpers import BF16, DEVICE, OPS, arguments, as_tuple, assert_identical, check, every_op, randn, results
 
 LAYOUTS = ["dense", "reversed", "every other", "padded rows", "padded planes"]
 
