@@ -21,6 +21,7 @@ def stand_in():
     ctypes.CDLL(str(machine.compiled(Path(__file__).with_name("xpu_guard.cpp"), "c++", *flags)))
     xpu = StandInXpu().install()
     torch._C._xpu_getCurrentRawStream = lambda index: xpu.current[index].sycl_queue
+    torch._subclasses.fake_tensor.init_gpu_context = lambda device: None  # it would allocate
     vars(torch.xpu).update(
         _exchange_device=lambda index: 0,
         _maybe_exchange_device=lambda index: 0,

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
@@ -10,22 +11,27 @@ from torch.testing import assert_close
 
 from inductor.helpers import ours
 from inductor.resnet import ResNet18
+from ops.helpers import assert_accurate
 
 
 @torch.no_grad()
-def test_distilgpt2_writes_eagers_text(launches):
+def test_distilgpt2_writes_eagers_text(launches, request):
     name = "distilbert/distilgpt2"
     model = transformers.AutoModelForCausalLM.from_pretrained(name).eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     prompt = tokenizer("The register file of a graphics processor", return_tensors="pt").input_ids
-    compiled, tokens, got, expected = ours(model, dynamic=True, fullgraph=True), prompt, [], []
+    runs, tokens, steps = [ours(model, dynamic=True, fullgraph=True), model, copy.deepcopy(model).double()], prompt, []
     for _ in range(12):
-        got.append(compiled(tokens, use_cache=False).logits[0])
-        expected.append(model(tokens, use_cache=False).logits[0])
-        tokens = torch.cat([tokens, got[-1][-1].argmax().view(1, 1)], 1)
-    assert_close(torch.cat(got), torch.cat(expected), rtol=0, atol=1e-4)
+        steps.append([run(tokens, use_cache=False).logits[0] for run in runs])
+        tokens = torch.cat([tokens, steps[-1][0][-1].argmax().view(1, 1)], 1)
     greedy = model.generate(prompt, max_new_tokens=12, do_sample=False, pad_token_id=tokenizer.eos_token_id)
     assert tokenizer.decode(tokens[0]) == tokenizer.decode(greedy[0])
+    got, expected, exact = map(torch.cat, zip(*steps, strict=True))
+    assert_accurate(got, expected, exact)
+    if torch.__version__ < "2.13":
+        reason = "1.4e-4 on PyTorch 2.9.1, where Inductor's own C++ backend is 2e-4 from eager"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
+    assert_close(got, expected, rtol=0, atol=1e-4)
 
 
 @torch.no_grad()

@@ -65,7 +65,7 @@ def test_no_further_candidate_is_built_once_one_fits(tmp_path):
 
 
 def test_a_candidate_that_spills_is_passed_over():
-    (kernel,) = run(column_sums, [torch.randint(-3, 4, (128, 4096)).float() for _ in range(17)])
+    (kernel,) = run(column_sums, [torch.randint(-3, 4, (256, 8192)).float() for _ in range(17)])
     assert (kernel.spill_bytes, kernel.grf) == (0, 128)
     assert re.match(r"Inductor's first config \(.*\) spills \d+ bytes", kernel.notes[0])
 
