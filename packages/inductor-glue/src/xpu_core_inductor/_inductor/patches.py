@@ -90,10 +90,17 @@ def routing(compile_plain: Callable[..., Any]) -> Iterator[None]:
         yield
 
 
-class _NoCompiler:
+class _CpuCompiler:
+    """Gives the active driver's backend to an Inductor that asks which launch options the target `cpu` has."""
+
+    def __new__(cls, target: Any) -> Any:
+        import triton
+
+        return triton.compiler.make_backend(triton.runtime.driver.active.get_current_target())
+
     @staticmethod
-    def supports_target(target: object) -> bool:
-        return False
+    def supports_target(target: Any) -> bool:
+        return bool(target.backend == "cpu")
 
 
 @contextlib.contextmanager
@@ -104,7 +111,7 @@ def triton_on_cpu() -> Iterator[None]:
 
     saved = backends.get("cpu")
     driver = type(triton.runtime.driver.active)
-    backends["cpu"] = dataclasses.replace(backends["intel"], compiler=_NoCompiler, driver=driver)
+    backends["cpu"] = dataclasses.replace(backends["intel"], compiler=_CpuCompiler, driver=driver)
     _forget_triton_probes()
     try:
         yield
