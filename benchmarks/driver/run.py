@@ -29,13 +29,13 @@ ROWS = {
     "load": ("Loading a spilling kernel in a second process", 1 / 50),
     "build": ("First build of a spilling kernel, warm workers", 0.7),
     "first call": ("The same with Triton's stages", None),
-    "run": ("Warm CompiledKernel.run, 6 arguments", 0.5),
+    "run": ("Warm `CompiledKernel.run`, 6 arguments", 0.5),
     "submit": ("SYCL's queue.submit alone, from C, beside the same peer", None),
-    "jit": ("Warm kernel[grid](...), 6 arguments", 0.7),
-    "run 0": ("Warm CompiledKernel.run, no arguments", None),
-    "jit 0": ("Warm kernel[grid](...), no arguments", None),
-    "run 19": ("Warm CompiledKernel.run, 19 arguments", None),
-    "jit 19": ("Warm kernel[grid](...), 19 arguments", None),
+    "jit": ("Warm `kernel[grid](...)`, 6 arguments", 0.7),
+    "run 0": ("Warm `CompiledKernel.run`, no arguments", None),
+    "jit 0": ("Warm `kernel[grid](...)`, no arguments", None),
+    "run 19": ("Warm `CompiledKernel.run`, 19 arguments", None),
+    "jit 19": ("Warm `kernel[grid](...)`, 19 arguments", None),
 }
 BOUND_MARGIN_S = 2e-6
 
