@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import xpu_core
 
+pytest.register_assert_rewrite("ops.helpers", "ops.spills")
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
 )

@@ -1,8 +1,6 @@
 import pytest
 import torch
 
-pytest.register_assert_rewrite("ops.helpers", "ops.spills")
-
 
 @pytest.fixture(autouse=True)
 def _seeded():

@@ -4,6 +4,8 @@ from typing import Literal, NamedTuple
 
 from xpu_core import Target
 
+from ._layout import vector_size
+
 Kind = Literal[
     "norm_forward",
     "rms_norm_backward",
@@ -55,10 +57,14 @@ class Budget(NamedTuple):
     prefetch_bytes: int = 0
     """Local memory of a core that may hold rows loaded ahead."""
     warps_per_core: int = 32
+    ragged_per_lane: int = 0
+    """In place of `per_lane`, for widths that allow no wide accesses, where each element needs its own address."""
 
 
 def choose(budget: Budget, width: int, item_bytes: int) -> Tile:
     """The tile for rows of `width` elements."""
+    if budget.ragged_per_lane and vector_size(width) == 1:
+        budget = budget._replace(per_lane=budget.ragged_per_lane)
     columns = max(1 << (width - 1).bit_length(), budget.min_columns)
     whole_rows = columns <= max(budget.per_lane, budget.max_lane_bytes // item_bytes) * _LANES * budget.max_warps
     if not whole_rows:
@@ -105,8 +111,8 @@ def intel_budgets(target: Target) -> dict[Kind, Budget]:
         return Budget(per_lane, 1, max_warps, min_columns=per_lane * _LANES, warps_per_core=64)
 
     return {
-        "norm_forward": forward,
-        "rms_norm_backward": single_rows(light // 2, most),
+        "norm_forward": forward._replace(ragged_per_lane=light // 2),
+        "rms_norm_backward": single_rows(light // 2, most)._replace(ragged_per_lane=light // 4),
         "layer_norm_backward": single_rows(light // 2, most),
         "norm_row_sums": single_rows(light // 2, some),
         "column_sums": Budget(light // 2, some, some),
