@@ -37,6 +37,8 @@ class Environment:
 
     def for_running(self, *, torch: str | None = None) -> Environment:
         """Our packages, PyTorch, Intel's Triton and CPU runtime, and Intel's GPU compiler where it can be had."""
+        if sys.version_info >= (3, 13):
+            sys.exit("PyPI has Intel's Triton for Python 3.10 to 3.12 only. Install one, then delete .tools and .nox")
         lists = [REQUIREMENTS / "stack.txt", REQUIREMENTS / "triton.txt"]
         self.step("packages", [*lists, *_package_files()], lambda: self._install_stack(torch))
         if subprocess.run([self.python, ROOT / "tools" / "gpu_stack.py", self.prefix], check=False).returncode:
