@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import threading
 
 import pytest
 import torch
@@ -127,3 +128,16 @@ def test_several_targets_share_a_report_and_the_first_decides_what_runs():
     report = runtime.report()
     assert (report.target, [(k.target, k.grf) for k in report.kernels]) == ("pvc", [("pvc", 128), ("dg2", 256)])
     assert kernel.n_regs == 128
+
+
+def test_a_kernel_that_is_sure_to_spill_has_both_modes_built_at_once(decide):
+    class Meeting:
+        both = threading.Barrier(2, timeout=60)
+
+        @xpu_core.hookimpl
+        def xpu_compile(self, target):
+            if target.kind != "cpu":
+                self.both.wait()
+
+    record = decide(4001, plugins=[Meeting()], workers=2)
+    assert (record.grf, record.builds) == (256, 2)

@@ -60,7 +60,7 @@ def main(options: argparse.Namespace) -> int:
 def _repair_triton() -> bool:
     problem = intel_triton_problem()
     if problem and _uses_cuda():
-        print("CUDA works here, so its Triton is kept and not Intel's.", file=sys.stderr)
+        print("CUDA works here, so its Triton stays. XPU_CORE_DEVICE=cuda checks that set-up.", file=sys.stderr)
         problem = cuda_triton_problem()
     if problem is None:
         return True

@@ -24,7 +24,7 @@ from xpu_core._variants import Variant
 from xpu_core._workers.pool import Workers
 
 _LOWER = "xpu_core._triton.stages:lower"
-_REVISION = 1  # raise it when a change here or in the stages alters the result
+_REVISION = 2  # raise it when a change here or in the stages alters the result
 _TF32 = re.compile(r", inputPrecision = tf32(x3)?\b")
 _GPU_ONLY = re.compile(r"matrix_mad|MatrixMultiply|2d_?block|2DBlock|GenISA|__builtin_IB", re.IGNORECASE)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import sys
 import tempfile
 import zlib
@@ -17,6 +18,8 @@ from xpu_core._triton.backend import backend_class, call_with_known, gpu_target,
 
 #: Printed before each stage, so that the log of a dead worker says where it was.
 STAGE_MARK = "xpu-core stage: "
+# In a kernel with no such load, each element needs an address and a mask of its own beside its value.
+_WIDE_LOAD = re.compile(r"load <(?!1 )\d+ x \w+>, ptr addrspace\(1\)")
 
 
 def new_context(backend: Any) -> Any:
@@ -60,7 +63,7 @@ def lower(request: dict[str, Any], source: bytes) -> tuple[dict[str, Any], bytes
         "digest": ttir.digest(inlined),
         "warp_bound": ttir.why_warp_bound(inlined, options.num_warps),
         "unrepeatable": ttir.why_unrepeatable(inlined),
-        "live_bytes": ttir.peak_live_bytes(inlined),
+        "live_bytes": ttir.peak_live_bytes(inlined) * (1 if _WIDE_LOAD.search(texts.get("llir", "")) else 2),
     }
     return facts, module + zlib.compress(json.dumps(texts).encode(), 1)
 
