@@ -10,6 +10,7 @@ import copy
 import dataclasses
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -24,6 +25,7 @@ _INDUCTOR_BACKEND = "torch:_TorchCompileInductorWrapper"
 _DEFINE_USER_KERNEL = "torch._inductor.codegen.wrapper:PythonWrapperCodegen.define_user_defined_triton_kernel"
 _INTEL_OPTIONS = {"grf_mode": str, "threads_per_warp": int, "warp_size": int}
 _MARK = "_xpu_core_stock"
+_parsing = threading.RLock()
 
 
 class Compiler(Protocol):
@@ -141,6 +143,7 @@ def compiling(compiler: Compiler, runtime: Runtime, key: str) -> Iterator[None]:
             f"{_ASYNC_COMPILE}.wait": _waiting(compiler),
             "torch._inductor.codegen.triton:async_compile": _EarlyStart(compiler),
             _DEFINE_USER_KERNEL: _keeping_intel_options(),
+            "ast:parse": _parsing_in_turn(),
         }
         if runtime.device.kind == "cpu":
             undo.enter_context(triton_on_cpu())
@@ -149,6 +152,18 @@ def compiling(compiler: Compiler, runtime: Runtime, key: str) -> Iterator[None]:
             undo.enter_context(_replaced(path, value))
         undo.enter_context(require("torch.compiler.config:patch")(cache_key_tag=_tag(key)))
         yield
+
+
+def _parsing_in_turn() -> Callable[..., Any]:
+    """Inductor parses code while Triton does on our threads, which early releases of Python 3.11 and 3.12 get wrong."""
+    stock = _stock("ast:parse")
+
+    @_in_place_of(stock)
+    def parse(*args: Any, **kwargs: Any) -> Any:
+        with _parsing:
+            return stock(*args, **kwargs)
+
+    return parse
 
 
 def _tag(key: str) -> str:
