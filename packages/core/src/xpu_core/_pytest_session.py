@@ -12,7 +12,7 @@ from rich.console import Console
 
 from xpu_core._activation import activate
 from xpu_core._errors import ConfigError, XpuCoreError
-from xpu_core._report.gates import check_comparable, over_limit, regressions
+from xpu_core._report.gates import check_comparable, failures_of
 from xpu_core._report.model import KernelReport, Report, check_report_path, merge_reports
 from xpu_core._report.table import render_table
 
@@ -34,7 +34,7 @@ class _Session:
         settings = {"target": ",".join(options.xpu_target or ()), "policy": options.xpu_policy}
         self._runtime = activate(None, **{name: value for name, value in settings.items() if value})
         config.add_cleanup(self._runtime.close)
-        targets = [target.name for target in self._runtime._targets(self._runtime.device) if target.kind != "cpu"]
+        targets = self._runtime._gpu_names()
         if not targets and (self._max_spill is not None or self._baseline):
             raise ConfigError("--xpu-max-spill and --xpu-baseline need a GPU or a target: --xpu-target=pvc")
         if self._baseline:
@@ -44,9 +44,7 @@ class _Session:
         self._unowned: list[str] = []
 
     def _failures(self, kernels: Sequence[KernelReport]) -> list[str]:
-        report = Report(device="", target=None, kernels=tuple(kernels))
-        failures = regressions(report, self._baseline) if self._baseline else []
-        return failures if self._max_spill is None else failures + over_limit(kernels, self._max_spill)
+        return failures_of(Report(device="", target=None, kernels=tuple(kernels)), self._baseline, self._max_spill)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self) -> None:

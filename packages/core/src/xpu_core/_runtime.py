@@ -141,6 +141,10 @@ class Runtime:
             return self._named or [device.target]
         return [device.target, *(target for target in self._named if target.name != device.target.name)]
 
+    def _gpu_names(self) -> list[str]:
+        """The targets for which there will be spill figures."""
+        return [target.name for target in self._targets(self.device) if target.kind != "cpu"]
+
     def _pipeline(self, src: Any, options: Mapping[str, Any] | None, origin: str) -> Pipeline:
         from xpu_core._pipeline import Pipeline
 

@@ -9,13 +9,12 @@ from typing import Any
 import torch
 
 from xpu_core._devices import torch_module
-from xpu_core._triton.driver import HostEvent
+from xpu_core._triton.driver import GPU_CACHE_FLUSH_BYTES, HostEvent
 from xpu_core._types import Device
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 7, 40
 _BUDGET_S = 1.0
 _ALIGNMENT = 256
-_FLUSH_BYTES = 256 << 20
 
 
 class _Copies:
@@ -52,7 +51,7 @@ def time_launches(
         return "a graph is being captured"
     try:
         copies = _Copies(pointers)
-        flush = torch.empty(_FLUSH_BYTES * (device.kind == "gpu"), dtype=torch.uint8, device=device.torch_type)
+        flush = torch.empty(GPU_CACHE_FLUSH_BYTES * (device.kind == "gpu"), dtype=torch.uint8, device=device.torch_type)
     except torch.OutOfMemoryError:
         return "copies of its tensors do not fit in memory"
     values = [copies.address(value) if isinstance(value, torch.Tensor) else value for value in values]

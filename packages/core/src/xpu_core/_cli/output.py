@@ -10,7 +10,7 @@ from pathlib import Path
 from rich.console import Console
 
 from xpu_core._errors import ConfigError
-from xpu_core._report.gates import check_comparable, over_limit, regressions
+from xpu_core._report.gates import check_comparable, failures_of
 from xpu_core._report.model import Report, check_report_path
 from xpu_core._report.table import plain, render_table
 from xpu_core._tuning import read_tuning
@@ -41,9 +41,7 @@ class Output:
         options = self._options
         if not options.quiet:
             console.print(render_table(report, details=options.verbose))
-        failures = regressions(report, self._baseline) if self._baseline else []
-        if options.max_spill is not None:
-            failures += over_limit(report.kernels, options.max_spill)
+        failures = failures_of(report, self._baseline, options.max_spill)
         for failure in failures:
             console.print(plain(f"FAILED: {failure}", "red"), soft_wrap=True)
         for path in self._reports:

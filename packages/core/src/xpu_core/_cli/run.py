@@ -33,7 +33,7 @@ def main(options: argparse.Namespace) -> int:
         raise ConfigError(f"There is no script {words[0]}")
 
     runtime = activate(**settings)  # to the end of the process, as the program's threads may outlive its last line
-    output = Output(options, [target.name for target in runtime._targets(runtime.device) if target.kind != "cpu"])
+    output = Output(options, runtime._gpu_names())
     sys.argv, sys.path[0] = words, folder
     if is_module and not importlib.util.find_spec(words[0].partition(".")[0] or " "):
         raise ConfigError(f"There is no module {words[0]}")

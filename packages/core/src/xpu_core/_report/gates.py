@@ -12,6 +12,12 @@ def _named(kernel: KernelReport) -> str:
     return f"{kernel.name} ({kernel.location}) on {kernel.target}"
 
 
+def failures_of(report: Report, baseline: Report | None, max_spill_bytes: int | None) -> list[str]:
+    """A sentence for each failure of the checks that are asked for."""
+    failures = regressions(report, baseline) if baseline else []
+    return failures if max_spill_bytes is None else failures + over_limit(report.kernels, max_spill_bytes)
+
+
 def over_limit(kernels: Iterable[KernelReport], max_spill_bytes: int) -> list[str]:
     return [
         f"{_named(kernel)} spills {kernel.spill_bytes} bytes, and the limit is {max_spill_bytes}. {kernel.advice}"

@@ -14,7 +14,7 @@ from xpu_core._triton.capabilities import describe_arch
 if TYPE_CHECKING:
     from xpu_core._runtime import Runtime
 
-_GPU_CACHE_FLUSH_BYTES = 256 << 20
+GPU_CACHE_FLUSH_BYTES = 256 << 20
 
 
 class HostEvent:
@@ -100,7 +100,7 @@ class Driver(DriverBase):  # type: ignore[misc]
     def get_empty_cache_for_benchmark(self) -> Any:
         import torch
 
-        size = 1 << 20 if self._runtime.device.kind == "cpu" else _GPU_CACHE_FLUSH_BYTES
+        size = 1 << 20 if self._runtime.device.kind == "cpu" else GPU_CACHE_FLUSH_BYTES
         return torch.empty(size, dtype=torch.uint8, device=self.get_active_torch_device())
 
     def clear_cache(self, cache: Any) -> None:

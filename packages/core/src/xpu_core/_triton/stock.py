@@ -62,6 +62,7 @@ def intel_driver() -> Any:
     return driver
 
 
+@functools.cache
 def load_parameters(kernel_class: type = CompiledKernel) -> tuple[str, ...]:
     """`load_binary` is native code with no signature, so this counts the arguments in Triton's own call of it."""
     source = textwrap.dedent(inspect.getsource(kernel_class._init_handles))  # type: ignore[attr-defined]
