@@ -41,8 +41,14 @@ class Environment:
             sys.exit("PyPI has Intel's Triton for Python 3.10 to 3.12 only. Install one, then delete .tools and .nox")
         lists = [REQUIREMENTS / "stack.txt", REQUIREMENTS / "triton.txt"]
         self.step("packages", [*lists, *_package_files()], lambda: self._install_stack(torch))
-        if subprocess.run([self.python, ROOT / "tools" / "gpu_stack.py", self.prefix], check=False).returncode:
-            print("Going on without Intel's GPU compiler.", flush=True)
+        return self.with_compiler()
+
+    def with_compiler(self) -> Environment:
+        """Intel's current compiler, in the user's own folder for it, unless one is there."""
+        has_one = "from xpu_core_l0._build.stack import installed; raise SystemExit(not installed())"
+        commands = (["-c", has_one], ["-m", "xpu_core", "compiler", "install"])
+        if all(subprocess.run([self.python, *command], check=False).returncode for command in commands):
+            print("Going on without Intel's current compiler.", flush=True)
         return self
 
     def for_checking(self) -> Environment:
@@ -56,7 +62,8 @@ class Environment:
         return self
 
     def with_sycl(self) -> Environment:
-        """Both major versions of the SYCL runtime, and the driver's shims for them. This needs a C++ compiler."""
+        """Both major versions of the SYCL runtime, the shims for them, and an old driver. This needs a C++ compiler."""
+        subprocess.run([self.python, ROOT / "tools" / "gpu_stack.py", self.prefix], check=False)
 
         def install() -> None:
             subprocess.run([self.python, ROOT / "tools" / "sycl_stack.py", self.prefix], check=True)

@@ -1,9 +1,11 @@
-"""Unpack Intel's GPU compiler and Level Zero driver into PREFIX/opt/intel-gpu, without root.
+"""Unpack this distribution's own GPU compiler and Level Zero driver from Intel into PREFIX/opt/intel-gpu, without root.
 
     python tools/gpu_stack.py PREFIX
 
-PREFIX is normally a virtual environment, where xpu-core's driver looks first. The packages come from the machine's own
-apt sources, and nothing outside PREFIX changes. A second run does nothing.
+The tests use it as the old driver. For the current one, run `xpu-core compiler install`.
+
+PREFIX is normally a virtual environment, where xpu-core's driver finds it. The packages come from the machine's own apt
+sources, and nothing outside PREFIX changes. A second run does nothing.
 """
 
 from __future__ import annotations
@@ -21,7 +23,7 @@ PACKAGES = ("intel-opencl-icd", "libze1", "libze-dev")
 #: Debian 13 and Ubuntu 24.04 moved the Level Zero driver and ocloc out of intel-opencl-icd.
 PACKAGES_IF_OFFERED = ("libze-intel-gpu1", "intel-ocloc")
 UPDATE_HOOKS = ("Pre-Invoke", "Post-Invoke", "Post-Invoke-Success")
-NEEDED_FILES = ("libze_loader.so.1", "libze_intel_gpu.so.1", "ocloc*")
+NEEDED_FILES = ("libze_loader.so.1", "libze_intel_gpu.so.1", "libigc.so.?", "ocloc*")
 
 
 class StackError(Exception):
@@ -36,7 +38,7 @@ def run(*command: str, cwd: Path | None = None, check: bool = True) -> str:
 
 
 def download(work: Path) -> list[Path]:
-    """Fetch the packages, and those of their dependencies that the machine lacks."""
+    """Fetch the packages, and those of their dependencies that are Intel's or that the machine lacks."""
     for folder in ("lists/partial", "cache/archives/partial", "debs"):
         (work / folder).mkdir(parents=True)
     options = [
@@ -57,6 +59,9 @@ def download(work: Path) -> list[Path]:
     plan = run("apt-get", *options, "--simulate", "--no-install-recommends", "install", *wanted)
     # An upgrade is listed as "Inst name [old version] (...)": the machine's own copy serves for those.
     missing = re.findall(r"^Inst (\S+) \(", plan, re.MULTILINE)
+    # Intel's own libraries belong to the tree, whether or not the machine has them too.
+    closure = run("apt-cache", *options, "depends", "--recurse", "--important", *wanted)
+    missing += re.findall(r"^(libig[cd]\S+)$", closure, re.MULTILINE)
     run("apt-get", *options, "download", *wanted.union(missing), cwd=work / "debs")
     return sorted((work / "debs").glob("*.deb"))
 
@@ -83,15 +88,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("prefix", type=Path, metavar="PREFIX")
     destination = parser.parse_args().prefix.resolve() / "opt" / "intel-gpu"
-    if not (destination / "packages.txt").exists():
+    if not all(any(destination.rglob(pattern)) for pattern in NEEDED_FILES):
         try:
             install(destination)
         except (StackError, OSError) as error:
-            sys.exit(
-                f"Could not fetch Intel's GPU compiler: {error}\n"
-                "Spill reports need Intel's compute runtime (the Level Zero driver and loader, and ocloc). Install it "
-                "with your distribution's package manager. Kernels run on the CPU device without it."
-            )
+            sys.exit(f"Could not fetch this distribution's GPU compiler: {error}")
     print(f"Intel's GPU compiler and Level Zero driver are in {destination}")
 
 

@@ -10,7 +10,9 @@ import xpu_core
 
 _BACKEND = Path(importlib.util.find_spec("triton").origin).with_name("backends") / "intel"
 _FOR_STOCK = ["test_on_stock_triton.py", "test_ops_build_for_cuda.py"]
-collect_ignore = _FOR_STOCK if (_BACKEND / "lib").exists() else ["test_on_intels_triton.py"]
+collect_ignore = (
+    _FOR_STOCK if (_BACKEND / "lib").exists() else ["test_on_intels_triton.py", "test_tritons_own_tools.py"]
+)
 
 
 class StandInDevice:
@@ -18,9 +20,7 @@ class StandInDevice:
 
     def __init__(self):
         self.launches, self.builds = [], []
-        target = dataclasses.replace(
-            xpu_core.describe_target("cri"), compiler="stand-in", compiler_version="libze_intel_gpu.so.1.14.37020"
-        )
+        target = dataclasses.replace(xpu_core.describe_target("cri"), compiler="stand-in", driver_version="1.14.37020")
         self.device = xpu_core.Device(
             driver="stand-in", description="recorder", torch_type="cpu", target=target, compute_units=1
         )

@@ -11,7 +11,9 @@ from rich.console import Console
 
 import xpu_core
 from support.kernels import run_norm
-from xpu_core._report.gates import regressions
+from support.programs import xpu_core as command
+from xpu_core._report.gates import compiler_changes, regressions
+from xpu_core._report.model import merge_reports
 from xpu_core._report.table import render_table
 
 HOSTILE = "</title><script>document.write('owned')</script><img src=x onerror=alert(1)>\"'&{{7*7}}[red][/x]\x1b[2J"
@@ -108,3 +110,26 @@ def test_a_browser_shows_the_chart_and_takes_hostile_names_as_text(hostile, tmp_
     widths = [float(a["style"][7:-1]) for tag, a in page.elements if a.get("class") in ("before", "after")]
     spills = [n for k in hostile.kernels if k.default_spill_bytes for n in (k.default_spill_bytes, k.spill_bytes)]
     assert sorted(widths) == pytest.approx(sorted(85 * n / max(spills) for n in spills), abs=0.01)
+
+
+def from_another_compiler(report):
+    changes = {"compiler": "IGC 0.1", "spill_bytes": 0}
+    return report.model_copy(update={"kernels": tuple(kernel.model_copy(update=changes) for kernel in report.kernels)})
+
+
+def test_records_of_two_compilers_are_not_merged_and_each_is_compared_with_its_own(report):
+    other = from_another_compiler(report)
+    both = merge_reports([report, other, report])
+    assert len(both.kernels) == 2 * len(report.kernels)
+    spilling = other.model_copy(update={"kernels": (other.kernels[-1].model_copy(update={"spill_bytes": 64}),)})
+    assert "up from 0" in regressions(spilling, both)[0]
+    assert regressions(report, both) == compiler_changes(report, both) == []
+
+
+def test_a_baseline_from_another_compiler_says_so_before_its_regressions(report, tmp_path):
+    report.save(tmp_path / "now.json")
+    from_another_compiler(report).save(tmp_path / "old.json")
+    done = command("report", "-q", tmp_path / "now.json", "--baseline", tmp_path / "old.json", check=False)
+    first, *_, last = done.stdout.splitlines()
+    assert first.startswith("The baseline for pvc is from another compiler (IGC 0.1)")
+    assert (done.returncode, last[:7]) == (3, "FAILED:")

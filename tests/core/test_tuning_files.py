@@ -119,3 +119,17 @@ def test_a_damaged_file_is_refused_and_never_overwritten(tuning, damage, message
 def test_a_missing_file_is_an_error(tmp_path):
     with pytest.raises(xpu_core.FormatError, match=r"Cannot read .*absent\.json"):
         xpu_core.activate(tuning_file=tmp_path / "absent.json")
+
+
+def test_entries_of_two_compilers_stand_side_by_side_and_each_serves_its_own(decide, tuning):
+    edit(tuning, compiler="IGC 0.1", num_warps=32)
+    with xpu_core.activate(target="pvc", policy="fit") as runtime:
+        run_norm(4096)
+    runtime.report().save_tuning(tuning)
+    assert {entry["compiler"] for entry in json.loads(tuning.read_text())["kernels"]} == {
+        "IGC 0.1",
+        runtime.target.compiler_version,
+    }
+    record = decide(4096, tuning_file=tuning)
+    assert (record.decided_by, record.notes) == ("tuning file", ())
+    assert record.num_warps == runtime.report().kernels[0].num_warps != 32

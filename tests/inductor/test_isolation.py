@@ -171,7 +171,10 @@ def test_a_first_activation_with_the_same_settings_keeps_the_graph(no_cpp):
     assert (counters["stats"]["unique_graphs"], len(runtime.report().kernels)) == (1, 1)
 
 
-def test_ctrl_c_during_a_build_leaves_a_working_process(no_cpp):
+def test_ctrl_c_during_a_build_leaves_a_working_process(no_cpp, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+
     class Interrupting:
         @xpu_core.hookimpl
         def xpu_select_grf(self):

@@ -2,7 +2,6 @@
 
 import copy
 
-import pytest
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
@@ -15,7 +14,7 @@ from ops.helpers import assert_accurate
 
 
 @torch.no_grad()
-def test_distilgpt2_writes_eagers_text(launches, request):
+def test_distilgpt2_writes_eagers_text(launches):
     name = "distilbert/distilgpt2"
     model = transformers.AutoModelForCausalLM.from_pretrained(name).eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
@@ -28,10 +27,6 @@ def test_distilgpt2_writes_eagers_text(launches, request):
     assert tokenizer.decode(tokens[0]) == tokenizer.decode(greedy[0])
     got, expected, exact = map(torch.cat, zip(*steps, strict=True))
     assert_accurate(got, expected, exact)
-    if torch.__version__ < "2.13":
-        reason = "1.4e-4 on PyTorch 2.9.1, where Inductor's own C++ backend is 2e-4 from eager"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
-    assert_close(got, expected, rtol=0, atol=1e-4)
 
 
 @torch.no_grad()

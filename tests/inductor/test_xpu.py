@@ -7,12 +7,12 @@ import torch
 from torch.testing import assert_close
 
 import xpu_core
-from inductor.helpers import Launches, norm, ours, python
+from inductor.helpers import Launches, norm, ours
 from l0.harness import machine
 
 
 def test_the_policys_build_reaches_the_driver_though_the_static_launcher_is_on():
-    done = python("-m", "inductor.on_simulated_gpu", **machine.environment(**machine.LAYERS))
+    done = machine.BMG.run("-m", "inductor.on_simulated_gpu", **machine.LAYERS)
     seen = json.loads(done.stdout)
     (kernel,) = seen["report"]["kernels"]
     assert (seen["device_type"], seen["report"]["device"], kernel["origin"]) == ("xpu", "gpu", "inductor")

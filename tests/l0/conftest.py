@@ -4,7 +4,7 @@ import os
 import pytest
 
 import xpu_core
-from l0.harness import remote
+from l0.harness import machine, remote
 
 
 @functools.cache
@@ -18,7 +18,7 @@ def _stand_in():
 def xpu(request, monkeypatch):
     """A stand-in for torch.xpu over a simulated GPU, with xpu-core active on it. The test moves to another process."""
     if not remote.INSIDE:
-        yield getattr(request, "param", remote.SYCL8)
+        yield getattr(request, "param", machine.BMG)
         return
     monkeypatch.setenv("TRITON_CACHE_DIR", os.path.join(os.environ["XPU_CORE_CACHE_DIR"], "triton"))
     stand_in = _stand_in()

@@ -1,5 +1,6 @@
 """Finding GPUs, and reading their limits."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -9,21 +10,23 @@ import pytest
 
 import xpu_core
 from l0.harness import kernels
-from l0.harness.remote import Machine, on
+from l0.harness.machine import OLD, PVC, Machine
+from l0.harness.remote import on
 from l0.harness.trace import Trace
 from xpu_core_l0 import _devices
 from xpu_core_l0._ze import loader
 
 TWO_CARDS = (("CreateMultipleRootDevices", "2"), ("CreateMultipleSubDevices", "2"))
-CARDS = Machine("two-cards", variables=TWO_CARDS)
-ONE_TILE = Machine("one-tile", variables=(*TWO_CARDS, ("ZE_AFFINITY_MASK", "1.1")))
+WORKERS = xpu_core.Workers(1, 120)
+CARDS = Machine("two-cards", family="pvc", variables=TWO_CARDS)
+ONE_TILE = Machine("one-tile", family="pvc", variables=(*TWO_CARDS, ("ZE_AFFINITY_MASK", "1.1")))
 
 
 def test_with_no_gpu_the_answer_is_a_reason_and_imports_nothing_heavy():
     code = (
         "import os, sys, glob; before = dict(os.environ); glob.glob = lambda pattern: []\n"
         "from xpu_core_l0 import _plugin\n"
-        "print(*_plugin._devices.list_devices(), 'torch' in sys.modules, os.environ == before, "
+        "print(*_plugin._devices.list_devices(None), 'torch' in sys.modules, os.environ == before, "
         "'libze' in open('/proc/self/maps').read())"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
@@ -38,9 +41,30 @@ def test_a_gpu_with_the_wrong_pytorch_names_the_right_one(monkeypatch):
     monkeypatch.setattr(_devices, "_has_device_file", lambda: True)
     monkeypatch.setattr(torch.xpu, "is_available", lambda: False)
     monkeypatch.setattr(torch.version, "xpu", None, raising=False)
-    assert "built without torch.xpu. Install PyTorch's xpu build" in str(_devices.list_devices()[0])
+    assert "built without torch.xpu. Install PyTorch's xpu build" in str(_devices.list_devices(WORKERS)[0])
 
 
+def test_an_arc_b580_has_the_same_limits_present_as_absent(xpu):
+    present = xpu_core.active().device.target
+    with xpu_core.activate(device="cpu", target="Arc B580") as runtime:
+        absent = runtime.target
+    assert (present.name, present.cores, present.compiler_version) == ("bmg", 20, absent.compiler_version)
+    assert dataclasses.replace(present, device_id=0, compiler=absent.compiler, clock_mhz=0) == absent
+
+
+@on(Machine("nvl-p", family="nvl-p"))
+def test_a_gpu_that_is_newer_than_the_table_loses_nothing(xpu):
+    target = xpu_core.active().device.target
+    assert (target.name, target.local_memory_bytes) == ("35.10.4", 192 << 10)
+    assert target.features >= {"dpas", "block_io", "bf16"}
+    assert dict(target.threads_by_registers).items() >= {96: 10, 320: 3, 512: 2}.items()
+    x = xpu.empty(64)
+    with Trace() as trace:
+        kernel = kernels.add[(1,)](x, x, x, 64, 64)
+    assert (len(trace.launches), trace.failures, kernel.n_regs < 128) == (1, [], True)
+
+
+@on(PVC, OLD)
 def test_limits_come_from_the_device(xpu):
     device = xpu_core.active().device
     target = device.target
@@ -49,7 +73,7 @@ def test_limits_come_from_the_device(xpu):
     assert (target.sub_group_sizes, target.local_memory_bytes, target.has_fp64) == ((16, 32), 128 << 10, True)
 
 
-@on(Machine("dg2", family="dg2"))
+@on(Machine("dg2", family="dg2"), Machine("old-dg2", sycl=8, family="dg2", old=True))
 def test_another_family_has_its_own_limits_and_launches(xpu):
     target = xpu_core.active().device.target
     assert (target.name, target.cores, target.engines_per_core, target.register_bytes) == ("dg2", 32, 16, 32)
@@ -62,7 +86,7 @@ def test_another_family_has_its_own_limits_and_launches(xpu):
 
 @on(CARDS)
 def test_each_device_loads_its_own_copy_of_one_build(xpu, tmp_path):
-    assert ["2 tiles" in device.description for device in _devices.list_devices()] == [True, True]
+    assert ["2 tiles" in device.description for device in _devices.list_devices(WORKERS)] == [True, True]
     with xpu_core.activate(cache_dir=tmp_path) as runtime, Trace() as trace:
         for xpu.index in (0, 1, 0):
             x = xpu.empty(64)
@@ -85,7 +109,7 @@ def test_a_stream_of_another_device_is_refused(xpu):
 
 @on(ONE_TILE)
 def test_the_affinity_mask_selects_a_tile(xpu, tmp_path):
-    (device,) = _devices.list_devices()
+    (device,) = _devices.list_devices(WORKERS)
     assert "2 tiles" not in device.description
     assert device.target.cores == 64
     x = xpu.empty(64)
@@ -127,7 +151,7 @@ print(json.dumps([loaded_on, len(seen.launches), sum(kernel.builds for kernel in
 def test_two_ranks_on_their_own_devices_build_each_kernel_once_between_them(tmp_path):
     shared = {**os.environ, **CARDS.environment(), "XPU_CORE_CACHE_DIR": str(tmp_path)}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    ranks = [subprocess.Popen([sys.executable, "-c", RANK], env=shared | {"LOCAL_RANK": n}, **pipes) for n in "01"]
+    ranks = [subprocess.Popen([*CARDS.python(), "-c", RANK], env=shared | {"LOCAL_RANK": n}, **pipes) for n in "01"]
     assert [rank.stdout.readline() for rank in ranks] == ["ready\n"] * 2
     for rank in ranks:
         print(file=rank.stdin, flush=True)

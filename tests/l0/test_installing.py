@@ -19,7 +19,7 @@ from l0.harness import kernels
 from l0.harness.trace import Trace
 
 x = StandInXpu().install().empty(64)
-print(xpu_core_l0.__file__, *xpu_core_l0._devices.list_devices())
+print(xpu_core_l0.__file__, *xpu_core_l0._devices.list_devices(xpu_core.Workers(1, 60)))
 if xpu_core.activate(device="gpu").device.driver == "l0":
     with Trace() as trace:
         kernels.add[(1,)](x, x, x, 64, 64)
@@ -42,10 +42,9 @@ def unpack(folder):
     return {path.name for path in folder.glob("site/xpu_core_l0/*.so")}
 
 
-def launch_from(folder, sycl=8):
-    environment = {**os.environ, **machine.environment(sycl, **machine.LAYERS), "PATH": "/nonexistent"}
-    environment["PYTHONPATH"] = f"{folder / 'site'}{os.pathsep}{environment['PYTHONPATH']}"
-    done = subprocess.run([sys.executable, "-c", LAUNCH], env=environment, capture_output=True, text=True)
+def launch_from(folder, where=machine.BMG):
+    paths = f"{folder / 'site'}{os.pathsep}{where.environment()['PYTHONPATH']}"
+    done = where.run("-c", LAUNCH, **machine.LAYERS, PATH="/nonexistent", PYTHONPATH=paths)
     assert done.stdout.startswith(str(folder / "site")), done.stderr
     return done.stdout
 
@@ -54,14 +53,14 @@ def launch_from(folder, sycl=8):
 def test_a_full_wheel_launches_on_both_libsycls_with_no_compiler(tmp_path):
     build_wheel(tmp_path).check_returncode()
     assert unpack(tmp_path) == NATIVE
-    for sycl in (8, 9):
-        assert launch_from(tmp_path, sycl).endswith("1 launch\n")
+    for where in (machine.BMG, machine.PVC):
+        assert launch_from(tmp_path, where).endswith("1 launch\n")
 
 
 @pytest.mark.parametrize(
     ("missing", "present", "words"),
     [
-        (["CXX"], {"_native.abi3.so"}, "built without libsycl.so.8's shim"),
+        (["CXX"], {"_native.abi3.so"}, "built without libsycl.so.9's shim"),
         pytest.param(["CC", "CXX"], set(), "built without its native launcher", marks=pytest.mark.slow),
     ],
 )
@@ -85,4 +84,5 @@ def test_the_stack_script_says_what_it_lacks_and_does_nothing_twice(tmp_path):
     refused = run(tmp_path)
     assert (refused.returncode, list(tmp_path.iterdir())) == (1, [])
     assert "no apt" in refused.stderr
+    machine.old_stack()
     assert run(machine.OPT.parent).returncode == 0

@@ -14,7 +14,8 @@ import pytest
 import torch
 
 import xpu_core
-from l0.harness.remote import SYCL8, SYCL9, on
+from l0.harness.machine import BMG, OLD, PVC
+from l0.harness.remote import on
 from l0.harness.spy import Spy
 from l0.harness.trace import Trace
 from xpu_core_l0 import Buffer, CommandList
@@ -103,7 +104,7 @@ def check_signature(xpu, folder, seed):
         assert (len(trace.launches), trace.failures) == (16, [])
 
 
-@on(SYCL8, SYCL9)
+@on(BMG, PVC, OLD)
 @pytest.mark.parametrize("seed", range(4))
 def test_generated_signatures(xpu, tmp_path, seed):
     check_signature(xpu, tmp_path, seed)

@@ -8,7 +8,8 @@ import torch
 
 import xpu_core
 from l0.harness import kernels
-from l0.harness.remote import Machine, on
+from l0.harness.machine import Machine
+from l0.harness.remote import on
 from l0.harness.trace import Trace
 from xpu_core_l0 import CommandList
 

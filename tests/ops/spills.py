@@ -1,4 +1,4 @@
-"""Builds every kernel with Intel's compiler. Each target has its own test file, to run in parallel."""
+"""Builds every kernel with Intel's compiler."""
 
 import torch
 
@@ -22,7 +22,7 @@ def build(op, width, dtype, rows=2, **options):
 
 
 def assert_lean(kernels):
-    assert [(k.name, k.num_warps, k.grf, k.spill_bytes) for k in kernels if k.spill_bytes or k.grf != 128] == []
+    assert [(k.name, k.num_warps, k.grf, k.spill_bytes) for k in kernels if k.spill_bytes or k.grf > 128] == []
 
 
 def check_model_widths(target, dtype):

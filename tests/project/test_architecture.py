@@ -28,7 +28,7 @@ PUBLIC = {
 }
 HOOKS = {
     "xpu_config_sections": "",
-    "xpu_devices": "config",
+    "xpu_devices": "config workers",
     "xpu_target": "target config workers",
     "xpu_activate": "runtime",
     "xpu_select_grf": "kernel target build config",

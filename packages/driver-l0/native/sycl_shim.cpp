@@ -22,6 +22,7 @@ struct Wrapped {
     sycl::context context;
     sycl::kernel_bundle<sycl::bundle_state::executable> bundle;
     sycl::kernel kernel;
+    bool captured = false; // by a graph, which may replay it at any time
 };
 
 template <typename Body> int guarded(char *error, Body body) noexcept {
@@ -78,6 +79,8 @@ EXPORT int xpu_core_unwrap(Wrapped *wrapped, char *error) {
     return guarded(error, [&] { delete wrapped; });
 }
 
+EXPORT int xpu_core_is_captured(Wrapped *wrapped) { return wrapped->captured; }
+
 EXPORT int xpu_core_submit(sycl::queue *queue, Wrapped *wrapped, const Launch *launch, char *error) {
     return guarded(error, [&] {
         if (queue->get_device() != wrapped->device || queue->get_context() != wrapped->context)
@@ -85,6 +88,8 @@ EXPORT int xpu_core_submit(sycl::queue *queue, Wrapped *wrapped, const Launch *l
         // SYCL lists dimensions from slowest to fastest, the reverse of Level Zero.
         const size_t width = launch->group_size;
         const sycl::nd_range<3> range({launch->grid[2], launch->grid[1], launch->grid[0] * width}, {1, 1, width});
+        if (queue->ext_oneapi_get_state() == sycl::ext::oneapi::experimental::queue_state::recording)
+            wrapped->captured = true;
         queue->submit([&](sycl::handler &handler) {
             for (size_t index = 0; index < launch->count; index++)
                 bind(handler, static_cast<int>(index), launch->params[index], launch->values[index]);

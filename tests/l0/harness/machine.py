@@ -5,21 +5,26 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import shlex
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
-from xpu_core_l0._build import simulation
+import pytest
+
+from xpu_core_l0._build import ocloc, simulation, stack
+from xpu_core_l0._settings import Settings
 
 TESTS = Path(__file__).parents[2]
 #: Another environment can borrow the stack of the one that ran the tools.
 OPT = Path(os.environ.get("L0_TEST_PREFIX", sys.prefix), "opt")
-GPU_STACK = OPT / "intel-gpu/usr"
+OLD_STACK, LEVEL_ZERO = OPT / "intel-gpu", OPT / "level-zero"
 
 
 def require(path: Path) -> Path:
     if not path.exists():
-        raise RuntimeError(f"{path} is missing. Run tools/gpu_stack.py and tools/sycl_stack.py on {OPT.parent}")
+        raise RuntimeError(f"{path} is missing. Run tools/sycl_stack.py on {OPT.parent}")
     return path
 
 
@@ -35,31 +40,91 @@ def compiled(source: Path, *command: str) -> Path:
     return output
 
 
-def environment(sycl: int = 8, family: str = "pvc", **extra: str) -> dict[str, str]:
-    root = require(OPT / f"sycl-{sycl}")
-    folders = (require(OPT / "level-zero/lib"), root / "lib", require(GPU_STACK / "lib/x86_64-linux-gnu"))
-    flags = ("-std=c++17", f"-I{root}/include", f"-I{root}/include/sycl", f"{root}/lib/libsycl.so.{sycl}")
-    return {
-        **simulation.environment(family),
-        "LD_LIBRARY_PATH": os.pathsep.join(map(str, folders)),
-        "PYTHONPATH": os.pathsep.join(filter(None, (str(TESTS), os.environ.get("PYTHONPATH")))),
-        "L0_TEST_QUEUES": str(compiled(Path(__file__).with_name("queues.cpp"), "c++", *flags)),
-        "ONEAPI_DEVICE_SELECTOR": "level_zero:*",
-        # With immediate lists, this old driver cannot wait for a queue.
-        "UR_L0_USE_IMMEDIATE_COMMANDLISTS": "0",
-        **extra,
-    }
+def current_stack() -> stack.Stack:
+    """Intel's current compiler and driver."""
+    found = [found for found in stack.available(Settings()) if found in stack.installed()]
+    if not found:
+        raise RuntimeError(f"Intel's current compiler is missing. {stack.INSTALL}")
+    return found[0]
 
+
+def old_stack() -> stack.Stack:
+    """Debian 12's compiler and driver, of 2022. Other distributions cannot have it, and CI must."""
+    found = stack.Stack(OLD_STACK)
+    if not any(OLD_STACK.rglob("libze_intel_gpu.so.1.3.24595")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("Debian 12's driver is missing: run tools/gpu_stack.py")
+    return found
+
+
+@dataclass(frozen=True)
+class Machine:
+    """A simulated GPU, on the current driver or on the distribution's old one."""
+
+    name: str
+    sycl: int = 9
+    family: str = "bmg"
+    old: bool = False
+    variables: tuple[tuple[str, str], ...] = ()
+
+    def python(self) -> list[str]:
+        command = [] if self.old else current_stack().python()
+        if command:
+            command[2] = f"{self._library_path()}:{command[2]}"
+        return command or [sys.executable]
+
+    def environment(self, **extra: str) -> dict[str, str]:
+        root = require(OPT / f"sycl-{self.sycl}")
+        flags = ("-std=c++17", f"-I{root}/include", f"-I{root}/include/sycl", f"{root}/lib/libsycl.so.{self.sycl}")
+        driver = old_stack() if self.old else current_stack()
+        return {
+            **simulation.environment(self.family),
+            "LD_LIBRARY_PATH": ":".join(filter(None, (self._library_path(), *driver.environment().values()))),
+            "ZE_ENABLE_ALT_DRIVERS": str(driver.library(stack.DRIVER)),
+            "NEO_CACHE_PERSISTENT": "0",
+            "PYTHONPATH": os.pathsep.join(filter(None, (str(TESTS), os.environ.get("PYTHONPATH")))),
+            "L0_TEST_QUEUES": str(compiled(Path(__file__).with_name("queues.cpp"), "c++", *flags)),
+            "ONEAPI_DEVICE_SELECTOR": "level_zero:*",
+            "OCL_ICD_VENDORS": os.devnull,  # another version's OpenCL driver would abort the process
+            "SYCL_UR_USE_LEVEL_ZERO_V2": "0",  # the second adapter cannot make a context in simulation
+            # With immediate lists, the old driver cannot wait for a queue.
+            **({"UR_L0_USE_IMMEDIATE_COMMANDLISTS": "0"} if self.old else {}),
+            **self._for_intels_triton_driver(driver),
+            **dict(self.variables),
+            **extra,
+        }
+
+    def run(self, *arguments: object, **variables: str) -> subprocess.CompletedProcess[str]:
+        environment = {**os.environ, **self.environment(**variables)}
+        done = subprocess.run([*self.python(), *map(str, arguments)], env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done
+
+    def _library_path(self) -> str:
+        return f"{require(LEVEL_ZERO / 'lib')}:{OPT}/sycl-{self.sycl}/lib"
+
+    def _for_intels_triton_driver(self, driver: stack.Stack) -> dict[str, str]:
+        """Where that driver, which compiles C++ at run time, finds its headers, its libraries and `ocloc`."""
+        latest = OPT / f"l0-tests/oneapi-{self.sycl}/compiler/latest"
+        latest.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            latest.symlink_to(OPT / f"sycl-{self.sycl}")
+        script = OPT / "l0-tests" / f"bin-{driver.root.name}" / "ocloc"
+        if not script.exists():
+            script.parent.mkdir(exist_ok=True)
+            draft = script.with_suffix(f".{os.getpid()}")
+            draft.write_text(f'#!/bin/sh\nexec {shlex.join(ocloc.command(driver))} "$@"\n')
+            draft.chmod(0o755)
+            draft.replace(script)
+        return {
+            "ONEAPI_ROOT": str(latest.parents[1]),
+            "ZE_PATH": str(LEVEL_ZERO),
+            "LIBRARY_PATH": self._library_path(),
+            "PATH": f"{script.parent}:{os.environ['PATH']}",
+        }
+
+
+BMG, PVC = Machine("bmg"), Machine("pvc", sycl=8, family="pvc")
+OLD = Machine("old-pvc", sycl=8, family="pvc", old=True)
 
 #: Intel's checks of a client's calls, and the callbacks that `trace.py` uses.
 LAYERS = {"ZE_ENABLE_TRACING_LAYER": "1", "ZE_ENABLE_VALIDATION_LAYER": "1", "ZE_ENABLE_PARAMETER_VALIDATION": "1"}
-
-
-def stock_driver_environment() -> dict[str, str]:
-    """Where Intel's own Triton driver, which compiles C++ at run time, finds its headers and libraries."""
-    latest = OPT / "l0-tests/oneapi/compiler/latest"
-    latest.parent.mkdir(parents=True, exist_ok=True)
-    with contextlib.suppress(FileExistsError):
-        latest.symlink_to(OPT / "sycl-8")
-    libraries = f"{GPU_STACK}/lib/x86_64-linux-gnu:{OPT}/sycl-8/lib"
-    return {"ONEAPI_ROOT": str(latest.parents[1]), "ZE_PATH": str(GPU_STACK), "LIBRARY_PATH": libraries}

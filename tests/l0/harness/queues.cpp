@@ -22,5 +22,17 @@ void queue_wait(sycl::queue *queue) { queue->wait(); }
 
 void *allocate(sycl::queue *queue, size_t size) { return sycl::malloc_device(size, *queue); }
 
+void *allocate_pinned(sycl::queue *queue, size_t size) { return sycl::malloc_host(size, *queue); }
+
+using Graph = sycl::ext::oneapi::experimental::command_graph<>;
+
+Graph *begin_capture(sycl::queue *queue) {
+    auto graph = new Graph(queue->get_context(), queue->get_device());
+    graph->begin_recording(*queue);
+    return graph;
+}
+
+void end_capture(Graph *graph) { graph->end_recording(); }
+
 void release(sycl::queue *queue, void *address) { sycl::free(address, *queue); }
 }

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 from types import SimpleNamespace
 
 import torch
+
+from xpu_core_l0._ze import device
 
 
 class StandInTensor:
@@ -23,21 +26,24 @@ class StandInTensor:
 class StandInXpu:
     def __init__(self):
         self._sycl = ctypes.CDLL(os.environ["L0_TEST_QUEUES"])
-        self._sycl.make_queue.restype = self._sycl.allocate.restype = ctypes.c_void_p
+        for name in ("make_queue", "allocate", "allocate_pinned", "begin_capture"):
+            getattr(self._sycl, name).restype = ctypes.c_void_p
         self.count = self._sycl.device_count()
         self.index = 0
         self._streams, self._allocations = [], []
         self.current = [self.new_stream(index) for index in range(self.count)]
 
     def install(self):
+        told = capability()
         replacements = {
             "is_available": lambda: self.count > 0,
             "device_count": lambda: self.count,
             "current_device": lambda: self.index,
             "current_stream": lambda device=None: self.current[self.index if device is None else device],
             "synchronize": self.synchronize,
-            "get_device_capability": lambda device=None: dict(CAPABILITY),
-            "get_device_properties": lambda device=None: SimpleNamespace(**CAPABILITY),
+            "is_current_stream_capturing": lambda: False,
+            "get_device_capability": lambda device=None: dict(told),
+            "get_device_properties": lambda device=None: SimpleNamespace(**told),
         }
         vars(torch.xpu).update(replacements)
         return self
@@ -57,6 +63,20 @@ class StandInXpu:
         self._allocations.append((self._queue(), ctypes.c_void_p(address)))
         return StandInTensor(address, nbytes, dtype, self.index)
 
+    def empty_pinned(self, count):
+        address = self._sycl.allocate_pinned(self._queue(), ctypes.c_size_t(4 * count))
+        self._allocations.append((self._queue(), ctypes.c_void_p(address)))
+        return SimpleNamespace(
+            data_ptr=address.__int__, dtype=torch.float32, device=torch.device("cpu"), is_pinned=lambda: True
+        )
+
+    @contextlib.contextmanager
+    def capturing(self):
+        """A SYCL graph records the current queue, as under `torch.xpu.graph`."""
+        graph = self._sycl.begin_capture(self._queue())
+        yield
+        self._sycl.end_capture(ctypes.c_void_p(graph))
+
     def copy(self, to, source):
         """Other work on the current queue, as one of PyTorch's operators would be."""
         self._sycl.queue_copy(self._queue(), *map(ctypes.c_void_p, (to.data_ptr(), source.data_ptr(), source.nbytes)))
@@ -73,20 +93,25 @@ class StandInXpu:
         return ctypes.c_void_p(self.current[self.index].sycl_queue)
 
 
-#: PyTorch's account of the simulated Max-series GPU. Only Triton's own driver and launcher read it.
-CAPABILITY = {
-    "name": "Intel(R) Data Center GPU Max (simulated)",
-    "platform_name": "Level-Zero",
-    "vendor": "Intel",
-    "version": "12.60.7",
-    "driver_version": "1.3.24595",
-    "architecture": 0x000000030F000700,
-    "gpu_eu_count": 512,
-    "gpu_subslice_count": 64,
-    "max_work_group_size": 1024,
-    "max_num_sub_groups": 64,
-    "sub_group_sizes": [16, 32],
-    "has_fp64": True,
-    "has_bfloat16_conversions": True,
-    "has_subgroup_matrix_multiply_accumulate": True,
-}
+def capability():
+    """PyTorch's account of the simulated GPU. Only Triton's own driver and launcher, and libraries, read it."""
+    _, gpu = device.list_gpus()[0]
+    ip_version = gpu.ip_version or "12.60.7"
+    major, minor, revision = map(int, ip_version.split("."))
+    return {
+        "name": gpu.name,
+        "platform_name": "Level-Zero",
+        "vendor": "Intel",
+        "version": ip_version,
+        "driver_version": gpu.driver_version,
+        "device_id": gpu.device_id,
+        "architecture": (major << 22 | minor << 14 | revision) << 8 if major > 12 else 0x000000030F000700,
+        "gpu_eu_count": gpu.cores * gpu.engines_per_core,
+        "gpu_subslice_count": gpu.cores,
+        "max_work_group_size": gpu.max_work_group_size,
+        "max_num_sub_groups": 64,
+        "sub_group_sizes": list(gpu.sub_group_sizes),
+        "has_fp64": gpu.has_fp64,
+        "has_bfloat16_conversions": True,
+        "has_subgroup_matrix_multiply_accumulate": True,
+    }

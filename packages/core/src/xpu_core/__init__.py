@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from xpu_core._activation import activate, active, ensure_active
     from xpu_core._arguments import pack_arguments
+    from xpu_core._chips import describe_target
     from xpu_core._config.model import Config, KernelConfig
     from xpu_core._errors import (
         ArgumentError,
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from xpu_core._report.model import KernelReport, Report
     from xpu_core._runtime import Runtime
     from xpu_core._spirv import read_spirv
-    from xpu_core._targets import Target, describe_target
+    from xpu_core._targets import Target
     from xpu_core._triton.binding import bind
     from xpu_core._types import (
         Build,
@@ -90,6 +91,7 @@ __all__ = [
 _MODULES = (
     "_errors",
     "_targets",
+    "_chips",
     "_types",
     "_hookspecs",
     "_arguments",

@@ -17,8 +17,8 @@ _FLOAT_FORMATS = {2: "<e", 4: "<f", 8: "<d"}
 def pack_arguments(program: Program, device: Device, args: Sequence[Any]) -> list[bytes]:
     """One little-endian value for each parameter of `program` that is not hidden.
 
-    A pointer is None, an address, or an object with `data_ptr()` on `device`. Raises `ArgumentError` for a wrong count
-    or type, and for an integer that does not fit.
+    A pointer is None, an address, or an object with `data_ptr()` on `device`, or in pinned host memory for an Intel
+    GPU. Raises `ArgumentError` for a wrong count or type, and for an integer that does not fit.
     """
     params = [param for param in program.params if not param.hidden]
     if len(args) != len(params):
@@ -55,7 +55,8 @@ def _address(value: Any, device: Device) -> int:
     if not hasattr(value, "data_ptr"):
         raise TypeError(f"expected a tensor, an address or None, but got {type(value).__name__}")
     place = getattr(getattr(value, "device", None), "type", device.torch_type)
-    if place != device.torch_type:
+    reaches_host = device.torch_type == "xpu" and place == "cpu" and getattr(value, "is_pinned", bool)()
+    if place != device.torch_type and not reaches_host:
         raise ValueError(
             f"the tensor is on {place}, but the kernel runs on {device.torch_type}. "
             f"Move it with .to({device.torch_type!r}), or activate another device"

@@ -7,11 +7,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from xpu_core._chips import KNOWN_TARGETS, describe_target
 from xpu_core._config.model import Config
 from xpu_core._errors import ConfigError, MissingComponentError
 from xpu_core._files import nearest
 from xpu_core._plugins import Plugins
-from xpu_core._targets import KNOWN_TARGETS, Target, describe_target
+from xpu_core._targets import Target
 from xpu_core._types import Device, Unavailable
 from xpu_core._workers.pool import Workers
 

@@ -39,7 +39,7 @@ def xpu_config_sections() -> Mapping[str, type[BaseModel]]:
 
 
 @hookspec
-def xpu_devices(config: Config) -> Sequence[Device | Unavailable]:
+def xpu_devices(config: Config, workers: Workers) -> Sequence[Device | Unavailable]:
     """List the devices that this driver can launch on, and say why any is absent. Every plugin is asked."""
 
 

@@ -40,11 +40,12 @@ class NativeCompiler:
             except BuildError as error:
                 error.stage = f"native code for {target.name}" + f", grf_mode {mode}" * (target.kind == "intel")
                 request = {"name": program.name, "target": target.name, "mode": mode, "compiler": target.compiler}
+                request |= {"flags": program.build_flags}
                 save_reproducer(error, name, self._cache, "kernel.spv", program.spirv, request)
                 raise
             return [code.registers, code.spill_bytes, round(time.perf_counter() - began, 3)], code.binary
 
-        key = key_of(self.key, program.spirv, program.name, target, mode)
+        key = key_of(self.key, program.spirv, program.name, program.build_flags, target, mode)
         (registers, spill_bytes, seconds), binary = self._cache.fetch("native", key, make)
         return Build(
             program=program,

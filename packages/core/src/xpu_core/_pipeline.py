@@ -73,13 +73,17 @@ class Pipeline:
             trials.forget_failures()
         decisions = [self._selector.decide(trials) for trials in self.trials]
         tuned = self.trials[0].artifact(decisions[0].variant)
+        toolchain, source, running = self._toolchain, self._source, tuned
+        toolchain.show_to_observers(kernel, source, tuned)
+        if not self._config.build_only:
+            running = toolchain.for_device(source, tuned, self._device, self._count_device_build)
+        toolchain.describe(kernel, running, tuned)
         if self._config.build_only:
-            running, run = tuned, self._source.signature.make_run(lambda *args: None)
+            kernel.run = source.signature.make_run(lambda *args: None)
         else:
-            running = self._toolchain.for_device(self._source, tuned, self._device, self._count_device_build)
-            run = self._toolchain.load(self._source, running, self._device)
-        self._toolchain.describe(kernel, running, tuned)
-        kernel.run = run
+            toolchain.tell_of_load(kernel, "kernel_load_start_hook")
+            kernel.run = toolchain.load(source, running, self._device)
+            toolchain.tell_of_load(kernel, "kernel_load_end_hook")
         self._announce(decisions)
 
     def _announce(self, decisions: Sequence[Decision]) -> None:

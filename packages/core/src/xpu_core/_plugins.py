@@ -99,9 +99,9 @@ class Plugins:
                 self._section_owners[name] = plugin
         return sections
 
-    def devices(self, config: Config) -> list[Device | Unavailable]:
+    def devices(self, config: Config, workers: Workers) -> list[Device | Unavailable]:
         found: list[Device | Unavailable] = []
-        for plugin, answer in self._answers("xpu_devices", Sequence, config=config):
+        for plugin, answer in self._answers("xpu_devices", Sequence, config=config, workers=workers):
             if not all(isinstance(item, Device | Unavailable) for item in answer):
                 raise _blame(plugin, f"answered xpu_devices with {answer!r}, not with Device or Unavailable objects")
             found += answer

@@ -12,7 +12,7 @@ from rich.console import Console
 
 from xpu_core._activation import activate
 from xpu_core._errors import ConfigError, XpuCoreError
-from xpu_core._report.gates import check_comparable, failures_of
+from xpu_core._report.gates import check_comparable, compiler_changes, failures_of
 from xpu_core._report.model import KernelReport, Report, check_report_path, merge_reports
 from xpu_core._report.table import render_table
 
@@ -36,7 +36,7 @@ class _Session:
         config.add_cleanup(self._runtime.close)
         targets = self._runtime._gpu_names()
         if not targets and (self._max_spill is not None or self._baseline):
-            raise ConfigError("--xpu-max-spill and --xpu-baseline need a GPU or a target: --xpu-target=pvc")
+            raise ConfigError("--xpu-max-spill and --xpu-baseline need a GPU or a target: --xpu-target=bmg")
         if self._baseline:
             check_comparable(self._baseline, targets)
         self._from_workers: list[Report] = []
@@ -44,7 +44,12 @@ class _Session:
         self._unowned: list[str] = []
 
     def _failures(self, kernels: Sequence[KernelReport]) -> list[str]:
-        return failures_of(Report(device="", target=None, kernels=tuple(kernels)), self._baseline, self._max_spill)
+        report = Report(device="", target=None, kernels=tuple(kernels))
+        failures = failures_of(report, self._baseline, self._max_spill)
+        return [*self._compiler_changes(report), *failures] if failures else []
+
+    def _compiler_changes(self, report: Report) -> list[str]:
+        return compiler_changes(report, self._baseline) if self._baseline else []
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self) -> None:
@@ -79,8 +84,12 @@ class _Session:
         Console(file=text, width=120).print(render_table(self._report(), details=terminalreporter.verbosity > 1))
         terminalreporter.section("xpu-core")
         terminalreporter.write(text.getvalue())
+        changes = self._compiler_changes(self._report())
+        for change in changes:
+            terminalreporter.write_line(change, yellow=True)
         for failure in self._unowned:
-            terminalreporter.write_line(f"FAILED outside any test: {failure}", red=True)
+            if failure not in changes:
+                terminalreporter.write_line(f"FAILED outside any test: {failure}", red=True)
 
     def _report(self) -> Report:
         return merge_reports([self._runtime.report(), *self._from_workers])

@@ -13,12 +13,12 @@ from xpu_core._config.sources import merge_settings
 from xpu_core._devices import choose_devices, find_target, index_getter
 from xpu_core._errors import BuildError, ConfigError, LimitError
 from xpu_core._logging import debug_logging
-from xpu_core._native import overflows_scratch
 from xpu_core._plugins import load_plugins
 from xpu_core._report.model import KernelReport, Report, merge_kernels
 from xpu_core._selection import Selector
 from xpu_core._targets import Target
 from xpu_core._triton.installation import require_intel_triton
+from xpu_core._triton.misfit import UnknownTritonError, understood
 from xpu_core._types import Builder, Device
 from xpu_core._workers.pool import Workers
 
@@ -37,10 +37,10 @@ class Runtime:
         self._settings: Mapping[str, Any] = merge_settings(outer._settings, settings) if outer else settings
         self._extra_plugins: tuple[object, ...] = (*outer._extra_plugins, *plugins) if outer else plugins
         self._plugins, self.config = load_plugins(self._settings, self._extra_plugins)
-        self._workers = Workers(self.config.workers, self.config.build_timeout_s)
         self._cache = Cache(self.config.cache_dir, self.config.cache_max_bytes)
+        self._workers = Workers(self.config.workers, self.config.build_timeout_s, _cache=self._cache)
 
-        devices = choose_devices(self._plugins.devices(self.config), self.config)
+        devices = choose_devices(self._plugins.devices(self.config, self._workers), self.config)
         self._devices = {device.index: device for device in devices}
         self._current_index = index_getter(devices)
         present = {device.target.name: device.target for device in devices}
@@ -53,6 +53,7 @@ class Runtime:
         self._selector = Selector(self._plugins, self.config, self._cache, self._toolchain.key)
         self._pipelines: dict[object, Pipeline] = {}
         self._records: list[KernelReport] = []
+        self._notes: dict[str, None] = {}
         self._undo = contextlib.ExitStack()
         #: Told what is being built, then None. The command line shows it.
         self._progress: Callable[[str | None], None] = outer._progress if outer else lambda what: None
@@ -75,22 +76,52 @@ class Runtime:
             device=self.device.kind,
             target=target.name if target else None,
             kernels=merge_kernels(self._records),
-            notes=(self._cache.problem,) if self._cache.problem else (),
+            notes=(*self._notes, *filter(None, [self._cache.problem])),
         )
 
+    def note(self, text: str) -> None:
+        """Add a sentence to the report's `notes`."""
+        for runtime in self._and_outer():
+            runtime._notes[text] = None
+
     def compile(
-        self, src: Any, options: Mapping[str, Any] | None = None, *, origin: str = "user", note: str = ""
+        self,
+        src: Any,
+        options: Mapping[str, Any] | None = None,
+        *,
+        origin: str = "user",
+        note: str = "",
+        warps_pinned: str | None = None,
     ) -> Any:
         """What `triton.compile` does while active: choose, build and load, and return a `CompiledKernel`.
 
-        `src` is an `ASTSource`. `origin` picks the default policy, and `note` goes into the report.
+        `src` is an `ASTSource` or the path of an IR file. `origin` picks the default policy, and `note` goes into the
+        report. `warps_pinned` is a reason for which no policy may change the kernel's warps.
         """
-        with self._compiling():
-            return self._pipeline(src, options, origin).compile(note)
+        from xpu_core._triton import bypass
 
-    def builder(self, src: Any, options: Mapping[str, Any] | None = None, *, origin: str = "user") -> Builder:
+        on_intel_gpu = self.device.torch_type == "xpu"
+        reason = bypass.reason_for_all() if on_intel_gpu else None
+        if reason is None:
+            try:
+                with self._compiling():
+                    return self._pipeline(src, options, origin, warps_pinned).compile(note)
+            except UnknownTritonError as error:
+                if not on_intel_gpu:
+                    raise
+                reason = str(error)[0].lower() + str(error)[1:]
+        return self._leave_to_triton(src, None, options or {}, origin, reason)
+
+    def builder(
+        self,
+        src: Any,
+        options: Mapping[str, Any] | None = None,
+        *,
+        origin: str = "user",
+        warps_pinned: str | None = None,
+    ) -> Builder:
         """Trial builds of a kernel, as a policy has them. Nothing is loaded, and nothing reported until `compile`."""
-        return self._pipeline(src, options, origin).trials[0]
+        return self._pipeline(src, options, origin, warps_pinned).trials[0]
 
     def close(self) -> None:
         """Put Triton back as it was. Kernels that a caller still holds keep working."""
@@ -115,13 +146,16 @@ class Runtime:
 
             return CudaToolchain(*parts)
         require_intel_triton()
-        from xpu_core._toolchain import Toolchain
+        with understood():
+            from xpu_core._toolchain import Toolchain
 
         return Toolchain(*parts)
 
     def _attach(self) -> None:
         from xpu_core._pipeline import refuse_measure_without_hardware
-        from xpu_core._triton.patches import Patches
+
+        with understood():
+            from xpu_core._triton.patches import Patches
 
         if self.config.policy == "measure":
             refuse_measure_without_hardware(self.device, self._targets(self.device), self.config)
@@ -129,7 +163,8 @@ class Runtime:
             self._undo.enter_context(debug_logging())
         patches = Patches(self)
         self._undo.callback(patches.remove)
-        patches.apply()
+        with understood():
+            patches.apply()
         self._plugins.activate(self, self._undo)
 
     def _detach(self) -> None:
@@ -145,10 +180,29 @@ class Runtime:
         """The targets for which there will be spill figures."""
         return [target.name for target in self._targets(self.device) if target.kind != "cpu"]
 
-    def _pipeline(self, src: Any, options: Mapping[str, Any] | None, origin: str) -> Pipeline:
+    def _compile_for(self, src: Any, target: Any, options: Mapping[str, Any] | None) -> Any:
+        """`triton.compile`, whose caller may name a target and ask for files that only Triton makes."""
+        from xpu_core._triton import bypass
+
+        if self.device.torch_type == "xpu" and (reason := bypass.reason_for(target, options or {})):
+            return self._leave_to_triton(
+                src, target if bypass.is_foreign(target) else None, options or {}, "user", reason
+            )
+        return self.compile(src, options)
+
+    def _leave_to_triton(self, src: Any, target: Any, options: Mapping[str, Any], origin: str, reason: str) -> Any:
+        from xpu_core._triton import bypass
+
+        kernel = bypass.compile_stock(src, target, options)
+        self._announce(bypass.record_of(kernel, self.device.target, origin, reason, here=target is None))
+        return kernel
+
+    def _pipeline(self, src: Any, options: Mapping[str, Any] | None, origin: str, warps_pinned: str | None) -> Pipeline:
         from xpu_core._pipeline import Pipeline
+        from xpu_core._triton.watchers import is_observed
 
         device, source = self.device, self._toolchain.source(src, options, origin)
+        source.warps_pinned = source.warps_pinned or warps_pinned
         pipeline = Pipeline(
             source,
             device,
@@ -159,7 +213,9 @@ class Runtime:
             on_build=lambda what: self._progress(what),
             on_ready=self._announce,
         )
-        return self._pipelines.setdefault((source.key, source.kernel, device.index), pipeline)
+        if source.editor or is_observed():  # they expect to see every call of `compile`
+            return pipeline
+        return self._pipelines.setdefault((source.key, source.kernel, warps_pinned, device.index), pipeline)
 
     @contextlib.contextmanager
     def _compiling(self) -> Iterator[None]:
@@ -168,9 +224,7 @@ class Runtime:
         try:
             yield
         except (LimitError, BuildError) as error:
-            if isinstance(error, LimitError) or overflows_scratch(error):
-                raise skippable(error).with_traceback(error.__traceback__) from None
-            raise
+            raise skippable(error).with_traceback(error.__traceback__) from error.__cause__
         except (KeyboardInterrupt, SystemExit):
             self._workers._interrupt()
             raise
@@ -178,8 +232,9 @@ class Runtime:
             self._progress(None)
 
     def _announce(self, record: KernelReport) -> None:
-        runtime: Runtime | None = self
-        while runtime:
+        for runtime in self._and_outer():
             runtime._records.append(record)
-            runtime = runtime._outer
         self._plugins.kernel_ready(record)
+
+    def _and_outer(self) -> list[Runtime]:
+        return [self, *(self._outer._and_outer() if self._outer else ())]

@@ -77,7 +77,7 @@ class Selector:
     def _remembered(self, trials: Trials, kernel: Kernel, policy: str) -> Decision:
         settings = self._config.model_dump(include={"spill_threshold_bytes", "max_trials", "disable_plugins"})
         entry = self._config.for_kernel(kernel.name).model_dump()
-        asked = (kernel, trials.source.kernel.grf_mode, trials.source.key, trials.target)
+        asked = (kernel, trials.source.kernel.grf_mode, trials.source.key, trials.source.warps_pinned, trials.target)
         key = key_of(_policies_key(), self._toolchain_key, policy, settings, entry, asked)
 
         def search() -> Entry:

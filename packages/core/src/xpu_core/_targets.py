@@ -1,15 +1,19 @@
-"""What a kernel is built for, and the limits of Intel's GPU families."""
+"""What a kernel is built for."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+#: The register counts that Intel's compiler has a flag for.
+_FIXED_SIZES = (128, 256, 512)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
     """A processor that native code is built for.
 
-    `features` may hold `dpas`, `dpas_tf32`, `block_io` and `bf16`; Triton uses only what is listed.
+    `features` may hold `dpas`, `dpas_tf32`, `dpas_fp8`, `dpas_scaled`, `block_io`, `prefetch_256`, `bf16`, `fp8`, `fp4`
+    and `atomics_16`; Triton uses only what is listed.
     `compiler` must change whenever the native compiler does, as it is part of every cache key. `compiler_version` is
     for reports and tuning files, so it is the same on every machine that has that compiler.
     """
@@ -29,20 +33,30 @@ class Target:
     device_id: int = 0
     compiler: str = ""
     compiler_version: str = ""
+    #: As the Level Zero driver gives it, such as `1.15.39122`. With none, Triton keeps to what old drivers can build.
+    driver_version: str = ""
+    clock_mhz: int = 0
 
     @property
     def grf_modes(self) -> tuple[str, ...]:
         """The fixed register modes, smallest first."""
-        return tuple(str(registers) for registers, _ in self.threads_by_registers)
+        sizes = (registers for registers, _ in self.threads_by_registers)
+        return tuple(str(size) for size in sizes if self.kind != "intel" or size in _FIXED_SIZES)
+
+    @property
+    def variable_registers(self) -> bool:
+        """Whether the compiler gives each kernel as many registers as it needs, in mode `auto`."""
+        return self.kind == "intel" and self.threads_by_registers[0][0] < _FIXED_SIZES[0]
 
     def max_warps(self, mode: str, sub_group_size: int) -> int:
         """The most warps that one program may have in a fixed register mode."""
         by_items = self.max_work_group_size // sub_group_size
         if self.kind == "cpu":
             return by_items
+        by_threads = self._threads_per_engine(int(mode)) * self.engines_per_core
         if self.kind == "cuda":
-            return min(by_items, self._threads_per_engine(int(mode)) * self.engines_per_core)
-        return min(by_items, 64 if int(mode) <= 128 else 32)
+            return min(by_items, by_threads)
+        return min(by_items, by_threads or by_items, 64 if int(mode) <= 128 else 32)
 
     def occupancy(self, registers: int, num_warps: int, local_memory_bytes: int) -> float:
         """The share of a core's hardware threads that whole programs can fill, from 0 to 1."""
@@ -55,45 +69,3 @@ class Target:
         if self.kind == "cuda":  # any count is possible, in steps of 8
             return min(self.threads_by_registers[0][1], 64 // max(-(-registers // 8), 1))
         return next((threads for size, threads in self.threads_by_registers if registers <= size), 0)
-
-
-_MATRIX = frozenset({"dpas", "dpas_tf32", "block_io", "bf16"})
-_XE2 = Target(name="bmg", cores=20, features=_MATRIX)
-# Triton emits DPAS only where the smallest sub-group is 16, so these families list none.
-_XE_HPG = Target(
-    name="dg2",
-    cores=32,
-    engines_per_core=16,
-    register_bytes=32,
-    sub_group_sizes=(8, 16, 32),
-    local_memory_bytes=64 * 1024,
-    has_fp64=False,
-)
-KNOWN_TARGETS = {
-    target.name: target
-    for target in (
-        Target(name="pvc", cores=64, features=_MATRIX),
-        _XE_HPG,
-        replace(_XE_HPG, name="mtl", cores=8, has_fp64=True),
-        replace(_XE2, name="lnl", cores=8),
-        _XE2,
-        replace(_XE2, name="ptl", cores=12),
-        replace(
-            _XE2,
-            name="cri",
-            cores=32,
-            threads_by_registers=((128, 8), (256, 8), (512, 4)),
-            local_memory_bytes=384 * 1024,
-        ),
-    )
-}
-
-
-def describe_target(name: str) -> Target:
-    """The limits of an Intel GPU family, with no compiler attached.
-
-    A suffix such as `-h` or `_u` is ignored for the look-up. A family that is newer than this table gets the limits
-    of `bmg` and no optional features.
-    """
-    family = name.replace("_", "-").split("-")[0]
-    return replace(KNOWN_TARGETS.get(family) or replace(_XE2, features=frozenset()), name=name)

@@ -15,11 +15,12 @@ from xpu_core._errors import BuildError, LimitError
 from xpu_core._native import NativeCompiler
 from xpu_core._plugins import Plugins
 from xpu_core._targets import Target
-from xpu_core._triton import ttir
+from xpu_core._triton import ttir, watchers
 from xpu_core._triton.backend import backend_class, gpu_target
 from xpu_core._triton.capabilities import describe_arch
 from xpu_core._triton.compiled import CompiledKernel
-from xpu_core._triton.lowering import Asserts, Lowered, lower
+from xpu_core._triton.lowering import Asserts, Lowered, compile_in_process, lower
+from xpu_core._triton.misfit import understood
 from xpu_core._triton.source import Source
 from xpu_core._types import Build, Device
 from xpu_core._variants import Variant, check_variant
@@ -50,7 +51,8 @@ class Toolchain:
         self.key = self.native.key
 
     def source(self, src: Any, options: Any, origin: str) -> Source:
-        return Source(src, options, backend_class()(gpu_target(describe_arch(self._device.target))), origin)
+        with understood():
+            return Source(src, options, backend_class()(gpu_target(describe_arch(self._device.target))), origin)
 
     def front_end(self, source: Source, target: Target, variant: Variant) -> str:
         return source.front_end(target, variant)
@@ -112,6 +114,16 @@ class Toolchain:
         """Show Triton the program that runs, and the register figures of the build for the GPU."""
         kernel.describe(running.lowered, tuned.target, tuned.build if tuned.target.kind != "cpu" else None)
 
+    def show_to_observers(self, kernel: Any, source: Source, tuned: Artifact) -> None:
+        """Take the chosen variant through Triton's own `compile`, if a dump or a hook is waiting for that."""
+        if watchers.is_observed():
+            variant = Variant(tuned.build.mode, tuned.build.num_warps, tuned.build.sub_group_size)
+            asserts = "drop" if tuned.asserts_dropped else self._asserts(source, tuned.target, variant)
+            kernel.metadata_group = compile_in_process(source, tuned.target, variant, asserts).metadata_group
+
+    def tell_of_load(self, kernel: Any, hook: str) -> None:
+        kernel.tell(hook)
+
     def describe_unbuilt(self, kernel: Any, lowered: Lowered, target: Target) -> None:
         kernel.describe(lowered, target, None)
 
@@ -131,7 +143,7 @@ class Toolchain:
         return Artifact(build, lowered, target, asserts_dropped)
 
     def _asserts(self, source: Source, target: Target, variant: Variant) -> Asserts:
-        if not source.options.get("debug"):
+        if not source.options.get("debug") and not source.editor:
             return "keep"  # there are none
         present, _ = self._cache.fetch(
             "fact", key_of("asserts", source.key), lambda: (ttir.has_asserts(source.front_end(target, variant)), b"")
@@ -139,6 +151,8 @@ class Toolchain:
         if not present:
             return "keep"
         if target.kind == "cpu":
+            if source.src.ext == "ttgir" and source.language == "TRITON":
+                raise BuildError(f"The asserts in {source.kernel.location} cannot run on the CPU. Give its .ttir file")
             return "uniform"
         must_drop = self._may_drop_asserts(source, target) and self._cache.get("fact", self._lacks_asserts_key(target))
         return "drop" if must_drop else "keep"

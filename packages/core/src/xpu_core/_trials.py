@@ -74,7 +74,9 @@ class Trials:
     def warps_pinned(self) -> str | None:
         if self.config_pins_warps:
             return "the config sets them"
-        if named := next((name for name in self.source.src.fn.arg_names if "warp" in name.lower()), None):
+        if self.source.warps_pinned:
+            return self.source.warps_pinned
+        if named := next((name for name in self.source.signature.names if "warp" in name.lower()), None):
             return f"it has a parameter named {named}"
         own = self.variant("default")
         if reason := self.lowered(own).warp_bound:

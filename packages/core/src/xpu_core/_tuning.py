@@ -60,15 +60,16 @@ def read_tuning(path: Path) -> list[TunedKernel]:
 
 
 def save_tuning(kernels: Iterable[KernelReport], path: Path) -> None:
-    """Add decisions to a tuning file. Entries for other kernels and targets stay."""
+    """Add decisions to a tuning file. Entries for other kernels, targets and compilers stay."""
     new = [
         TunedKernel(**kernel.model_dump(include=set(TunedKernel.model_fields)), grf_mode=kernel.mode)
         for kernel in kernels
-        if kernel.decided_by != "none"
+        if kernel.decided_by not in ("none", "triton")
     ]
-    renewed = {entry.identity for entry in new}
-    kept = [entry for entry in read_tuning(path) if entry.identity not in renewed] if path.exists() else []
-    entries = {(*entry.identity, entry.code): entry for entry in (*kept, *new)}
+    renewed = {(entry.identity, entry.compiler) for entry in new}
+    old = read_tuning(path) if path.exists() else []
+    kept = [entry for entry in old if (entry.identity, entry.compiler) not in renewed]
+    entries = {(*entry.identity, entry.compiler, entry.code): entry for entry in (*kept, *new)}
     write_text(path, TuningFile(kernels=[entries[key] for key in sorted(entries)]).model_dump_json(indent=2) + "\n")
 
 
@@ -83,7 +84,8 @@ class Tuning:
     def look_up(self, trials: Trials, kernel: Kernel) -> tuple[TunedKernel | None, list[str]]:
         """The entry that holds for this kernel, built; or why its entries do not."""
         notes = []
-        for entry in self._entries.get((kernel.name, kernel.signature, trials.target.name), ()):
+        entries = self._entries.get((kernel.name, kernel.signature, trials.target.name), [])
+        for entry in [entry for entry in entries if entry.compiler == trials.target.compiler_version] or entries:
             reason = _why_stale(entry, trials, kernel)
             if reason is None:
                 return entry, []
@@ -101,6 +103,8 @@ def _why_stale(entry: TunedKernel, trials: Trials, kernel: Kernel) -> str | None
             return f"grf_mode is now set to {kernel.grf_mode}"
         if trials.config_pins_warps and variant[1:] != (kernel.num_warps, kernel.sub_group_size):
             return "the config now sets other warps"
+        if trials.source.warps_pinned and variant[1:] != (kernel.num_warps, kernel.sub_group_size):
+            return f"its warps must stay, as {trials.source.warps_pinned}"
         if trials.lowered(variant).digest != entry.code:
             return "the kernel's code, or Triton's reading of it, has changed"
         spill_bytes = trials(*variant).spill_bytes

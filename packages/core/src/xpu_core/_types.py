@@ -86,6 +86,8 @@ class Program:
     num_warps: int
     sub_group_size: int
     local_memory_bytes: int
+    #: What Triton asks of the native compiler, apart from the register mode.
+    build_flags: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

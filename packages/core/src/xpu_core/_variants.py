@@ -45,7 +45,9 @@ def resolve_mode(mode: object, num_warps: int, target: Target) -> str:
     mode = normalise_mode(mode)
     if target.kind == "cpu":
         return target.grf_modes[0]
-    # The compiler's own choice ignores warps, and a launch with too many for 256 registers would fail.
+    if mode == "default" and target.variable_registers:
+        mode = "auto"
+    # The compiler's own choice ignores warps, and a launch with too many for its registers would fail.
     if mode == "default" or (mode == "auto" and num_warps > target.max_warps("256", min(target.sub_group_sizes))):
         return target.grf_modes[0]
     return mode

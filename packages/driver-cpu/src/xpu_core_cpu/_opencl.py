@@ -105,11 +105,11 @@ class OpenCl:
             raise _failure(name, status.value)
         return handle
 
-    def compile(self, spirv: bytes, kernel_name: str) -> bytes:
+    def compile(self, spirv: bytes, kernel_name: str, flags: str) -> bytes:
         """Build SPIR-V into a program binary, which loads in milliseconds."""
         program = self.create("clCreateProgramWithIL", self._context, spirv, len(spirv))
         try:
-            self.call("clReleaseKernel", self._finish(program, kernel_name))
+            self.call("clReleaseKernel", self._finish(program, kernel_name, flags))
             size = c_size_t()
             self.call("clGetProgramInfo", program, _PROGRAM_BINARY_SIZES, 8, byref(size), None)
             binary = ctypes.create_string_buffer(size.value)
@@ -129,8 +129,8 @@ class OpenCl:
         finally:
             self.call("clReleaseProgram", program)
 
-    def _finish(self, program: int, kernel_name: str) -> int:
-        self.call("clBuildProgram", program, 1, byref(self._device), b"", None, None)
+    def _finish(self, program: int, kernel_name: str, flags: str = "") -> int:
+        self.call("clBuildProgram", program, 1, byref(self._device), flags.encode(), None, None)
         return self.create("clCreateKernel", program, kernel_name.encode())
 
     def _build_log(self, program: int) -> str:

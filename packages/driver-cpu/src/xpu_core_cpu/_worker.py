@@ -22,7 +22,7 @@ def build(arguments: dict[str, Any], spirv: bytes) -> tuple[None, bytes]:
     _drop_kernel_attributes(module)
     emulate_sub_groups(module)
     has_asserts = trap_asserts(module)
-    return None, bytes([has_asserts]) + _opencl().compile(module.to_bytes(), arguments["name"])
+    return None, bytes([has_asserts]) + _opencl().compile(module.to_bytes(), arguments["name"], arguments["flags"])
 
 
 def _drop_kernel_attributes(module: Module) -> None:

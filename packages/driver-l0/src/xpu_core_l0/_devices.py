@@ -5,9 +5,9 @@ from __future__ import annotations
 import glob
 import sys
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from xpu_core import Device, LaunchError, MissingComponentError, Target, Unavailable, describe_target
+from xpu_core import Device, LaunchError, MissingComponentError, Unavailable, Workers
 from xpu_core_l0 import _sycl
 from xpu_core_l0._build import compilers, simulation
 from xpu_core_l0._ze.device import Gpu, describe
@@ -32,6 +32,12 @@ class Site:
 
         torch.xpu.synchronize(self.index)
 
+    def is_capturing(self) -> bool:
+        """Whether PyTorch is recording a graph in this thread."""
+        import torch
+
+        return bool(getattr(torch.xpu, "is_current_stream_capturing", bool)())
+
 
 def site(index: int | None = None) -> Site:
     if absent := _why_absent():
@@ -46,7 +52,7 @@ def site(index: int | None = None) -> Site:
     return Site(index, queue, context, describe(device))
 
 
-def list_devices(*, wanted: bool = True) -> list[Device | Unavailable]:
+def list_devices(workers: Workers, *, wanted: bool = True) -> list[Device | Unavailable]:
     if absent := _why_absent():
         return [absent]
     if not wanted:  # describing a GPU starts it
@@ -54,7 +60,7 @@ def list_devices(*, wanted: bool = True) -> list[Device | Unavailable]:
     import torch
 
     try:
-        return [_device(site(index)) for index in range(torch.xpu.device_count())]
+        return [_device(site(index), workers) for index in range(torch.xpu.device_count())]
     except (LaunchError, MissingComponentError) as error:
         reason, _, remedy = str(error).partition(". ")
         return [Unavailable(_WHAT, reason, remedy or "Update Intel's GPU driver")]
@@ -84,9 +90,9 @@ def _has_device_file() -> bool:
     return bool(simulation.is_on() or glob.glob("/dev/dri/renderD*") or glob.glob("/dev/dxg"))
 
 
-def _device(place: Site) -> Device | Unavailable:
+def _device(place: Site, workers: Workers) -> Device | Unavailable:
     gpu = place.gpu
-    target = compilers.for_present_gpu(_target(gpu))
+    target = compilers.for_present_gpu(gpu, workers)
     if isinstance(target, Unavailable):
         return target
     tiles = len(gpu.tiles())
@@ -99,23 +105,4 @@ def _device(place: Site) -> Device | Unavailable:
         target=target,
         compute_units=gpu.cores,
         simulated=simulation.is_on(),
-    )
-
-
-def _target(gpu: Gpu) -> Target:
-    """Limits come from the device, and from the family's table only where Level Zero does not tell."""
-    family = describe_target(gpu.family)
-    # Xe-LP and older have one register size, and 7 threads.
-    threads = ((128, gpu.threads_per_engine),) if gpu.threads_per_engine < 8 else family.threads_by_registers
-    return replace(
-        family,
-        cores=gpu.cores,
-        engines_per_core=gpu.engines_per_core,
-        register_bytes=32 if 8 in gpu.sub_group_sizes else 64,
-        threads_by_registers=threads,
-        sub_group_sizes=gpu.sub_group_sizes,
-        max_work_group_size=gpu.max_work_group_size,
-        local_memory_bytes=gpu.local_memory_bytes,
-        has_fp64=gpu.has_fp64,
-        device_id=gpu.device_id,
     )

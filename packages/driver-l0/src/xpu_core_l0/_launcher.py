@@ -22,6 +22,7 @@ _ANY_MEMORY = (
     | api.Flag.KERNEL_INDIRECT_ACCESS_FLAG_DEVICE
     | api.Flag.KERNEL_INDIRECT_ACCESS_FLAG_SHARED
 )
+_kept_for_graphs: list[ExitStack] = []
 
 
 class GpuLauncher(_native.Launcher):
@@ -45,7 +46,7 @@ class GpuLauncher(_native.Launcher):
                 raise LaunchError(
                     f"Kernel {self.name} cannot be loaded: {error}. {advice}\n{error.log}".strip()
                 ) from None
-            wrapped = shim.wrap(site.queue, module.handle, kernel.handle)
+            self._wrapped = wrapped = shim.wrap(site.queue, module.handle, kernel.handle)
             resources.callback(shim.unwrap, wrapped)
             addresses = (*map(loader.address_of, _NATIVE_CALLS), shim.submit_address, kernel.handle, wrapped)
             super().__init__(
@@ -58,6 +59,10 @@ class GpuLauncher(_native.Launcher):
     def close(self) -> None:
         if os.getpid() == self._pid and self._shut():  # a forked child has no use of the GPU
             self.closed = True
+            # Nothing tells when a graph is gone, and a wait would end a capture that is under way.
+            if _sycl.shim().is_captured(self._wrapped) or self.site.is_capturing():
+                _kept_for_graphs.append(self._resources)
+                return
             self.site.wait()  # a kernel must outlive its launches
             self._resources.close()
 

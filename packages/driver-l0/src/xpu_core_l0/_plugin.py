@@ -21,13 +21,15 @@ def xpu_config_sections() -> Mapping[str, type[Settings]]:
 
 
 @hookimpl
-def xpu_devices(config: Config) -> Sequence[Device | Unavailable]:
-    return _devices.list_devices(wanted=config.device in ("auto", "gpu"))
+def xpu_devices(config: Config, workers: Workers) -> Sequence[Device | Unavailable]:
+    return _devices.list_devices(workers, wanted=config.device in ("auto", "gpu"))
 
 
 @hookimpl
-def xpu_target(target: Target, config: Config) -> Target | Unavailable | None:
-    return compilers.for_absent_gpu(target, config.section(SECTION, Settings)) if target.kind == "intel" else None
+def xpu_target(target: Target, config: Config, workers: Workers) -> Target | Unavailable | None:
+    if target.kind != "intel":
+        return None
+    return compilers.for_absent_gpu(target, config.section(SECTION, Settings), workers)
 
 
 @hookimpl

@@ -15,7 +15,9 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    #: A folder of unpacked packages to use before the system's. The default is `opt/intel-gpu` under `sys.prefix`.
+    #: The only compiler to use, by its name in `xpu-core compiler list`. By default, the newest that knows the target.
+    compiler: str | None = None
+    #: A folder of unpacked packages, which is asked before any other compiler.
     stack_dir: Path | None = None
     #: `auto` takes the simulated Level Zero driver where it has the GPU, and ocloc for the others.
     builder: Literal["auto", "level-zero", "ocloc"] = "auto"

@@ -38,6 +38,10 @@ class Shim:
     def unwrap(self, wrapped: int) -> None:
         self._call("unwrap", wrapped)
 
+    def is_captured(self, wrapped: int) -> bool:
+        """Whether a graph has recorded a launch of the kernel."""
+        return bool(self._library.xpu_core_is_captured(ctypes.c_void_p(wrapped)))
+
     def _call(self, name: str, *addresses: int) -> None:
         error = ctypes.create_string_buffer(_ERROR_BYTES)
         if getattr(self._library, f"xpu_core_{name}")(*map(ctypes.c_void_p, addresses), error):

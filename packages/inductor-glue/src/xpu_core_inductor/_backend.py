@@ -47,12 +47,15 @@ def backend(
 def compile_plain(
     graph: torch.fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any], stock: Callable[[], Any]
 ) -> Any:
-    """A graph whose tensors are not on the runtime's device is left to Inductor."""
+    """A graph that is not on the runtime's device, or that xpu-core cannot launch, is left to Inductor."""
     runtime = xpu_core.active()
-    if runtime is None or runtime.device.torch_type != _device_type(graph, inputs):
-        _guard_settings()
-        return stock()
-    return _compile(graph, inputs, {}, options)
+    if runtime is not None and runtime.device.torch_type == _device_type(graph, inputs):
+        option = inductor.bypassing_option(options)
+        if option is None:
+            return _compile(graph, inputs, {}, options)
+        runtime.note(f"A graph was left to plain Inductor, as its option {option} launches kernels by itself.")
+    _guard_settings()
+    return stock()
 
 
 def _compile(

@@ -100,7 +100,8 @@ class Search:
         except LimitError:
             return None
         except BuildError as error:
-            if error.crashed or error.stopped or str(error.stage).startswith("Triton"):
+            is_incurable = error.crashed or str(error.stage).startswith("Triton")
+            if error.stopped or (is_incurable and self._shape.kind != "fixed"):
                 raise
             return None  # if nothing builds, loading the choice raises this again
 

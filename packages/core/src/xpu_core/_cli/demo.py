@@ -14,11 +14,13 @@ from xpu_core._activation import activate
 from xpu_core._cli.main import FAILED
 from xpu_core._cli.output import make_console
 from xpu_core._cli.progress import show_progress
+from xpu_core._devices import find_target
 from xpu_core._errors import MissingComponentError
 from xpu_core._report.table import plain, render_table
 from xpu_core._runtime import Runtime
 
 _ROWS, _EPS = 8, 1e-6
+_TARGETS = ("bmg", "pvc")
 _WIDTHS = (1024, 8192)
 _FUSED_OPS = "xpu_core_kernels"
 
@@ -32,7 +34,7 @@ def main(options: argparse.Namespace) -> int:
     console = make_console()
     with activate() as outer, _with_a_target(outer, console) as runtime:
         show_progress(runtime)
-        built_for = f", built for {runtime.target.name}" if runtime.target else ""
+        built_for = f", built for {' and '.join(runtime._gpu_names())}" if runtime.target else ""
         console.print(plain(f"Running on {runtime.device.description}{built_for}.\n"))
         equal = [_compare(console, *outcome) for outcome in _outcomes(runtime, console)]
         console.print()
@@ -41,11 +43,19 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _with_a_target(runtime: Runtime, console: Console) -> Runtime:
-    try:
-        return runtime if runtime.target else activate(target="pvc")
-    except MissingComponentError as error:
-        console.print(plain(f"There will be no spill report: that needs Intel's GPU compiler. {error}\n"))
+    if runtime.target:
         return runtime
+    served = []
+    for name in _TARGETS:
+        try:
+            find_target(name, runtime._plugins, runtime.config, runtime._workers)
+        except MissingComponentError as error:
+            console.print(
+                plain(f"There will be no spill report for {name}: that needs Intel's GPU compiler. {error}\n")
+            )
+        else:
+            served.append(name)
+    return activate(target=served) if served else runtime
 
 
 def _outcomes(runtime: Runtime, console: Console) -> Iterator[Outcome]:

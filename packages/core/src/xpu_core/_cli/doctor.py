@@ -17,6 +17,7 @@ from rich.table import Column, Table
 
 from xpu_core._activation import activate
 from xpu_core._cache import Cache
+from xpu_core._chips import KNOWN_TARGETS
 from xpu_core._cli.main import FAILED
 from xpu_core._cli.output import make_console
 from xpu_core._config.model import Config
@@ -25,7 +26,7 @@ from xpu_core._errors import XpuCoreError
 from xpu_core._plugins import Plugins, load_plugins
 from xpu_core._report.model import KernelReport
 from xpu_core._report.table import plain
-from xpu_core._triton.installation import cuda_triton_problem, distributions, intel_triton_problem
+from xpu_core._triton.installation import WHERE_TRITON_IS, cuda_triton_problem, distributions, intel_triton_problem
 from xpu_core._types import Device, Unavailable
 from xpu_core._workers.pool import Workers
 
@@ -71,6 +72,8 @@ def _repair_triton() -> bool:
             print(
                 f"xpu-core: this failed, and the commands after it did not run: {shlex.join(command)}", file=sys.stderr
             )
+            if "triton-xpu" in command[-1]:
+                print(f"{WHERE_TRITON_IS}.", file=sys.stderr)
             return False
     importlib.invalidate_caches()
     return True
@@ -86,7 +89,8 @@ def _examine() -> Iterator[Finding]:
     try:
         plugins, config = load_plugins({})
         cache = Cache(config.cache_dir, config.cache_max_bytes)
-        offers = plugins.devices(config)
+        workers = Workers(config.workers, config.build_timeout_s, _cache=cache)
+        offers = plugins.devices(config, workers)
     except XpuCoreError as error:
         yield Finding("set-up", "broken", str(error))
         return
@@ -104,13 +108,23 @@ def _examine() -> Iterator[Finding]:
     if devices and all(need.status == "ok" for need in needs):
         for device in devices:
             yield _attempt(f"{device.torch_type}:{device.index}", _run_on, device)
-        for name in (config.target or "pvc,dg2").split(","):
-            try:
-                find_target(name, plugins, config, Workers(config.workers, config.build_timeout_s))
-            except XpuCoreError as error:
-                yield Finding(f"target {name}", "broken" if config.target else "absent", str(error))
-            else:
-                yield _attempt(f"target {name}", _build_for, name)
+        yield from _targets(plugins, config, workers)
+
+
+def _targets(plugins: Plugins, config: Config, workers: Workers) -> Iterator[Finding]:
+    """Each target's compiler. Unless the config names targets, each compiler is tried on one of them."""
+    tried = set()
+    for name in config.target.split(",") if config.target else KNOWN_TARGETS:
+        try:
+            compiler = find_target(name, plugins, config, workers).compiler_version
+        except XpuCoreError as error:
+            yield Finding(f"target {name}", "broken" if config.target else "absent", str(error))
+            continue
+        if config.target or compiler not in tried:
+            yield _attempt(f"target {name}", _build_for, name)
+        else:
+            yield Finding(f"target {name}", "ok", f"served by {compiler}")
+        tried.add(compiler)
 
 
 def _torch() -> Finding:
@@ -168,4 +182,4 @@ def _run_on(device: Device) -> str:
 
 def _build_for(name: str) -> str:
     _, built = _try_a_kernel(target=name, build_only=True)
-    return f"a kernel built with {built.grf} registers and {built.spill_bytes} spill bytes ({built.compiler})"
+    return f"served by {built.compiler}; a kernel built with {built.grf} registers and {built.spill_bytes} spill bytes"

@@ -47,7 +47,7 @@ def make_parser() -> argparse.ArgumentParser:
     run = command("run", "run a Python program with xpu-core active, then show its kernels")
     run.usage = "xpu-core run [OPTIONS] (SCRIPT | -m MODULE) [ARGS...]"
     run.add_argument("--device", metavar="auto|gpu|cpu|cuda", help="where kernels run")
-    run.add_argument("--target", action="append", metavar="GPU", help="a GPU to build for, such as pvc; repeatable")
+    run.add_argument("--target", action="append", metavar="GPU", help="a GPU to build for, such as bmg; repeatable")
     run.add_argument("--policy", metavar="spill|fit|measure", help="how register modes are chosen")
     run.add_argument("--tuning-file", metavar="FILE", help="take decisions from this file")
     run.add_argument("--build-only", action="store_true", default=None, help="launch nothing: results are undefined")
@@ -62,6 +62,16 @@ def make_parser() -> argparse.ArgumentParser:
     command("inspect", "describe SPIR-V and zebin files").add_argument("files", type=Path, nargs="+", metavar="FILE")
     command("rebuild", "repeat a failed build from its reproducer").add_argument("file", type=Path, metavar="FILE.zip")
     command("cache", "show or empty the build cache").add_argument("action", choices=("info", "clear"))
+
+    actions = command("compiler", "install, list or remove Intel's GPU compiler").add_subparsers(
+        dest="action", required=True, metavar="ACTION"
+    )
+    install = actions.add_parser("install", help="fetch the current compiler, with no root", allow_abbrev=False)
+    install.add_argument("--mirror", metavar="URL", help="a mirror of Debian; by default the machine's own")
+    install.add_argument("--keyring", type=Path, metavar="FILE", help="Debian's archive keys; by default the machine's")
+    actions.add_parser("list", help="show each compiler, and the targets that it serves")
+    remove = actions.add_parser("remove", help="remove installed compilers")
+    remove.add_argument("names", nargs="*", metavar="NAME", help="as `list` shows it; not needed if there is only one")
     return parser
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from rich.console import Console
 
 from xpu_core._errors import ConfigError
-from xpu_core._report.gates import check_comparable, failures_of
+from xpu_core._report.gates import check_comparable, compiler_changes, failures_of
 from xpu_core._report.model import Report, check_report_path
 from xpu_core._report.table import plain, render_table
 from xpu_core._tuning import read_tuning
@@ -32,7 +32,7 @@ class Output:
             read_tuning(self._tuning)
         self._baseline = Report.load(options.baseline) if options.baseline else None
         if not targets and (options.max_spill is not None or self._baseline):
-            raise ConfigError("--max-spill and --baseline need spill figures, and so a GPU or a target: --target pvc")
+            raise ConfigError("--max-spill and --baseline need spill figures, and so a GPU or a target: --target bmg")
         if self._baseline:
             check_comparable(self._baseline, targets)
 
@@ -41,6 +41,8 @@ class Output:
         options = self._options
         if not options.quiet:
             console.print(render_table(report, details=options.verbose))
+        for change in compiler_changes(report, self._baseline) if self._baseline else ():
+            console.print(plain(change, "yellow"), soft_wrap=True)
         failures = failures_of(report, self._baseline, options.max_spill)
         for failure in failures:
             console.print(plain(f"FAILED: {failure}", "red"), soft_wrap=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 
 from xpu_core._activation import activate
 from xpu_core._errors import FormatError
@@ -14,7 +15,7 @@ def main(options: argparse.Namespace) -> int:
     input_name, content, request = read_reproducer(options.file)
     try:
         if input_name.endswith(".spv"):
-            _build_native(content, request["name"], request["target"], request["mode"])
+            _build_native(content, request["name"], request["target"], request["mode"], request.get("flags", ""))
         else:
             with activate() as runtime:
                 from xpu_core._triton.lowering import run_stages
@@ -28,8 +29,16 @@ def main(options: argparse.Namespace) -> int:
     return 0
 
 
-def _build_native(spirv: bytes, name: str, target: str, mode: str) -> None:
+def _build_native(spirv: bytes, name: str, target: str, mode: str, flags: str) -> None:
+    if not re.fullmatch(
+        r"(-cl-[\w-]+ ?)*", flags
+    ):  # others, from a stranger's file, could make the compiler write files
+        raise FormatError(
+            f"The reproducer asks for the compiler flags {flags!r}. Only plain -cl-... flags are passed on"
+        )
     with activate(**({"device": "cpu", "target": None} if target == "cpu" else {"target": target})) as runtime:
-        program = Program(name=name, spirv=spirv, params=(), num_warps=1, sub_group_size=32, local_memory_bytes=0)
+        program = Program(
+            name=name, spirv=spirv, params=(), num_warps=1, sub_group_size=32, local_memory_bytes=0, build_flags=flags
+        )
         found = next(candidate for candidate in runtime._targets(runtime.device) if candidate.name == target)
         runtime._toolchain.native.compile(program, found, mode)

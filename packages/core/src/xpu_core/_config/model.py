@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import platformdirs
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, StringConstraints
 
+from xpu_core._chips import target_name
 from xpu_core._errors import ConfigError
 from xpu_core._variants import normalise_mode
 
@@ -27,7 +28,7 @@ def _split(value: Any) -> Any:
 def _join_targets(value: Any) -> Any:
     names = _split(value)
     if isinstance(names, list | tuple):
-        return ",".join(dict.fromkeys(str(_lower(name)) for name in names)) or None
+        return ",".join(dict.fromkeys(target_name(str(name)) for name in names)) or None
     return value
 
 

@@ -41,6 +41,18 @@ class Search:
             for variant in batch:
                 self._build.start(*variant)
             self.tried |= {variant: later_build(self._build, *variant) for variant in batch}
+        best = self._best()
+        # With the warps settled, the compiler may need fewer registers than the fixed mode gives.
+        if self._sized_by_compiler and len(self.tried) < self._budget:
+            sized = self._build.variant("auto", *best[1:])
+            self.tried[sized] = later_build(self._build, *sized)
+        return self._best()
+
+    @property
+    def _sized_by_compiler(self) -> bool:
+        return self._target.variable_registers and self._kernel.grf_mode == "default"
+
+    def _best(self) -> Variant:
         built = {variant: build for variant, build in self.tried.items() if build}
         if not built:
             assert isinstance(self.first, BuildError)
@@ -54,7 +66,7 @@ class Search:
 
     def _next_batch(self) -> list[Variant]:
         fitting = [build.occupancy for build in self.tried.values() if build and not self._excess(build)]
-        if fitting and len(self.tried) == 1:
+        if fitting and len(self.tried) == 1 and not self._oversized():
             return []
         open_ = [v for v in self.variants() if v not in self.tried and self._occupancy(v) > max(fitting, default=-1)]
         open_ = [v for v in open_ if not any(self._rules_out(spilled, v) for spilled in self._spilled())]
@@ -87,6 +99,11 @@ class Search:
                     break
                 num_warps *= 2
 
+    def _oversized(self) -> bool:
+        """Whether the compiler avoided a spill by taking more registers than the smallest fixed mode has."""
+        first = self.first
+        return self._sized_by_compiler and isinstance(first, Build) and first.registers > int(self._target.grf_modes[0])
+
     def _spilled(self) -> list[Variant]:
         return [variant for variant, build in self.tried.items() if not build or self._excess(build)]
 
@@ -107,7 +124,7 @@ class Search:
 
     def _load(self, variant: Variant) -> float:
         """Predicted need over the register file, going by the spilling trial that is nearest in warps."""
-        known = [v for v in self._spilled() if self.tried[v] or v == self.start]
+        known = [v for v in self._spilled() if self.tried[v] or v == self.start] or [self.start]
         seen = min(known, key=lambda v: (abs(v.num_warps - variant.num_warps), -self._registers(v)))
         build, file_bytes = self.tried[seen], self._registers(seen) * self._target.register_bytes
         need = file_bytes + build.spill_bytes if build else file_bytes * _FAILED_BUILD_NEED
@@ -119,8 +136,11 @@ def xpu_select_grf(kernel: Kernel, target: Target, build: Trials, config: Config
     search = Search(kernel, target, build, config)
     best = search.run()
     reason = f"{spills(search.first)} as written"
+    if search.start.mode == "auto" and target.variable_registers and isinstance(search.first, Build):
+        reason += f" ({search.first.registers} registers)"
     if best != search.start:
-        reason += f", {spills(build(*best))} with {best}"
+        shown = best._replace(mode=str(build(*best).registers)) if target.variable_registers else best
+        reason += f", {spills(build(*best))} with {shown}"
     elif len(search.tried) > 1:
         reason += ", and no other variant was better"
     if build(*best).spill_bytes > threshold_bytes(kernel, config) and build.warps_pinned:

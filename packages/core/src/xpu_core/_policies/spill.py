@@ -20,7 +20,7 @@ def xpu_select_grf(kernel: Kernel, target: Target, build: Trials, config: Config
     larger = [mode for mode in target.grf_modes[1:] if kernel.num_warps <= target.max_warps(mode, 16)]
     if target.kind == "cuda":
         larger = []  # its compiler already takes the registers that it needs
-    if larger and config.workers > 1:
+    if larger and config.workers > 1 and start.mode != "auto":
         held_bytes = build.lowered(start).live_bytes // kernel.num_warps
         if held_bytes >= _SURE_TO_SPILL * int(start.mode) * target.register_bytes + threshold:
             for mode in (start.mode, larger[0]):  # build both at once
@@ -31,6 +31,8 @@ def xpu_select_grf(kernel: Kernel, target: Target, build: Trials, config: Config
     for mode in larger:
         if not isinstance(best, BuildError) and best.spill_bytes <= threshold:
             break
+        if not isinstance(best, BuildError) and best.registers >= int(mode):
+            continue  # the compiler has taken that many by itself
         trial = later_build(build, mode)
         if trial is None:
             story.append(f"fails to build at {mode}")

@@ -18,6 +18,19 @@ def failures_of(report: Report, baseline: Report | None, max_spill_bytes: int | 
     return failures if max_spill_bytes is None else failures + over_limit(report.kernels, max_spill_bytes)
 
 
+def compiler_changes(report: Report, baseline: Report) -> list[str]:
+    """A sentence for each target whose figures the baseline has from another compiler only."""
+    changes = []
+    for target, compiler in dict.fromkeys((kernel.target, kernel.compiler) for kernel in report.kernels):
+        olds = {old.compiler for old in baseline.kernels if (old.target or baseline.target) == target} - {""}
+        if olds and compiler not in olds:
+            changes.append(
+                f"The baseline for {target} is from another compiler ({'; '.join(sorted(olds))}) than this run "
+                f"({compiler}), so its figures can differ with no change in the kernels. Make a new baseline."
+            )
+    return changes
+
+
 def over_limit(kernels: Iterable[KernelReport], max_spill_bytes: int) -> list[str]:
     return [
         f"{_named(kernel)} spills {kernel.spill_bytes} bytes, and the limit is {max_spill_bytes}. {kernel.advice}"
@@ -43,6 +56,7 @@ def regressions(report: Report, baseline: Report) -> list[str]:
     found = []
     for kernel in report.kernels:
         namesakes = by_name.get((kernel.target, kernel.name), [])
+        namesakes = [old for old in namesakes if old.compiler == kernel.compiler] or namesakes
         olds = [old for old in namesakes if old.signature == kernel.signature] or namesakes
         spill, old_spill = kernel.spill_bytes or 0, max((old.spill_bytes or 0 for old in olds), default=0)
         old_occupancy = min((old.occupancy or 0 for old in olds), default=0)

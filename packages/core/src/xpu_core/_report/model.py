@@ -95,7 +95,7 @@ class Report(BaseModel):
             write_text(path, render_page(self))
 
     def save_tuning(self, path: str | os.PathLike[str]) -> None:
-        """Add the decisions to a tuning file. Its entries for other kernels and targets stay."""
+        """Add the decisions to a tuning file. Its entries for other kernels, targets and compilers stay."""
         from xpu_core._tuning import save_tuning
 
         save_tuning(self.kernels, Path(path))
@@ -111,7 +111,8 @@ def merge_kernels(kernels: Iterable[KernelReport]) -> tuple[KernelReport, ...]:
     """One record for each decision, with the builds of its repeats added up."""
     merged: dict[tuple[object, ...], KernelReport] = {}
     for kernel in kernels:
-        key = (kernel.name, kernel.signature, kernel.target, kernel.code, kernel.mode, kernel.num_warps, kernel.reason)
+        built = (kernel.name, kernel.signature, kernel.target, kernel.compiler, kernel.code)
+        key = (*built, kernel.mode, kernel.num_warps, kernel.reason)
         if first := merged.get(key):
             counts = {name: getattr(first, name) + getattr(kernel, name) for name in ("builds", "device_builds")}
             kernel = first.model_copy(update=counts)

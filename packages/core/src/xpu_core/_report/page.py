@@ -7,7 +7,7 @@ from importlib import resources
 import jinja2
 
 from xpu_core._report.model import Report
-from xpu_core._report.table import figure, summary
+from xpu_core._report.table import compilers, figure, summary
 
 
 def render_page(report: Report) -> str:
@@ -20,6 +20,7 @@ def render_page(report: Report) -> str:
     return template.render(
         report=report,
         summary=summary(report),
+        compilers=compilers(report),
         targets=list(dict.fromkeys(kernel.target for kernel in report.kernels)),
         kernels=kernels,
         charted=charted,

@@ -28,7 +28,7 @@ def make_record(trials: Trials, decision: Decision, device_builds: int, note: st
         signature=kernel.signature,
         origin=kernel.origin,
         mode=decision.variant.mode if on_gpu else "default",
-        grf=build.registers if on_gpu else None,
+        grf=(build.registers or None) if on_gpu else None,
         num_warps=build.num_warps,
         sub_group_size=build.sub_group_size,
         spill_bytes=build.spill_bytes if on_gpu else None,

@@ -27,7 +27,7 @@ def summary(report: Report) -> str:
     counts = f"{_count(len(report.kernels), 'kernel')}, {_count(builds, 'build')}"
     if not tuned:
         return (
-            f"{counts}. Name a target, such as pvc, to see registers and spills."
+            f"{counts}. Name a target, such as bmg, to see registers and spills."
             if report.kernels
             else "No kernel ran."
         )
@@ -36,6 +36,15 @@ def summary(report: Report) -> str:
     return (
         f"{counts}. Spilling as written: {len(before)} ({sum(before)} bytes). Now: {len(after)} ({sum(after)} bytes)."
     )
+
+
+def compilers(report: Report) -> list[str]:
+    """A line for each GPU compiler, with the targets that it built for."""
+    targets: dict[str, dict[str, None]] = {}
+    for kernel in report.kernels:
+        if kernel.compiler and kernel.spill_bytes is not None:
+            targets.setdefault(kernel.compiler, {})[kernel.target] = None
+    return [f"Compiler for {', '.join(names)}: {compiler}" for compiler, names in targets.items()]
 
 
 def _count(number: int, noun: str) -> str:
@@ -71,7 +80,7 @@ def render_table(report: Report, *, details: bool = False) -> Group:
         )
         if details or kernel.spill_bytes or kernel.notes or len(kernel.trials) > 1:
             accounts.append(_account(number, kernel, details))
-    closing = [plain(line) for line in (*report.notes, summary(report))]
+    closing = [plain(line) for line in (*compilers(report), *report.notes, summary(report))]
     return Group(table, *accounts, Text(), *closing) if report.kernels else Group(*closing)
 
 

@@ -2,44 +2,87 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
+import importlib
 import inspect
+import re
 import sys
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
+from triton._C.libtriton import ir
 from triton.backends import backends
 from triton.backends.compiler import GPUTarget
+from triton.compiler import compiler
 
+from xpu_core._cache import key_of
+from xpu_core._chips import describe_target
+from xpu_core._triton import ttir
+from xpu_core._triton.capabilities import describe_arch
+from xpu_core._triton.misfit import understood
 from xpu_core._variants import normalise_mode
 
 SUB_GROUP_OPTIONS = ("threads_per_warp", "warp_size")
+#: A key of ours in a target's dictionary: the arguments of `ttir.rewrite`, for Triton's own `compile`.
+REWRITE = "xpu_core_rewrite"
 _OLD_WORDS = {"128": "small", "256": "large"}
+_GRF_FLAG = re.compile(r"\S*-GRF-\S*")
+
+stock_compile = compiler.compile
+_left_to_intel = contextvars.ContextVar("left_to_intel", default=False)
 
 
-def build_flags(mode: str) -> str:
+def build_flags(mode: str, others: str = "") -> str:
     """What Intel's Triton puts in `metadata.build_flags` for a register mode."""
-    return "-cl-intel-enable-auto-large-GRF-mode" if mode == "auto" else f"-cl-intel-{mode}-GRF-per-thread"
+    flag = "-cl-intel-enable-auto-large-GRF-mode" if mode == "auto" else f"-cl-intel-{mode}-GRF-per-thread"
+    return f"{others} {flag}".strip()
+
+
+def flags_without_mode(flags: str) -> str:
+    return " ".join(_GRF_FLAG.sub("", flags).split())
 
 
 def gpu_target(arch: Mapping[str, Any]) -> Any:
     return GPUTarget("xpu", dict(arch), 32)
 
 
-def options_for_triton(options: Any) -> Any:
-    """Put a parsed options object into the installed Triton's own dialect, for its compiler stages."""
+def mode_for_triton(mode: str) -> str:
+    """A register mode in the installed Triton's own dialect."""
     if not spirv_depends_on_mode():
-        object.__setattr__(options, "grf_mode", _OLD_WORDS.get(options.grf_mode, options.grf_mode))
-    elif options.grf_mode == "512" and "512-GRF" not in inspect.getsource(sys.modules[type(options).__module__]):
-        object.__setattr__(options, "grf_mode", "256")  # the driver gets the mode from us, not from Triton's flags
-    return options
+        return _OLD_WORDS.get(mode, mode)
+    return "256" if mode == "512" and not _knows_512() else mode  # the driver gets the mode from us, not from Triton
 
 
 @functools.cache
 def spirv_depends_on_mode() -> bool:
     """Whether `grf_mode` may reach Triton's passes. That came after the modes became numbers, with a text default."""
-    options = backend_class()(gpu_target({"sub_group_sizes": [32]})).parse_options({})
-    return isinstance(options.__dataclass_fields__["grf_mode"].default, str)
+    return isinstance(_default_options().__dataclass_fields__["grf_mode"].default, str)
+
+
+@functools.cache
+def _knows_512() -> bool:
+    return "512-GRF" in inspect.getsource(sys.modules[type(_default_options()).__module__])
+
+
+def _default_options() -> Any:
+    with understood(Exception):
+        options = backend_class()(gpu_target(describe_arch(describe_target("pvc")))).parse_options({})
+        options.__dataclass_fields__["grf_mode"]
+    return options
+
+
+@contextlib.contextmanager
+def intels_own_backend() -> Iterator[None]:
+    """In this thread, whoever asks Triton for Intel's backend gets the original."""
+    token = _left_to_intel.set(True)
+    try:
+        yield
+    finally:
+        _left_to_intel.reset(token)
 
 
 @functools.cache
@@ -47,9 +90,14 @@ def backend_class() -> Any:
     """A subclass of Intel's backend. The original's constructor compiles C++ only to learn the GPU's name."""
     original = backends["intel"].compiler
 
-    class Backend(original):  # type: ignore[misc, valid-type]
+    class Forwarding(type(original)):  # type: ignore[misc]
+        def __setattr__(cls, name: str, value: object) -> None:
+            """Proton sets its passes on whichever class is registered, and they must outlast a runtime."""
+            setattr(original, name, value) if name == "instrumentation" else super().__setattr__(name, value)
+
+    class Backend(original, metaclass=Forwarding):  # type: ignore[misc, valid-type]
         def __new__(cls, target: Any) -> Any:
-            return object.__new__(cls)
+            return original(target) if _left_to_intel.get() else object.__new__(_for_chip(target.arch.get("arch", "")))
 
         def __init__(self, target: Any) -> None:
             self.target = target
@@ -57,6 +105,9 @@ def backend_class() -> Any:
             self.device_arch = ""  # with a name, parse_target would let ocloc overrule the dictionary
             self.properties = self.parse_target(target.arch)
             self.device_arch = target.arch.get("arch", "unknown")
+
+        def hash(self) -> str:
+            return key_of("xpu-core", repr(self.target.arch))
 
         def parse_options(self, opts: Mapping[str, Any]) -> Any:
             given = dict(opts)
@@ -66,12 +117,44 @@ def backend_class() -> Any:
             if lanes is not None:
                 given.update(dict.fromkeys(SUB_GROUP_OPTIONS, lanes))
             options = super().parse_options(given)
-            lanes = next(getattr(options, name) for name in SUB_GROUP_OPTIONS if hasattr(options, name))
+            lanes = getattr(options, SUB_GROUP_OPTIONS[0], None) or getattr(options, SUB_GROUP_OPTIONS[1])
             # Triton accepts as a launch keyword whatever the options object has.
             vars(options).update(dict.fromkeys(SUB_GROUP_OPTIONS, lanes), generate_native_code=False)
             return options
 
+        def add_stages(self, stages: dict[str, Any], options: Any, language: Any = None) -> None:
+            vars(options)["grf_mode"] = mode_for_triton(options.grf_mode)
+            call_with_known(super().add_stages, stages=stages, options=options, language=language)
+            # A kernel starts at the first, and a file of Triton IR at the second.
+            for name in stages.keys() & {"ttir", "ttgir"} if REWRITE in self.target.arch else ():
+                stages[name] = functools.partial(_after_rewriting, stages[name], self.target.arch[REWRITE])
+
     return Backend
+
+
+@functools.cache
+def _for_chip(name: str) -> Any:
+    """Our backend, over the one that this Triton has for the chip, if it has one."""
+    try:
+        own = importlib.import_module(f"triton.backends.intel.arch.{name}").XPUBackendImpl
+    except ImportError:
+        return backend_class()
+    return type(backend_class())("Backend", (backend_class(), own), {})
+
+
+def _after_rewriting(stage: Callable[..., Any], how: Mapping[str, Any], module: Any, metadata: Any) -> Any:
+    text = str(module)
+    rewritten = ttir.rewrite(text, **how)
+    return stage(module if rewritten == text else parse_module(rewritten, module.context), metadata)
+
+
+def parse_module(text: str, context: Any) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.mlir")
+        path.write_text(text, encoding="utf-8")
+        module = ir.parse_mlir_module(str(path), context)
+    module.context = context
+    return module
 
 
 def call_with_known(function: Any, **arguments: Any) -> Any:

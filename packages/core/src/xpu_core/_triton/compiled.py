@@ -8,15 +8,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from triton.compiler import compiler
+from triton.runtime import errors
 from triton.runtime.errors import OutOfResources
 
 from xpu_core._errors import BuildError, LimitError
+from xpu_core._native import overflows_scratch
 from xpu_core._targets import Target
 from xpu_core._triton.backend import build_flags, gpu_target
 from xpu_core._triton.capabilities import describe_arch
 from xpu_core._triton.lowering import Lowered
 from xpu_core._triton.source import Source
+from xpu_core._triton.watchers import knob
 from xpu_core._types import Build
+from xpu_core._zebin import MAGIC as ZEBIN_MAGIC
 
 
 @functools.cache
@@ -39,10 +43,11 @@ class CompiledKernel(compiler.CompiledKernel):  # type: ignore[misc]
     def describe(self, lowered: Lowered, target: Target, tuned: Build | None) -> None:
         """Show the program that runs, and the registers and spills of the build for the GPU."""
         values = {name: tuple(value) if isinstance(value, list) else value for name, value in lowered.metadata.items()}
+        flags = (tuned or lowered).program.build_flags
         values |= {
             "hash": lowered.key,
             "target": gpu_target(describe_arch(target)),
-            "build_flags": build_flags(tuned.mode) if tuned else "",
+            "build_flags": build_flags(tuned.mode, flags) if tuned else flags,
             "grf_mode": tuned.mode if tuned else "default",
         }
         self.metadata = self.packed_metadata = _metadata_type(tuple(sorted(values)))(**values)
@@ -50,18 +55,27 @@ class CompiledKernel(compiler.CompiledKernel):  # type: ignore[misc]
         self.module = self.function = id(self)
         self.n_regs, self.n_spills = (tuned.registers, tuned.spill_bytes) if tuned else (0, 0)
         self.n_max_threads = target.max_work_group_size
-        self._lowered = lowered
+        self._lowered, self._native = lowered, tuned.binary if tuned else b""
         self.__dict__.pop("asm", None)
 
     @functools.cached_property
     def asm(self) -> dict[str, Any]:
-        return compiler.AsmDict({**self._lowered.texts(), "spv": self.kernel})  # type: ignore[no-any-return]
+        native = {"zebin": self._native} if self._native.startswith(ZEBIN_MAGIC) else {}
+        return compiler.AsmDict({**self._lowered.texts(), "spv": self.kernel, **native})  # type: ignore[no-any-return]
 
     def _init_handles(self) -> None:
         """Loading is done by the time that anyone gets this object."""
 
     def __del__(self) -> None:
         """Newer base classes unload through Triton's driver, which has not loaded this kernel."""
+        if self.metadata_group:
+            self.tell("kernel_unload_hook")
+
+    def tell(self, hook: str) -> None:
+        """Call one of Triton's hooks on loading, if it is set."""
+        if call := knob(f"runtime.{hook}"):
+            loaded = None if hook == "kernel_load_start_hook" else id(self)
+            call(loaded, loaded, self.name, self.metadata_group, self.hash)
 
     def __getitem__(self, grid: Sequence[int]) -> Callable[..., None]:
         runner = super().__getitem__((*grid, 1, 1)[:3])
@@ -81,8 +95,20 @@ class _BuildTooLarge(BuildError, OutOfResources):  # type: ignore[misc]
         Exception.__init__(self, *args)
 
 
+class _BuildRefused(BuildError, getattr(errors, "IntelGPUError", errors.TritonError)):  # type: ignore[misc]
+    __reduce__ = Exception.__reduce__
+
+    def __init__(self, *args: object) -> None:
+        Exception.__init__(self, *args)
+
+
 def skippable(error: LimitError | BuildError) -> Exception:
-    """The same error, also as the type for which `triton.autotune` passes over a config."""
-    twin = (_KernelTooLarge if isinstance(error, LimitError) else _BuildTooLarge)(*error.args)
+    """The same error, also as the type that Triton raises, for which autotuners pass over a config."""
+    kind: type[Exception] = _KernelTooLarge
+    if isinstance(error, BuildError):
+        if not overflows_scratch(error) and (error.stopped or not str(error.stage).startswith("native")):
+            return error
+        kind = _BuildTooLarge if overflows_scratch(error) else _BuildRefused
+    twin = kind(*error.args)
     twin.__dict__.update(vars(error))
     return twin

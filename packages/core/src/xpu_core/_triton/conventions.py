@@ -7,16 +7,17 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from xpu_core._errors import ArgumentError, BuildError
+from xpu_core._errors import ArgumentError
 from xpu_core._spirv import EntryPoint
 from xpu_core._triton import descriptors
+from xpu_core._triton.misfit import unknown_triton
 from xpu_core._types import Param
 
 # Grid (3), stream, function, metadata, launch metadata, enter hook, exit hook.
 _LEADING = 9
 # Until April 2024: grid (3), warps, CTAs, cluster (3), local memory, stream, function, enter hook, exit hook, metadata.
 _OLD_LEADING = 14
-_TYPE_NAMES = {"u1": "i1", "int1": "i1", "f32": "fp32"}
+_TYPE_NAMES = {"u1": "i1", "int1": "i1", "f16": "fp16", "f32": "fp32", "f64": "fp64"}
 
 
 class _Leaf(NamedTuple):
@@ -39,7 +40,7 @@ class Signature:
 
     def __init__(self, src: Any) -> None:
         self._src = src
-        self._names: list[str] = list(src.fn.arg_names)
+        self.names: list[str] = list(src.fn.arg_names)
         self.constants = {self._path(key): value for key, value in src.constants.items()}
         self._types = {self._path(key): kind for key, kind in src.signature.items()}
         leaves = (leaf for path, kind in sorted(self._types.items()) for leaf in self._flatten(path, kind))
@@ -48,7 +49,7 @@ class Signature:
     def _path(self, key: Any) -> tuple[int, ...]:
         if isinstance(key, tuple):
             return key
-        return (self._names.index(key) if isinstance(key, str) else key,)
+        return (self.names.index(key) if isinstance(key, str) else key,)
 
     def _flatten(self, path: tuple[int, ...], kind: Any) -> Iterator[_Leaf]:
         if path in self.constants:
@@ -63,7 +64,7 @@ class Signature:
             yield _Leaf(path, self._name(path), _TYPE_NAMES.get(kind, kind))
 
     def _name(self, path: tuple[int, ...]) -> str:
-        return self._names[path[0]] + "".join(f"[{index}]" for index in path[1:])
+        return self.names[path[0]] + "".join(f"[{index}]" for index in path[1:])
 
     @functools.cached_property
     def aligned(self) -> set[tuple[int, ...]]:
@@ -93,15 +94,15 @@ class Signature:
     def params(self, entry: EntryPoint, local_memory_bytes: int) -> tuple[Param, ...]:
         """Widths and hidden parameters are read from the SPIR-V, since each Triton has its own."""
         if len(entry.params) < len(self._leaves):
-            raise BuildError(f"its SPIR-V has {len(entry.params)} parameters for {len(self._leaves)} arguments")
+            raise unknown_triton(f"its SPIR-V has {len(entry.params)} parameters for {len(self._leaves)} arguments")
         params = []
         for leaf, found in zip(self._leaves, entry.params, strict=False):
             if (leaf.type[0] == "*") != (found.kind == "ptr") or not found.size_bytes:
-                raise BuildError(f"this Triton passes {leaf.name} ({leaf.type}) in a way that xpu-core does not know")
+                raise unknown_triton(f"it passes {leaf.name} ({leaf.type}) in a new way")
             params.append(Param(leaf.name, "ptr" if found.kind == "ptr" else leaf.type, found.size_bytes))
         for found in entry.params[len(params) :]:
             if found.kind not in ("ptr", "local"):
-                raise BuildError(f"this Triton adds a hidden {found.kind} parameter that xpu-core does not know")
+                raise unknown_triton(f"it adds a hidden {found.kind} parameter")
             is_local = found.kind == "local"
             params.append(
                 Param("local memory", "local", local_memory_bytes) if is_local else Param("scratch", "null", 8)
@@ -114,7 +115,7 @@ class Signature:
 
         Callers pass all arguments, or all but those declared constexpr, or only those that are not compiled in.
         """
-        everything = range(len(self._names))
+        everything = range(len(self.names))
         declared = {param.num for param in self._src.fn.params if param.is_constexpr}
         live = {leaf.path[0] for leaf in self._leaves}
         layouts = {}
@@ -148,7 +149,7 @@ class Signature:
         counts = " or ".join(str(count) for count in sorted(self._layouts, reverse=True))
         raise ArgumentError(
             f"Kernel {self._src.name} expects {_LEADING} launch arguments ({_OLD_LEADING} in Triton's old convention) "
-            f"and then {counts} of its own ({', '.join(self._names)}), but {len(args)} came in all"
+            f"and then {counts} of its own ({', '.join(self.names)}), but {len(args)} came in all"
         )
 
 

@@ -20,8 +20,8 @@ from xpu_core._errors import BuildError, LimitError
 from xpu_core._targets import Target
 from xpu_core._toolchain import Artifact, OnMiss, Toolchain
 from xpu_core._triton import ttir
+from xpu_core._triton.backend import stock_compile
 from xpu_core._triton.lowering import Asserts, Lowered
-from xpu_core._triton.patches import stock_compile
 from xpu_core._triton.source import Source
 from xpu_core._types import Build, Device, Param, Program
 from xpu_core._variants import Variant
@@ -177,6 +177,12 @@ class CudaToolchain(Toolchain):
             return launch
 
         yield [flat(self.load(source, artifact, device)) for artifact in artifacts]
+
+    def show_to_observers(self, kernel: Any, source: Source, tuned: Artifact) -> None:
+        """Triton's own `compile` has built every variant."""
+
+    def tell_of_load(self, kernel: Any, hook: str) -> None:
+        """Triton's own kernel has."""
 
     def new_kernel(self, source: Source, device: Device) -> Any:
         return _Chosen()

@@ -6,7 +6,7 @@ import dataclasses
 import re
 from collections.abc import Iterator
 
-from xpu_core._errors import BuildError
+from xpu_core._triton.misfit import unknown_triton
 
 #: The one-bit parameters, by the descriptor's field. Each came with a version of Triton.
 _FLAGS = {"padding": '.padding == "nan"', "round_f32_to_tf32": ".round_f32_to_tf32"}
@@ -22,7 +22,7 @@ def expand(kind: str) -> Iterator[tuple[str, str]]:
 
     found = re.match(r"tensordesc<(\w+)\[([\d, ]+)\]", kind)
     if not found:
-        raise BuildError(f"xpu-core does not know the descriptor type {kind}. Make the descriptor inside the kernel")
+        raise unknown_triton(f"it has the new descriptor type {kind}")
     axes = range(found[2].count(",") + 1)
     fields = {field.name for field in dataclasses.fields(TensorDescriptor)}
     strides = [(f".strides[{axis}]", "i64") for axis in axes]

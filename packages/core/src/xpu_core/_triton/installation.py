@@ -15,7 +15,12 @@ from xpu_core._errors import MissingComponentError
 
 _INTEL = ("triton-xpu", "pytorch-triton-xpu")
 _OTHERS = ("triton", "pytorch-triton", "triton-rocm", "pytorch-triton-rocm", "triton-windows")
-_DEFAULT_REQUIREMENT = "triton-xpu==3.3.0b1"
+_DEFAULT_REQUIREMENT = "triton-xpu>=3.3.0b1"
+#: For when pip finds none.
+WHERE_TRITON_IS = (
+    "PyPI has Intel's Triton up to Python 3.12. For any Python, PyTorch's xpu build brings the current one, and needs "
+    "no GPU: install that as PyTorch's site says"
+)
 _CLASH = "{} are both installed, and overwrite each other's files."
 
 

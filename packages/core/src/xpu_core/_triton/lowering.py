@@ -15,18 +15,35 @@ from xpu_core._reproducers import save_reproducer
 from xpu_core._spirv import read_spirv
 from xpu_core._targets import Target
 from xpu_core._triton import ttir
-from xpu_core._triton.backend import spirv_depends_on_mode
+from xpu_core._triton.backend import flags_without_mode, spirv_depends_on_mode
 from xpu_core._triton.capabilities import describe_arch
+from xpu_core._triton.misfit import unknown_triton
 from xpu_core._triton.source import Source, compiler_variables
-from xpu_core._triton.stages import STAGE_MARK
+from xpu_core._triton.stages import STAGE_MARK, summarise
 from xpu_core._types import Param, Program
 from xpu_core._variants import Variant
 from xpu_core._workers.pool import Workers
 
 _LOWER = "xpu_core._triton.stages:lower"
-_REVISION = 2  # raise it when a change here or in the stages alters the result
-_TF32 = re.compile(r", inputPrecision = tf32(x3)?\b")
-_GPU_ONLY = re.compile(r"matrix_mad|MatrixMultiply|2d_?block|2DBlock|GenISA|__builtin_IB", re.IGNORECASE)
+_REVISION = 3  # raise it when a change here or in the stages alters the result
+_GPU_ONLY = re.compile(r"matrix_mad|MatrixMultiply|2d_?block|2DBlock|GenISA|__builtin_IB|Predicated", re.IGNORECASE)
+#: The SPIR-V extensions that Intel's CPU runtime takes, or that the CPU device removes.
+_PORTABLE_EXTENSIONS = frozenset(
+    {
+        "SPV_EXT_shader_atomic_float_add",
+        "SPV_INTEL_arbitrary_precision_integers",
+        "SPV_INTEL_bfloat16_conversion",
+        "SPV_INTEL_cache_controls",
+        "SPV_INTEL_fp_fast_math_mode",
+        "SPV_INTEL_kernel_attributes",
+        "SPV_INTEL_memory_access_aliasing",
+        "SPV_INTEL_subgroups",
+        "SPV_INTEL_unstructured_loop_controls",
+        "SPV_KHR_bit_instructions",
+        "SPV_KHR_no_integer_wrap_decoration",
+        "SPV_KHR_non_semantic_info",
+    }
+)
 
 #: What becomes of `tl.device_assert`. See `ttir.make_asserts_uniform`.
 Asserts = Literal["keep", "drop", "uniform"]
@@ -43,7 +60,7 @@ class Lowered:
     digest: str
     has_asserts: bool
     uses_fp64: bool
-    #: Has matrix or block instructions that only a GPU runs.
+    #: Has instructions that only a GPU runs, such as matrix, block or predicated ones.
     gpu_only: bool
     warp_bound: str | None
     unrepeatable: str | None
@@ -65,12 +82,27 @@ def warm_worker(workers: Workers) -> None:
 def run_stages(request: dict[str, Any], text: bytes, workers: Workers) -> tuple[dict[str, Any], bytes]:
     """Run Triton's stages in a worker. A `BuildError` names the stage that failed."""
     try:
-        return workers.run(_LOWER, request, text, env=_worker_environment(request["variables"]))[:2]
+        facts, data, _ = workers.run(_LOWER, request, text, env=_worker_environment(request["variables"]))
     except BuildError as error:
         stages = re.findall(rf"^{STAGE_MARK}(\w+)$", error.log, re.MULTILINE)
         error.stage = f"Triton, stage {stages[-1]}" if stages else "Triton"
         error.log = re.sub(rf"^{STAGE_MARK}\w+\n", "", error.log, flags=re.MULTILINE)
         raise
+    if "surprise" in facts:
+        raise unknown_triton(f"its stages raised {facts['surprise']}")
+    return facts, data
+
+
+def compile_in_process(source: Source, target: Target, variant: Variant, asserts: Asserts) -> Any:
+    """Triton's own `CompiledKernel` for a variant. An editor sees one compilation, whatever modes are tried."""
+    if source.editor or target.kind != "intel":
+        variant = variant._replace(mode=source.kernel.grf_mode)
+    return source.compile_in_process(target, variant, _rewrite(target, asserts))
+
+
+def _rewrite(target: Target, asserts: Asserts) -> dict[str, Any]:
+    # Triton would use the tf32 instruction whether or not the compiler has it.
+    return {"asserts": asserts, "strip_tf32": "dpas" in target.features and "dpas_tf32" not in target.features}
 
 
 def lower(
@@ -82,12 +114,7 @@ def lower(
     key = key_of(__version__, _REVISION, source.key, arch, variant, asserts)
 
     def make() -> Entry:
-        text = source.front_end(target, variant)
-        if "dpas" in target.features and "dpas_tf32" not in target.features:
-            text = _TF32.sub("", text)  # Triton would use the instruction regardless; full precision is always valid
-        has_asserts = ttir.has_asserts(text)
-        if has_asserts and asserts != "keep":
-            text = ttir.drop_asserts(text) if asserts == "drop" else ttir.make_asserts_uniform(text)
+        text = ttir.rewrite(source.front_end(target, variant), **_rewrite(target, asserts)).encode()
         request = {
             "arch": arch,
             "options": source.options_for(variant),
@@ -95,21 +122,17 @@ def lower(
             "variables": source.variables,
         }
         try:
-            facts, data = run_stages(request, text.encode(), workers)
-            module = read_spirv(data[: facts["spirv_bytes"]])
-            entry = next(entry for entry in module.entry_points if entry.name == facts["metadata"]["name"])
-            params = source.signature.params(entry, facts["metadata"]["shared"])
+            return _with_spirv_facts(source, *run_stages(request, text, workers))
         except BuildError as error:
-            save_reproducer(error, source.kernel.name, cache, "kernel.ttir", text.encode(), request)
+            save_reproducer(error, source.kernel.name, cache, "kernel.ttir", text, request)
             raise
-        return facts | {
-            "params": [astuple(param) for param in params],
-            "has_asserts": has_asserts and any("assert_fail" in name for name in module.imports),
-            "uses_fp64": module.uses_fp64,
-            "gpu_only": any(_GPU_ONLY.search(name) for name in (*module.imports, *module.extensions)),
-        }, data
 
-    facts, data = cache.fetch("program", key, make)
+    def make_in_process() -> Entry:
+        kernel = compile_in_process(source, target, variant, asserts)
+        texts = {name: text for name, text in kernel.asm.items() if isinstance(text, str)}
+        return _with_spirv_facts(source, *summarise(kernel.metadata._asdict(), texts, kernel.asm["spv"]))
+
+    facts, data = make_in_process() if source.editor else cache.fetch("program", key, make)
     metadata = facts["metadata"]
     program = Program(
         name=metadata["name"],
@@ -118,8 +141,21 @@ def lower(
         num_warps=metadata["num_warps"],
         sub_group_size=metadata["threads_per_warp"],
         local_memory_bytes=metadata["shared"],
+        build_flags=flags_without_mode(metadata.get("build_flags", "")),
     )
     plain = ("metadata", "digest", "has_asserts", "uses_fp64", "gpu_only", "warp_bound", "unrepeatable", "live_bytes")
     return Lowered(
         program=program, key=key, packed_texts=data[facts["spirv_bytes"] :], **{name: facts[name] for name in plain}
     )
+
+
+def _with_spirv_facts(source: Source, facts: dict[str, Any], data: bytes) -> Entry:
+    module = read_spirv(data[: facts["spirv_bytes"]])
+    entry = next(entry for entry in module.entry_points if entry.name == facts["metadata"]["name"])
+    return facts | {
+        "params": [astuple(param) for param in source.signature.params(entry, facts["metadata"]["shared"])],
+        "has_asserts": any("assert_fail" in name for name in module.imports) and facts["asserts"],
+        "uses_fp64": module.uses_fp64,
+        "gpu_only": not _PORTABLE_EXTENSIONS.issuperset(module.extensions)
+        or any(map(_GPU_ONLY.search, module.imports)),
+    }, data

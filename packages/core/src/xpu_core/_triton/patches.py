@@ -18,14 +18,13 @@ from triton.runtime.jit import JITFunction
 
 from xpu_core._activation import active
 from xpu_core._triton import jit
-from xpu_core._triton.backend import backend_class
+from xpu_core._triton.backend import backend_class, spirv_depends_on_mode, stock_compile
 from xpu_core._triton.driver import Driver, HostEvent
 from xpu_core._triton.warm import WarmCalls
 
 if TYPE_CHECKING:
     from xpu_core._runtime import Runtime
 
-stock_compile = compiler.compile
 _stock_run = JITFunction.run
 _OWNER = "_xpu_core_patches"
 _WARM = "_xpu_core_warm_calls"
@@ -39,7 +38,7 @@ def _compile(src: Any, target: Any = None, options: Any = None, **private: Any) 
     ours = "cuda" if runtime and runtime.device.torch_type == "cuda" else "xpu"
     if runtime is None or (target is not None and target.backend != ours):
         return stock_compile(src, target, options, **private)
-    return runtime.compile(src, options)
+    return runtime._compile_for(src, target, options)
 
 
 class Patches:
@@ -59,6 +58,8 @@ class Patches:
         self._undo.callback(self._release_all)
         if self._runtime.device.torch_type == "cuda":
             return
+        if self._runtime.device.kind == "cpu":  # on a GPU, each kernel can still be left to Triton
+            spirv_depends_on_mode()  # refuses a backend that xpu-core does not understand
         self._undo.callback(backends.__setitem__, "intel", backends["intel"])
         backends["intel"] = dataclasses.replace(backends["intel"], compiler=backend_class(), driver=Driver)
         drivers = triton.runtime.driver

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import glob
-import re
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from xpu_core._chips import describe_target
 from xpu_core._errors import BuildError, LaunchError, MissingComponentError
 from xpu_core._hookspecs import hookimpl
-from xpu_core._targets import Target, describe_target
+from xpu_core._targets import Target
 from xpu_core._triton.capabilities import features_of
 from xpu_core._types import Build, Device, Launcher, NativeCode, Program
 
@@ -21,16 +21,6 @@ if TYPE_CHECKING:
     from xpu_core._runtime import Runtime
 
 DRIVER = "triton"
-#: By the first two numbers of a GPU's version.
-_FAMILIES = {
-    r"12\.6[01]": "pvc",
-    r"12\.5[5-7]": "dg2",
-    r"12\.7\d": "mtl",
-    r"20\.[12]": "bmg",
-    r"20\.4": "lnl",
-    r"30\.[01]": "ptl",
-    r"35\.11": "cri",
-}
 
 
 @hookimpl
@@ -55,18 +45,20 @@ def xpu_compile(program: Program, target: Target, mode: str) -> NativeCode | Non
     from xpu_core._triton import stock
 
     device = next(device for device in _devices() if device.target == target)
-    # The driver does not tell what the compiler's own choice was, so `auto` is decided here.
+    # The driver does not tell what the compiler's own choice was, so `auto` is decided here, or its registers are 0.
     fitting = [size for size in target.grf_modes[:2] if program.num_warps <= target.max_warps(size, 16)]
-    for registers in map(int, fitting if mode == "auto" else [mode]):
+    if target.variable_registers:
+        fitting[0] = "auto"
+    for tried in fitting if mode == "auto" else [mode]:
         try:
-            spill_bytes = stock.load(program, program.spirv, registers, device).spill_bytes
+            spill_bytes = stock.load(program, program.spirv, tried, device).spill_bytes
         except MissingComponentError:
             raise
         except RuntimeError as error:
             raise BuildError(f"Triton's driver could not build it: {error}") from None
         if not spill_bytes:
             break
-    return NativeCode(binary=program.spirv, registers=registers, spill_bytes=spill_bytes)
+    return NativeCode(binary=program.spirv, registers=0 if tried == "auto" else int(tried), spill_bytes=spill_bytes)
 
 
 @hookimpl
@@ -75,13 +67,14 @@ def xpu_launch(build: Build, device: Device) -> Launcher | None:
         return None
     from xpu_core._triton import stock
 
+    mode = str(build.registers) if str(build.registers) in device.target.grf_modes else "auto"
     try:
-        loaded = stock.load(build.program, build.binary, build.registers, device)
+        loaded = stock.load(build.program, build.binary, mode, device)
     except MissingComponentError:
         raise
     except RuntimeError as error:
         raise LaunchError(f"Triton's driver could not load kernel {build.program.name}: {error}") from None
-    return stock.StockLauncher(build.program, loaded, build.registers)
+    return stock.StockLauncher(build.program, loaded, mode)
 
 
 def _devices() -> list[Device]:
@@ -98,9 +91,8 @@ def _devices() -> list[Device]:
 
 
 def _device(index: int, capability: Mapping[str, Any]) -> Device:
-    version = ".".join(capability["version"].split(".")[:2])
-    name = next((name for pattern, name in _FAMILIES.items() if re.fullmatch(pattern, version)), version)
-    family, cores = describe_target(name), capability["gpu_subslice_count"]
+    family, cores = describe_target(capability["version"]), capability["gpu_subslice_count"]
+    features = dict.fromkeys(family.features, True) | features_of(capability)
     target = dataclasses.replace(
         family,
         cores=cores,
@@ -109,10 +101,11 @@ def _device(index: int, capability: Mapping[str, Any]) -> Device:
         max_work_group_size=capability["max_work_group_size"],
         local_memory_bytes=capability.get("local_mem_size", family.local_memory_bytes),
         has_fp64=capability["has_fp64"],
-        features=family.features & features_of(capability),
+        features=frozenset(name for name, present in features.items() if present),
         device_id=capability.get("device_id", 0),
         compiler=f"{DRIVER} {capability['driver_version']}",
         compiler_version=capability["driver_version"],
+        driver_version=capability["driver_version"],
     )
     description = f"{capability['name']}, through Triton's own driver"
     return Device(

@@ -1,4 +1,4 @@
-"""One specialisation of a Triton function, and Triton's front end for it."""
+"""One specialisation of a Triton function, or a file of its IR, and Triton's front end for it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,10 @@ import functools
 import inspect
 import os
 import threading
+import uuid
 from collections.abc import Mapping
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from triton._C.libtriton import get_cache_invalidating_env_vars
@@ -15,10 +18,19 @@ from triton.compiler import compiler
 from xpu_core._cache import key_of
 from xpu_core._errors import ConfigError
 from xpu_core._targets import Target
-from xpu_core._triton.backend import SUB_GROUP_OPTIONS, backend_class, call_with_known, gpu_target
+from xpu_core._triton import watchers
+from xpu_core._triton.backend import (
+    REWRITE,
+    SUB_GROUP_OPTIONS,
+    backend_class,
+    call_with_known,
+    gpu_target,
+    stock_compile,
+)
 from xpu_core._triton.capabilities import describe_arch
 from xpu_core._triton.conventions import Signature
 from xpu_core._triton.installation import triton_identity
+from xpu_core._triton.misfit import understood
 from xpu_core._triton.stages import new_context
 from xpu_core._types import Kernel
 from xpu_core._variants import Variant
@@ -40,26 +52,40 @@ def compiler_variables() -> dict[str, str]:
     return {**get_cache_invalidating_env_vars(), **intel}
 
 
+def location_of(src: Any) -> str:
+    if not isinstance(src, compiler.ASTSource):
+        return f"{getattr(src, 'path', src)}:1"
+    code = inspect.unwrap(src.fn.fn).__code__
+    return f"{code.co_filename}:{code.co_firstlineno}"
+
+
 class Source:
-    """Wraps Triton's `ASTSource` and the options that it was given."""
+    """Wraps Triton's `ASTSource`, or the path of an IR file, and the options that it was given."""
 
     def __init__(self, src: Any, options: Mapping[str, Any] | None, backend: Any, origin: str) -> None:
-        if not isinstance(src, compiler.ASTSource):
-            raise ConfigError(f"xpu-core compiles an ASTSource, not {src!r}. Compile IR files outside activate()")
-        self.src = src
-        self.options: dict[str, Any] = dict(vars(backend.parse_options(dict(options or {}))))
-        self.signature = Signature(src)
+        self._given = src
+        is_file = not isinstance(src, compiler.ASTSource)
+        self.src = _read_ir_file(src, backend) if is_file else src
+        self.options: dict[str, Any] = dict(
+            vars(backend.parse_options({**(options or {}), **self.src.parse_options()}))
+        )
+        self.signature = Signature(_as_function(self.src) if is_file else src)
         self.variables = compiler_variables()
+        #: What may change the IR that Triton's stages work on. Such a kernel is not cached, and keeps its warps.
+        self.editor = "an IR file" if is_file else watchers.editor(self.options, backend)
+        #: Why its warps must stay, where that is known without a look at its code.
+        self.warps_pinned = self.editor and f"{self.editor} decides its code"
+        #: Triton's own compilations, by target and what they were given.
+        self._compiled: dict[str, Any] = {}
         self._front_ends: dict[str, str] = {}
 
         defaults = vars(backend.parse_options({}))
         changed = {k: v for k, v in sorted(self.options.items()) if k == "num_warps" or v != defaults.get(k)}
         changed.pop(SUB_GROUP_OPTIONS[1], None)
         changed.pop("extern_libs", None)  # paths of this machine
-        function = inspect.unwrap(src.fn.fn)
         self.kernel = Kernel(
-            name=src.name,
-            location=f"{function.__code__.co_filename}:{function.__code__.co_firstlineno}",
+            name=self.src.name.lstrip("@"),
+            location=location_of(src),
             signature=", ".join([*self.signature.describe(), *(f"{k}={v}" for k, v in changed.items())]),
             num_warps=self.options["num_warps"],
             sub_group_size=self.options.get(SUB_GROUP_OPTIONS[1], 32),
@@ -70,6 +96,8 @@ class Source:
     @functools.cached_property
     def key(self) -> str:
         """Covers all that goes into the compiler, apart from the variant and the target."""
+        if self.editor:
+            return uuid.uuid4().hex
         with _parsing():
             own = self.src.hash()  # also collects the global values
         # Triton's own hash leaves out the values of globals, and which parameter a constant belongs to.
@@ -87,8 +115,10 @@ class Source:
 
     def front_end(self, target: Target, variant: Variant) -> str:
         """The kernel as Triton IR. Mistakes in the kernel's code raise Triton's own `CompilationError`."""
+        if self.src is not self._given:
+            return str(self.src.src)
         key = key_of(target.name, variant[1:])
-        with _parsing():
+        with _parsing(), understood():
             if key not in self._front_ends:
                 backend = backend_class()(gpu_target(describe_arch(target)))
                 self._front_ends[key] = self.run_front_end(backend, self.options_for(variant))
@@ -110,3 +140,31 @@ class Source:
             compiler.filter_traceback(error)
             raise
         return str(module)
+
+    def compile_in_process(self, target: Target, variant: Variant, rewrite: Mapping[str, Any]) -> Any:
+        """Triton's own `CompiledKernel`, from its own `compile` with all its dumps and hooks. It is never loaded."""
+        key, given = key_of(target.name, variant, rewrite), self._given
+        with _parsing():
+            if key not in self._compiled:
+                arch = describe_arch(target) | {REWRITE: dict(rewrite)}
+                given = given if self.src is given else os.fspath(given)
+                self._compiled[key] = stock_compile(given, gpu_target(arch), self.options_for(variant))
+            return self._compiled[key]
+
+
+def _read_ir_file(path: Any, backend: Any) -> Any:
+    if not isinstance(path, str | os.PathLike) or Path(path).suffix not in (".ttir", ".ttgir"):
+        raise ConfigError(f"Triton compiles an ASTSource, or the path of a .ttir or .ttgir file, not {path!r}")
+    context = new_context(backend)
+    try:
+        src = call_with_known(compiler.IRSource, path=os.fspath(path), context=context, backend=backend)
+    except (OSError, RuntimeError, UnicodeError) as error:
+        raise ConfigError(f"Triton cannot read the IR file {path}: {error}") from None
+    src.context = context  # its module does not keep this alive
+    return src
+
+
+def _as_function(src: Any) -> Any:
+    """An `IRSource` with what `Signature` reads of an `ASTSource`."""
+    function = SimpleNamespace(arg_names=[f"arg{index}" for index in src.signature], params=[])
+    return SimpleNamespace(name=src.name, fn=function, signature=src.signature, constants={}, attrs={})

@@ -7,19 +7,21 @@ import re
 import sys
 import tempfile
 import zlib
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 from triton._C.libtriton import ir
 from triton.backends import compiler as base
 
 from xpu_core._triton import ttir
-from xpu_core._triton.backend import backend_class, call_with_known, gpu_target, options_for_triton
+from xpu_core._triton.backend import backend_class, gpu_target, parse_module
+from xpu_core._triton.misfit import SURPRISES
 
 #: Printed before each stage, so that the log of a dead worker says where it was.
 STAGE_MARK = "xpu-core stage: "
 # In a kernel with no such load, each element needs an address and a mask of its own beside its value.
-_WIDE_LOAD = re.compile(r"load <(?!1 )\d+ x \w+>, ptr addrspace\(1\)")
+_WIDE_LOAD = re.compile(r"load <(?!1 )\d+ x \w+>, ptr addrspace\(1\)|<(?!1 )\d+ x \w+> @\S*Predicated_?Load")
+_WARPS = re.compile(r'"\w+\.num-warps" = (\d+)')
 
 
 def new_context(backend: Any) -> Any:
@@ -32,21 +34,21 @@ def new_context(backend: Any) -> Any:
 
 
 def lower(request: dict[str, Any], source: bytes) -> tuple[dict[str, Any], bytes]:
-    """Return facts about the kernel, and its SPIR-V followed by the compressed text of each stage."""
+    """What `summarise` gives, or under `surprise` the error with which this Triton's Python failed."""
+    try:
+        return _lower(request, source.decode())
+    except SURPRISES as error:
+        return {"surprise": repr(error)}, b""
+
+
+def _lower(request: dict[str, Any], source: str) -> tuple[dict[str, Any], bytes]:
     backend = backend_class()(gpu_target(request["arch"]))
-    options = options_for_triton(backend.parse_options({k: _tuples(v) for k, v in request["options"].items()}))
+    options = backend.parse_options({name: _tuples(value) for name, value in request["options"].items()})
     stages: dict[str, Any] = {}
-    language = getattr(getattr(base, "Language", None), request["language"], None)
-    call_with_known(backend.add_stages, stages=stages, options=options, language=language)
+    backend.add_stages(stages, options, getattr(getattr(base, "Language", None), request["language"], None))
 
     print(f"{STAGE_MARK}parse", file=sys.stderr, flush=True)
-    context = new_context(backend)
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "kernel.mlir")
-        path.write_bytes(source)
-        module = ir.parse_mlir_module(str(path), context)
-    module.context = context
-
+    module = parse_module(source, new_context(backend))
     # Newer stages read these three, which Triton's own `compile` would have supplied.
     metadata = {"hash": "", "target": backend.target, "cache_dir": tempfile.gettempdir(), **vars(options)}
     texts = {}
@@ -56,16 +58,24 @@ def lower(request: dict[str, Any], source: bytes) -> tuple[dict[str, Any], bytes
         if name == "spv":
             break
         texts[name] = str(module)
-    inlined = next(iter(texts.values()))
+    return summarise(metadata, texts, module)
+
+
+def summarise(metadata: Mapping[str, Any], texts: Mapping[str, str], spirv: bytes) -> tuple[dict[str, Any], bytes]:
+    """Facts about the kernel, and its SPIR-V followed by the compressed text of each stage."""
+    inlined, metadata = texts.get("ttir") or texts.get("ttgir", ""), json.loads(json.dumps(metadata, default=str))
+    if "total-num-warps" not in (laid_out := texts.get("ttgir", "")) and (warps := _WARPS.search(laid_out)):
+        metadata["num_warps"] = int(warps[1])  # IR from a user's file may have other warps than the options
     facts = {
-        "metadata": json.loads(json.dumps(metadata, default=str)),
-        "spirv_bytes": len(module),
+        "metadata": metadata,
+        "spirv_bytes": len(spirv),
+        "asserts": ttir.has_asserts(inlined),
         "digest": ttir.digest(inlined),
-        "warp_bound": ttir.why_warp_bound(inlined, options.num_warps),
+        "warp_bound": ttir.why_warp_bound(inlined, metadata["num_warps"]),
         "unrepeatable": ttir.why_unrepeatable(inlined),
         "live_bytes": ttir.peak_live_bytes(inlined) * (1 if _WIDE_LOAD.search(texts.get("llir", "")) else 2),
     }
-    return facts, module + zlib.compress(json.dumps(texts).encode(), 1)
+    return facts, spirv + zlib.compress(json.dumps(texts).encode(), 1)
 
 
 def _tuples(value: Any) -> Any:

@@ -18,6 +18,7 @@ from triton.compiler.compiler import CompiledKernel
 from xpu_core._errors import ArgumentError, LaunchError, MissingComponentError
 from xpu_core._spirv import MAGIC
 from xpu_core._triton.backend import build_flags
+from xpu_core._triton.misfit import unknown_triton
 from xpu_core._types import Device, Program
 
 #: The parameters of `load_binary`, by their number.
@@ -56,10 +57,21 @@ class Loaded(NamedTuple):
 def intel_driver() -> Any:
     from triton.backends.intel.driver import XPUDriver
 
-    driver = XPUDriver()
+    return XPUDriver()
+
+
+def intel_utils() -> Any:
     with _needs_host_compiler():
-        driver.utils  # noqa: B018 - compiled on first access
-    return driver
+        return intel_driver().utils  # compiled on first access
+
+
+@functools.cache
+def has_intel_utils() -> bool:
+    try:
+        intel_utils()
+    except MissingComponentError:
+        return False
+    return True
 
 
 @functools.cache
@@ -70,22 +82,22 @@ def load_parameters(kernel_class: type = CompiledKernel) -> tuple[str, ...]:
         is_load = isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "load_binary"
         if is_load and (form := _LOAD_FORMS.get(len(vars(node)["args"]))):
             return form
-    raise MissingComponentError('This Triton loads kernels in an unknown way. Run: pip install "xpu-core[driver]"')
+    raise unknown_triton("it loads kernels in an unknown way")
 
 
-def load(program: Program, binary: bytes, registers: int, device: Device) -> Loaded:
-    """Load SPIR-V or native code. A fixed register size keeps the driver from building again by its own rule."""
+def load(program: Program, binary: bytes, mode: str, device: Device) -> Loaded:
+    """Load SPIR-V or native code. A register mode keeps the driver from building again by its own rule."""
     form, is_spirv = load_parameters(), binary.startswith(MAGIC)
     values = {
         "name": program.name,
         "binary": binary,
         "shared": program.local_memory_bytes,
-        "flags": build_flags(str(registers)),
+        "flags": build_flags(mode, program.build_flags),
         "is_spirv": is_spirv,
         "device": device.index,
         "arch": device.target.name,
     }
-    load_binary = intel_driver().utils.load_binary
+    load_binary = intel_utils().load_binary
     with contextlib.nullcontext() if "is_spirv" in form else _native_variable(not is_spirv):
         module, function, _, spill_bytes, *_ = load_binary(*(values[name] for name in form))
     return Loaded(module, function, spill_bytes)
@@ -94,7 +106,7 @@ def load(program: Program, binary: bytes, registers: int, device: Device) -> Loa
 class StockLauncher:
     """Triton's launcher, made for a signature that is already flat and has no constants."""
 
-    def __init__(self, program: Program, loaded: Loaded, registers: int) -> None:
+    def __init__(self, program: Program, loaded: Loaded, mode: str) -> None:
         visible = [param for param in program.params if not param.hidden]
         types = {f"a{n}": "*i8" if param.type == "ptr" else param.type for n, param in enumerate(visible)}
         source = SimpleNamespace(
@@ -105,7 +117,7 @@ class StockLauncher:
             num_warps=program.num_warps,
             threads_per_warp=program.sub_group_size,
             shared=sum(param.size_bytes for param in program.params if param.type == "local"),
-            build_flags=build_flags(str(registers)),
+            build_flags=build_flags(mode, program.build_flags),
         )
         self._loaded: Loaded | None = loaded
         with _needs_host_compiler():

@@ -14,6 +14,7 @@ _ASSERT = re.compile(
     r"(?:tensor<(?P<shape>(?:\d+x)+)i1>|i1)(?P<location> loc\(.*\))?\n",
     re.MULTILINE,
 )
+_TF32 = re.compile(r", inputPrecision = tf32(x3)?\b")
 _WARP_BOUND = {
     "tt.elementwise_inline_asm": "it has inline assembly",
     "pure = false": "it calls an external function with side effects",
@@ -27,6 +28,12 @@ _UNREPEATABLE = {
     "pure = false": "it calls an external function with side effects",
     "tt.print": "it prints",
 }
+
+
+def rewrite(ttir: str, asserts: str, strip_tf32: bool) -> str:
+    """`asserts` is `keep`, `drop` or `uniform`. Without tf32 a product has full precision, which is always valid."""
+    ttir = _TF32.sub("", ttir) if strip_tf32 else ttir
+    return {"keep": str, "drop": drop_asserts, "uniform": make_asserts_uniform}[asserts](ttir)
 
 
 def has_asserts(ttir: str) -> bool:
@@ -43,6 +50,8 @@ def make_asserts_uniform(ttir: str) -> str:
     A launcher can then leave the kernel at a failed assert without stranding other threads at a barrier. Functions are
     all inlined, since leaving one would not leave the kernel.
     """
+    if not has_asserts(ttir):
+        return ttir
     names = (f"%xpu_assert_{number}" for number in itertools.count())
 
     def rewrite(match: re.Match[str]) -> str:

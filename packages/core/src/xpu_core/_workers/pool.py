@@ -6,13 +6,16 @@ import atexit
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xpu_core._errors import BuildError
 from xpu_core._workers.process import WorkerProcess
 
-_Kind = tuple[str, frozenset[tuple[str, str | None]]]
+if TYPE_CHECKING:
+    from xpu_core._cache import Cache
+
+_Kind = tuple[str, frozenset[tuple[str, str | None]], tuple[str, ...]]
 
 
 class _Pool:
@@ -34,7 +37,7 @@ class _Pool:
                 worker.kill()
                 self._all.discard(worker)
                 worker.close_files()
-            worker = WorkerProcess(kind[0], dict(kind[1]))
+            worker = WorkerProcess(kind[0], dict(kind[1]), kind[2])
             self._all.add(worker)
             return worker
 
@@ -78,8 +81,9 @@ class WorkerReply(NamedTuple):
 class Workers:
     """Runs functions in long-lived processes, a limited number at a time, under a time limit."""
 
-    def __init__(self, count: int, timeout_s: float) -> None:
+    def __init__(self, count: int, timeout_s: float, *, _cache: Cache | None = None) -> None:
         self._count = count
+        self._cache = _cache
         self._timeout_s = timeout_s
         self._interruptions = 0
         self._begin_in_this_process()
@@ -91,15 +95,27 @@ class Workers:
         data: bytes = b"",
         *,
         env: Mapping[str, str | None] | None = None,
+        python: Sequence[str] = (),
+        cache_key: str | None = None,
     ) -> WorkerReply:
         """Call `module:function(arguments, data)`, which returns JSON values and bytes.
 
-        Calls with the same module and `env` share processes. None in `env` unsets a variable. An exception in the
-        function, a crash and a time-out all raise `BuildError`.
+        Calls with the same module, `env` and `python` share processes. None in `env` unsets a variable, and `python` is
+        a command that starts this interpreter in another way. An exception in the function, a crash and a time-out all
+        raise `BuildError`. With a `cache_key`, which must cover all that the reply depends on beside the function and
+        its input, the reply is kept in the runtime's cache.
         """
+        if cache_key is not None and self._cache:
+            from xpu_core._cache import key_of
+
+            key = key_of(function, arguments, data, cache_key)
+            reply = self._cache.fetch(
+                "fact", key, lambda: self.run(function, arguments, data, env=env, python=python)[:2]
+            )
+            return WorkerReply(*reply, "")
         if self._pid != os.getpid():
             self._begin_in_this_process()
-        kind, pool, interruptions = _kind(function, env), _shared_pool(), self._interruptions
+        kind, pool, interruptions = _kind(function, env, python), _shared_pool(), self._interruptions
         with self._slots:
             if interruptions != self._interruptions:
                 raise BuildError("the build was interrupted", stopped=True)
@@ -115,9 +131,9 @@ class Workers:
                 self._busy.discard(worker)
                 pool.give_back(kind, worker)
 
-    def warm(self, function: str, *, env: Mapping[str, str | None] | None = None) -> None:
+    def warm(self, function: str, *, env: Mapping[str, str | None] | None = None, python: Sequence[str] = ()) -> None:
         """Start a process for `function` if none is idle, without waiting for it."""
-        kind, pool = _kind(function, env), _shared_pool()
+        kind, pool = _kind(function, env, python), _shared_pool()
         pool.give_back(kind, pool.take(kind))
 
     def _interrupt(self) -> None:
@@ -132,5 +148,5 @@ class Workers:
         self._pid = os.getpid()
 
 
-def _kind(function: str, env: Mapping[str, str | None] | None) -> _Kind:
-    return function.partition(":")[0], frozenset((env or {}).items())
+def _kind(function: str, env: Mapping[str, str | None] | None, python: Sequence[str]) -> _Kind:
+    return function.partition(":")[0], frozenset((env or {}).items()), tuple(python)

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Pipe
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ _MAX_LOG_BYTES = 1 << 20
 class WorkerProcess:
     """Calls functions of one module in a child process, and keeps all that the child prints."""
 
-    def __init__(self, module: str, env: Mapping[str, str | None]) -> None:
+    def __init__(self, module: str, env: Mapping[str, str | None], python: Sequence[str]) -> None:
         self._connection, theirs = Pipe()
         self._usable_until = time.monotonic() + IDLE_S / 2
         lifeline, write_end = os.pipe()
@@ -37,7 +37,7 @@ class WorkerProcess:
         try:
             # Its own session keeps the terminal's Ctrl-C from reaching it: the owner decides what stops.
             self._process = subprocess.Popen(
-                [sys.executable, str(_SERVE), str(theirs.fileno()), str(lifeline), module, str(IDLE_S)],
+                [*(python or [sys.executable]), str(_SERVE), str(theirs.fileno()), str(lifeline), module, str(IDLE_S)],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=subprocess.STDOUT,

@@ -1,22 +1,34 @@
-"""Chooses the way to Intel's compiler for a target, and sends builds down it.
+"""Chooses a copy of Intel's compiler for a target and the route to it, and sends builds there.
 
-There are three ways, and `Target.compiler` begins with the one that was chosen.
+There are three routes, and `Target.compiler` begins with the one that was chosen.
 """
 
 from __future__ import annotations
 
-import os
-import subprocess
+import contextlib
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from xpu_core import NativeCode, Program, Target, Unavailable, Workers
-from xpu_core_l0._build import simulation
-from xpu_core_l0._build.stack import COMPILER, DRIVER, OCLOC_LIBRARY, Stack, fingerprint, mentions, version
+from xpu_core import (
+    BuildError,
+    MissingComponentError,
+    NativeCode,
+    Program,
+    Target,
+    Unavailable,
+    Workers,
+    describe_target,
+)
+from xpu_core_l0._build import features, ocloc, simulation
+from xpu_core_l0._build import stack as stacks
+from xpu_core_l0._build.stack import COMPILER, DRIVER, OCLOC_LIBRARY, Stack
 from xpu_core_l0._settings import Settings
 from xpu_core_l0._ze import loader
+from xpu_core_l0._ze.device import Gpu
 
-_WAYS = _PRESENT, _SIMULATED, _OCLOC = "level-zero", "level-zero-simulated", "ocloc"
+_ROUTES = _PRESENT, _SIMULATED, _OCLOC = "level-zero", "level-zero-simulated", "ocloc"
 _WORKER = "xpu_core_l0._build.worker"
 _MODE_FLAGS = {
     "128": "-cl-intel-128-GRF-per-thread",
@@ -24,103 +36,158 @@ _MODE_FLAGS = {
     "512": "-cl-intel-512-GRF-per-thread",
     "auto": "-cl-intel-enable-auto-large-GRF-mode",
 }
-#: A runtime that can compile a feature has the name of its extension among its strings.
-_EXTENSIONS = {
-    "block_io": "cl_intel_subgroup_2d_block_io",
-    "dpas_tf32": "cl_intel_subgroup_matrix_multiply_accumulate_tf32",
+_ENVIRONMENT: dict[str, str | None] = {
+    # These would wrap a build in checks and their output.
+    **dict.fromkeys(("ZE_ENABLE_TRACING_LAYER", "ZE_ENABLE_VALIDATION_LAYER", "ZEL_ENABLE_BASIC_LEAK_CHECKER")),
+    "NEO_CACHE_PERSISTENT": "0",  # the driver would keep a second copy of what core caches
 }
-#: Variables of the user's that would hide the simulated GPU, or wrap a build in checks and their output.
-_UNSET = dict.fromkeys(("ZE_ENABLE_TRACING_LAYER", "ZE_ENABLE_VALIDATION_LAYER", "ZEL_ENABLE_BASIC_LEAK_CHECKER"))
-_UNSET_IF_SIMULATED = dict.fromkeys(("ZE_AFFINITY_MASK", "ZE_ENABLE_ALT_DRIVERS", "CreateMultipleRootDevices"))
-#: Depending on its version, ocloc takes `dg2` for no GPU or for three.
-_OCLOC_NAMES = {"dg2": "acm-g10"}
-_QUERY_TIMEOUT_S = 30
+#: Variables of the user's that would hide the simulated GPU.
+_UNSET_IF_SIMULATED = dict.fromkeys(("ZE_AFFINITY_MASK", "CreateMultipleRootDevices"))
+#: Every driver that has Level Zero can simulate these, so they need no ocloc to vouch for them.
+_OLDEST_SIMULATED = ("pvc", "dg2")
+_REVISION = "1"  # raise it when the worker's description of a GPU changes
 
 
-def for_absent_gpu(target: Target, settings: Settings) -> Target | Unavailable:
-    stack = Stack.locate(settings.stack_dir)
-    what = f"Builds for {target.name}"
-    compiler = stack.library(*COMPILER)
-    if not compiler:
-        return Unavailable(what, f"Intel's graphics compiler ({COMPILER[-1]}) is not installed", loader.INSTALL)
-    driver = stack.library(DRIVER)
-    can_simulate = target.name in simulation.FAMILIES
-    if settings.builder != "ocloc" and can_simulate and driver and stack.library(loader.LIBRARY):
-        return _attach(target, _SIMULATED, driver, compiler)
-    if settings.builder == "level-zero":
-        if can_simulate:
-            return Unavailable(what, f"{DRIVER} or {loader.LIBRARY} is not installed", loader.INSTALL)
-        return Unavailable(what, "Level Zero can simulate only dg2 and pvc", 'Set l0.builder to "auto"')
-    ocloc = stack.ocloc()
-    if not ocloc:
-        return Unavailable(what, "Intel's offline compiler, ocloc, is not installed", loader.INSTALL)
-    if refusal := _ocloc_refusal(ocloc, target.name, stack):
-        remedy = "Name a target that `ocloc compile --help` lists, such as pvc or dg2, or install a newer ocloc"
-        return Unavailable(what, refusal, remedy)
-    return _attach(target, _OCLOC, stack.library(OCLOC_LIBRARY) or ocloc, compiler)
+def knowing(name: str, settings: Settings) -> Iterator[Stack]:
+    """The copies of the compiler that know a target, best first."""
+    return (stack for stack in stacks.allowed(settings) if not _refusal(stack, name))
 
 
-def for_present_gpu(target: Target) -> Target | Unavailable:
+def for_absent_gpu(target: Target, settings: Settings, workers: Workers) -> Target | Unavailable:
+    reasons = []
+    for stack in stacks.allowed(settings):
+        answer = _refusal(stack, target.name) or _offer(stack, target, settings, workers)
+        if isinstance(answer, Target):
+            return answer
+        reasons.append(f"{answer} (compiler {stack.name})")
+    reason = "; ".join(reasons) or f"Intel's graphics compiler ({COMPILER[0]}) is not installed"
+    remedy = stacks.INSTALL if settings.compiler is None else "Name another compiler in l0.compiler, or leave it out"
+    return Unavailable(f"Builds for {target.name}", reason, remedy)
+
+
+def for_present_gpu(gpu: Gpu, workers: Workers) -> Target | Unavailable:
     """Workers load the same libraries as this process, so that it can load what they build."""
-    driver, compiler = Stack().library(DRIVER), Stack().library(*COMPILER)
+    stack = stacks.loaded()
+    driver, compiler = stack.library(DRIVER), stack.compiler
     if not driver or not compiler:
-        missing = COMPILER[-1] if driver else DRIVER
+        missing = COMPILER[0] if driver else DRIVER
         return Unavailable("Intel GPU", f"{missing} is not on the library path", loader.INSTALL)
-    return _attach(target, _PRESENT, driver, compiler)
+    target = _attach(describe_target(gpu.family), _PRESENT, driver, compiler)
+    target = replace(target, cores=gpu.cores, device_id=gpu.device_id, clock_mhz=gpu.clock_mhz)
+    threads = _describe(stack, target, workers)["threads"] if gpu.variable_registers else ()
+    extensions = ocloc.extensions(stack, gpu.ip_version or target.name)
+    target = features.with_limits(features.with_extensions(target, extensions, driver), gpu, threads)
+    return replace(target, driver_version=gpu.driver_version)
 
 
 def build(program: Program, target: Target, mode: str, settings: Settings, workers: Workers) -> NativeCode | None:
-    way = target.compiler.partition(" ")[0]
-    if way not in _WAYS:
+    if _route(target) not in _ROUTES:
         return None
-    stack = Stack.locate(settings.stack_dir)
-    request = {"name": program.name, "flags": _MODE_FLAGS[mode], "family": target.name}
-    function = "with_level_zero"
-    if way == _OCLOC:
-        function = "with_ocloc"
-        request.update(ocloc=str(stack.ocloc()), family=_OCLOC_NAMES.get(target.name, target.name))
-    elif way == _PRESENT:
-        request["device_id"] = f"{target.device_id:#x}"
-    reply = workers.run(f"{_WORKER}:{function}", request, program.spirv, env=_environment(way, target, stack))
+    stack = _stack_of(target, settings)
+    request: dict[str, Any] = {"name": program.name, "flags": f"{_MODE_FLAGS[mode]} {program.build_flags}".strip()}
+    if _route(target) == _OCLOC:
+        request |= {"ocloc": ocloc.command(stack), "device": ocloc.device_name(target.name)}
+    function = "with_ocloc" if _route(target) == _OCLOC else "with_level_zero"
+    reply = workers.run(f"{_WORKER}:{function}", request | _which(target), program.spirv, **_process(stack, target))
     values = reply.values
     log = values["log"] + reply.log
     return NativeCode(binary=reply.data, registers=values["registers"], spill_bytes=values["spill_bytes"], log=log)
 
 
 def warm(target: Target, settings: Settings, workers: Workers) -> None:
-    way = target.compiler.partition(" ")[0]
-    if way in _WAYS:
-        workers.warm(_WORKER, env=_environment(way, target, Stack.locate(settings.stack_dir)))
+    if _route(target) in _ROUTES:
+        workers.warm(_WORKER, **_process(_stack_of(target, settings), target))
 
 
-def _environment(way: str, target: Target, stack: Stack) -> dict[str, str | None]:
-    if way == _PRESENT:
-        return {**_UNSET}
-    if way == _OCLOC:
-        return stack.environment()
-    return {**_UNSET, **_UNSET_IF_SIMULATED, **stack.environment(), **simulation.environment(target.name)}
+def _refusal(stack: Stack, name: str) -> str:
+    return "" if name in _OLDEST_SIMULATED and _can_simulate(stack) else ocloc.refusal(stack, name)
 
 
-def _attach(target: Target, way: str, runtime: Path, compiler: Path) -> Target:
-    lacking = {name for name in target.features & _EXTENSIONS.keys() if not mentions(runtime, _EXTENSIONS[name])}
-    return replace(
-        target,
-        compiler=f"{way} {fingerprint(runtime, compiler)}",
-        compiler_version=version(runtime, compiler),
-        features=target.features - lacking,
+def _can_simulate(stack: Stack) -> bool:
+    return bool(stack.library(DRIVER) and stack.library(loader.LIBRARY))
+
+
+def _offer(stack: Stack, target: Target, settings: Settings, workers: Workers) -> Target | str:
+    """The target as this compiler and its driver see it, or why they cannot serve."""
+    refusal = ocloc.refusal(stack, target.name)
+    if not refusal:  # this places a name that core does not know
+        target = replace(describe_target(ocloc.ip_version(stack, target.name)), name=target.name)
+    if settings.builder != "ocloc":
+        simulated = _simulated(stack, target, workers)
+        if isinstance(simulated, Target):
+            return simulated
+        if settings.builder == "level-zero":
+            return f'{simulated}, and l0.builder is "level-zero"'
+    return refusal or replace(_through(stack, target, _OCLOC), driver_version=ocloc.driver_version(stack))
+
+
+def _simulated(stack: Stack, target: Target, workers: Workers) -> Target | str:
+    if not _can_simulate(stack):
+        return f"{DRIVER} or {loader.LIBRARY} is not installed"
+    target = _through(stack, target, _SIMULATED)
+    try:
+        facts = _describe(stack, target, workers)
+    except BuildError as error:
+        if error.stopped:
+            raise
+        return f"Level Zero cannot simulate it: {error.cause}"
+    gpu = Gpu(**facts["gpu"])
+    return replace(features.with_limits(target, gpu, facts["threads"]), driver_version=gpu.driver_version)
+
+
+def _through(stack: Stack, target: Target, route: str) -> Target:
+    runtime, compiler = _files(stack, route)
+    target = _attach(target, route, runtime, compiler)
+    return features.with_extensions(target, ocloc.extensions(stack, target.name), runtime)
+
+
+def _files(stack: Stack, route: str) -> tuple[Path, Path]:
+    """The file that drives the compiler on this route, and the compiler."""
+    runtime = stack.library(DRIVER) if route == _SIMULATED else stack.library(OCLOC_LIBRARY) or stack.ocloc()
+    compiler = stack.compiler
+    if not runtime or not compiler:
+        raise MissingComponentError(f"The compiler {stack.name} has lost files. {stacks.INSTALL}")
+    return runtime, compiler
+
+
+def _attach(target: Target, route: str, runtime: Path, compiler: Path) -> Target:
+    identity = f"{route} {stacks.fingerprint(runtime, compiler)}"
+    return replace(target, compiler=identity, compiler_version=stacks.version(runtime, compiler))
+
+
+def _route(target: Target) -> str:
+    return target.compiler.partition(" ")[0]
+
+
+def _stack_of(target: Target, settings: Settings) -> Stack:
+    if _route(target) == _PRESENT:
+        return stacks.loaded()
+    for stack in stacks.available(settings):
+        with contextlib.suppress(MissingComponentError):
+            if _attach(target, _route(target), *_files(stack, _route(target))).compiler == target.compiler:
+                return stack
+    raise MissingComponentError(
+        f"The compiler for {target.name} ({target.compiler_version}) was removed or replaced. Start the program again"
     )
 
 
-def _ocloc_refusal(ocloc: Path, name: str, stack: Stack) -> str:
-    """Asks without loading the compiler, which takes a few milliseconds."""
-    environment = {key: value for key, value in {**os.environ, **stack.environment()}.items() if value is not None}
-    command = [str(ocloc), "ids", _OCLOC_NAMES.get(name, name)]
-    try:
-        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=_QUERY_TIMEOUT_S)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return f"ocloc does not run ({error})"
-    if done.returncode:
-        return f"ocloc does not know {name} ({(done.stderr or done.stdout).strip().rstrip('.')})"
-    if name.startswith(("xe", "gen")):
-        return f"{name} is a group of GPUs, not one"
-    return ""
+def _describe(stack: Stack, target: Target, workers: Workers) -> Mapping[str, Any]:
+    key = f"{_REVISION} {target.compiler}"
+    reply = workers.run(f"{_WORKER}:describe", _which(target), cache_key=key, **_process(stack, target))
+    return reply.values  # type: ignore[no-any-return]
+
+
+def _which(target: Target) -> dict[str, Any]:
+    return {"family": target.name, "device_id": target.device_id if _route(target) == _PRESENT else None}
+
+
+def _process(stack: Stack, target: Target) -> dict[str, Any]:
+    """The arguments of `Workers.run` that give a worker this target's driver."""
+    environment = _ENVIRONMENT | stack.environment()
+    if _route(target) == _OCLOC:
+        return {"env": environment}
+    if _route(target) == _SIMULATED:
+        environment |= _UNSET_IF_SIMULATED | simulation.environment(target.name)
+    if stack.root or _route(target) == _SIMULATED:
+        environment["ZE_ENABLE_ALT_DRIVERS"] = str(stack.library(DRIVER))
+    return {"env": environment, "python": stack.python()}

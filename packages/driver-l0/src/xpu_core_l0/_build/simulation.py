@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import os
 
-#: Slices x cores x vector engines. Any other name would silently start a DG2.
-_SHAPES = {"pvc": "8x8x8", "dg2": "8x4x16"}
-FAMILIES = frozenset(_SHAPES)
+from xpu_core import describe_target
 
 
-def environment(family: str) -> dict[str, str]:
-    """These are process-wide, so they go to workers only."""
+def environment(name: str) -> dict[str, str]:
+    """These are process-wide, so they go to workers only. An old driver starts a DG2 for a name that it lacks."""
+    target = describe_target(name)
+    cores_per_slice = 8 if target.cores >= 64 else min(target.cores, 4)
     return {
         "NEOReadDebugKeys": "1",
         "SetCommandStreamReceiver": "1",
-        "ProductFamilyOverride": family,
-        "HardwareInfoOverride": _SHAPES[family],
+        "ProductFamilyOverride": name,
+        "HardwareInfoOverride": f"{target.cores // cores_per_slice}x{cores_per_slice}x{target.engines_per_core}",
         "AUBDumpSubCaptureMode": "2",
         "AUBDumpCaptureFileName": os.devnull,
+        # Current drivers crash in simulation without these two.
+        "UseAubStream": "0",
+        "UseExternalAllocatorForSshAndDsh": "0",
     }
 
 

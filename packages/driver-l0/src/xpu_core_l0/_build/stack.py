@@ -1,21 +1,29 @@
-"""Finds the files of Intel's compute runtime without loading any."""
+"""Finds the copies of Intel's compute runtime on this machine, without loading any."""
 
 from __future__ import annotations
 
 import hashlib
 import mmap
 import os
+import re
 import shutil
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+import platformdirs
+
 from xpu_core import ConfigError
+from xpu_core_l0._settings import Settings
 
 DRIVER = "libze_intel_gpu.so.1"
 OCLOC_LIBRARY = "libocloc.so"
 COMPILER = ("libigc.so.2", "libigc.so.1")
+INSTALL = "Run: xpu-core compiler install"
+#: An installed compiler keeps the C library that it was built for apart, in a folder with this prefix and its version.
+GLIBC_PREFIX = "glibc-"
+_LINKER = "ld-linux-x86-64.so.2"
 _LIBRARY_FOLDERS = ("usr/local/lib", "usr/lib/x86_64-linux-gnu", "usr/lib64", "usr/lib", "lib")
 _PROGRAM_FOLDERS = ("usr/local/bin", "usr/bin", "bin")
 
@@ -25,19 +33,11 @@ class Stack:
     """The system's runtime, or one unpacked under `root` with the system's behind it."""
 
     root: Path | None = None
+    name: str = field(default="system", compare=False)
 
-    @classmethod
-    def locate(cls, configured: Path | None) -> Stack:
-        if configured and not configured.expanduser().is_dir():
-            raise ConfigError(f"l0.stack_dir is {configured}, which is not a folder. Correct it or leave it out")
-        root = (configured or Path(sys.prefix, "opt", "intel-gpu")).expanduser().absolute()
-        return cls(root if root.is_dir() else None)
-
-    def environment(self) -> dict[str, str | None]:
-        """What a process needs in order to load this stack's libraries."""
-        if not self.root:
-            return {}
-        return {"LD_LIBRARY_PATH": os.pathsep.join(map(str, [*self._own(_LIBRARY_FOLDERS), *_library_path()]))}
+    @property
+    def compiler(self) -> Path | None:
+        return self.library(*COMPILER)
 
     def library(self, *names: str) -> Path | None:
         """The file that the dynamic linker would load for the first of `names` that a folder has."""
@@ -55,8 +55,79 @@ class Stack:
         found = shutil.which("ocloc")
         return Path(found) if found else None
 
+    def version(self) -> str:
+        compiler = self.compiler
+        return version(self.library(DRIVER, OCLOC_LIBRARY) or compiler, compiler) if compiler else "no compiler"
+
+    def environment(self) -> dict[str, str | None]:
+        """What a program needs in order to load this stack's libraries, together with `linker()`."""
+        return {"LD_LIBRARY_PATH": self._search_path()} if self.root and not self.linker() else {}
+
+    def linker(self) -> list[str]:
+        """The words to put before a program, where this stack needs a newer C library than the system has."""
+        found = next((folder / _LINKER for folder in self._folders() if (folder / _LINKER).exists()), None)
+        return [str(found), "--library-path", self._search_path()] if found else []
+
+    def python(self) -> list[str]:
+        """A command that starts this interpreter with the stack's C library, or nothing where the system's serves."""
+        linker = self.linker()
+        # The real path lets the interpreter find its own libraries, and the other its virtual environment.
+        return [*linker, "--argv0", sys.executable, os.path.realpath(sys.executable)] if linker else []
+
+    def _search_path(self) -> str:
+        return os.pathsep.join(map(str, [*self._folders(), *_library_path()]))
+
+    def _folders(self) -> list[Path]:
+        running = _numbers(os.confstr("CS_GNU_LIBC_VERSION") or "")
+        copies = self.root.glob(f"{GLIBC_PREFIX}*") if self.root else ()
+        newer = [f"{copy.name}/usr/lib/x86_64-linux-gnu" for copy in copies if _numbers(copy.name) > running]
+        return self._own((*newer, *_LIBRARY_FOLDERS))
+
     def _own(self, folders: tuple[str, ...]) -> list[Path]:
         return [self.root / folder for folder in folders if (self.root / folder).is_dir()] if self.root else []
+
+
+def store_folder() -> Path:
+    return platformdirs.user_data_path("xpu-core") / "compilers"
+
+
+def installed() -> list[Stack]:
+    """Those from `xpu-core compiler install`."""
+    return [Stack(root, root.name) for root in sorted(store_folder().glob("[!.]*")) if root.is_dir()]
+
+
+def available(settings: Settings) -> list[Stack]:
+    """Each copy of the compiler once: the one in `stack_dir`, then from newest to oldest."""
+    named = settings.stack_dir and settings.stack_dir.expanduser().absolute()
+    if named and not named.is_dir():
+        raise ConfigError(f"l0.stack_dir is {settings.stack_dir}, which is not a folder. Correct it or leave it out")
+    named_stack = Stack(named, "stack_dir") if named else None
+    own = (
+        (named_stack, Stack()) if named_stack else (Stack(), Stack(Path(sys.prefix, "opt", "intel-gpu"), "environment"))
+    )
+    by_compiler: dict[Path, Stack] = {}
+    for stack in (*own, *installed()):
+        if compiler := stack.compiler:
+            by_compiler.setdefault(compiler, stack)
+    order = sorted(by_compiler, key=lambda file: (by_compiler[file] is named_stack, _numbers(file.name)), reverse=True)
+    return [by_compiler[file] for file in order]
+
+
+def allowed(settings: Settings) -> list[Stack]:
+    """Those that may build, in the order in which they are asked."""
+    stacks = available(settings)
+    if settings.compiler is None:
+        return stacks
+    if chosen := [stack for stack in stacks if stack.name == settings.compiler]:
+        return chosen
+    names = ", ".join(stack.name for stack in stacks) or f"none. {INSTALL}"
+    raise ConfigError(f"l0.compiler is {settings.compiler}, which is not on this machine. There are: {names}")
+
+
+def loaded() -> Stack:
+    """The stack whose driver this process has loaded: the system's, unless it was pointed to an installed one."""
+    mapped = Path("/proc/self/maps").read_bytes()
+    return next((stack for stack in installed() if os.fsencode(stack.library(DRIVER) or "\0") in mapped), Stack())
 
 
 def fingerprint(*files: Path) -> str:
@@ -76,6 +147,10 @@ def mentions(file: Path, text: str) -> bool:
             return False
         with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
             return content.find(text.encode()) >= 0
+
+
+def _numbers(text: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", text)]
 
 
 def _library_path() -> list[Path]:

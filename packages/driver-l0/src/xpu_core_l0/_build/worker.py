@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import io
+import re
+import struct
 import subprocess
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import SymbolTableSection
 
-from xpu_core import BuildError, read_zebin
+from xpu_core import BuildError, describe_target, read_zebin
 from xpu_core_l0._ze import device, loader
 from xpu_core_l0._ze.handle import Context
 from xpu_core_l0._ze.module import Kernel, Module
@@ -25,10 +28,36 @@ if TYPE_CHECKING:
 _ZEBIN_FLAG = "-cl-intel-allow-zebin"
 #: Other undefined symbols are values that the driver patches in.
 _BUILT_IN_PREFIXES = ("_Z", "__spirv_", "__builtin_", "__imf_", "__devicelib_")
+_EMPTY_KERNEL = struct.pack("<5I", 0x07230203, 0x10000, 0, 5, 0) + b"".join(
+    struct.pack(f"<2H{len(operands)}I", opcode, 1 + len(operands), *operands)
+    for opcode, *operands in (
+        (17, 4),  # OpCapability Addresses
+        (17, 6),  # OpCapability Kernel
+        (14, 2, 2),  # OpMemoryModel Physical64 OpenCL
+        (15, 6, 1, ord("k")),  # OpEntryPoint Kernel %1 "k"
+        (19, 2),  # %2 = OpTypeVoid
+        (33, 3, 2),  # %3 = OpTypeFunction %2
+        (54, 2, 1, 0, 3),  # %1 = OpFunction %2 None %3
+        (248, 4),  # %4 = OpLabel
+        (253,),  # OpReturn
+        (56,),  # OpFunctionEnd
+    )
+)
 
 
-def with_level_zero(request: Mapping[str, str], spirv: bytes) -> Reply:
-    context, gpu = _open(request["family"], request.get("device_id"))
+def describe(request: Mapping[str, Any], data: bytes) -> Reply:
+    """What the driver says of a GPU. Where it has many register sizes, the compiler tells the threads for each."""
+    context, gpu = _open(request["family"], request["device_id"])
+    threads = []
+    for size in gpu.register_sizes if gpu.variable_registers else ():
+        flags = f"-ze-exp-register-file-size {size}"
+        with Module(context.handle, gpu.handle, _EMPTY_KERNEL, spirv_flags=flags) as module:
+            threads += [(size, int(count)) for count in re.findall(rb"eu_thread_count: *(\d+)", module.native_binary())]
+    return {"gpu": dataclasses.asdict(gpu), "threads": threads}, b""
+
+
+def with_level_zero(request: Mapping[str, Any], spirv: bytes) -> Reply:
+    context, gpu = _open(request["family"], request["device_id"])
     try:
         with (
             Module(context.handle, gpu.handle, spirv, spirv_flags=f"{request['flags']} {_ZEBIN_FLAG}") as module,
@@ -39,10 +68,10 @@ def with_level_zero(request: Mapping[str, str], spirv: bytes) -> Reply:
         raise BuildError(str(error), log=error.log) from None
 
 
-def with_ocloc(request: Mapping[str, str], spirv: bytes) -> Reply:
+def with_ocloc(request: Mapping[str, Any], spirv: bytes) -> Reply:
     with tempfile.TemporaryDirectory(prefix="xpu-core-ocloc-") as folder:
         Path(folder, "in.spv").write_bytes(spirv)
-        command = [request["ocloc"], "compile", "-file", "in.spv", "-spirv_input", "-device", request["family"]]
+        command = [*request["ocloc"], "compile", "-file", "in.spv", "-spirv_input", "-device", request["device"]]
         command += ["-options", request["flags"], "--format", "zebin", "-output", "out", "-output_no_suffix"]
         done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         log = done.stdout.decode(errors="replace")
@@ -75,15 +104,20 @@ def _reply(name: str, binary: bytes, log: str, spill_bytes: int | None) -> Reply
     raise BuildError(f"the compiler's output has no kernel named {name}", log=log)
 
 
+def _is_simulated(gpu: device.Gpu, family: str) -> bool:
+    """A driver that tells IP versions refuses a name that it does not know, and an older one starts another GPU."""
+    return bool(gpu.ip_version) or gpu.family == describe_target(family).name
+
+
 @functools.cache
-def _open(family: str, device_id: str | None) -> tuple[Context, device.Gpu]:
-    remedy = "Run `xpu-core doctor`" if device_id else 'Set l0.builder to "ocloc"'
+def _open(family: str, device_id: int | None) -> tuple[Context, device.Gpu]:
+    remedy = "Run `xpu-core doctor`" if device_id is not None else 'Set l0.builder to "ocloc"'
     try:
         found = device.list_gpus()
     except loader.ZeError as error:
         raise BuildError(f"Intel's driver did not start for {family}: {error}. {remedy}") from None
     for driver, gpu in found:
-        if gpu.device_id == int(device_id, 16) if device_id else gpu.family == family:
+        if _is_simulated(gpu, family) if device_id is None else gpu.device_id == device_id:
             return Context(driver), gpu
     others = ", ".join(gpu.family for _, gpu in found) or "no GPU"
     raise BuildError(f"Intel's driver offers {others} instead of {family}. {remedy}")

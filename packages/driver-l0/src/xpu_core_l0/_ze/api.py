@@ -64,6 +64,7 @@ class Flag(IntEnum):
     DEVICE_TYPE_GPU = 1
     DEVICE_PROPERTY_FLAG_SUBDEVICE = 2
     DEVICE_MODULE_FLAG_FP64 = 2
+    DEVICE_FP_ATOMIC_EXT_FLAG_GLOBAL_ADD = 2
     MODULE_FORMAT_IL_SPIRV = 0
     MODULE_FORMAT_NATIVE = 1
     KERNEL_INDIRECT_ACCESS_FLAG_HOST = 1
@@ -125,6 +126,16 @@ class DeviceModuleProperties(Tagged):
         *_u32("maxArgumentsSize", "printfBufferSize"),
         ("nativeKernelSupported", c_uint8 * 16),
     ]
+
+
+class DeviceIpVersionExt(Tagged):
+    STYPE = 0x1000F
+    _fields_ = _u32("ipVersion")
+
+
+class FloatAtomicExtProperties(Tagged):
+    STYPE = 0x10003
+    _fields_ = _u32("fp16Flags", "fp32Flags", "fp64Flags")
 
 
 class CommandQueueGroupProperties(Tagged):
@@ -211,6 +222,7 @@ FUNCTIONS = {
     "zeInit": "u",
     "zeDriverGet": "pp",
     "zeDriverGetProperties": "pp",
+    "zeDriverGetExtensionFunctionAddress": "ppp",
     "zeDeviceGet": "ppp",
     "zeDeviceGetSubDevices": "ppp",
     "zeDeviceGetProperties": "pp",

@@ -2,23 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from xpu_core_l0._ze import api, loader
+from xpu_core import describe_target
+from xpu_core_l0._ze import api, extensions, loader
 
 _INTEL = 0x8086
-#: Ranges of PCI device ids.
-_FAMILIES = (
-    ("pvc", 0x0BD0, 0x0BDB),
-    ("pvc", 0x0B69, 0x0B6E),
-    ("dg2", 0x4F80, 0x4F88),
-    ("dg2", 0x5690, 0x56C2),
-    ("lnl", 0x6420, 0x64B0),
-    ("cri", 0x674C, 0x674C),
-    ("mtl", 0x7D40, 0x7DD5),
-    ("ptl", 0xB080, 0xB0B0),
-    ("bmg", 0xE202, 0xE223),
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +20,12 @@ class Gpu:
     handle: int
     name: str
     device_id: int
+    #: Such as `20.1.0`. Old drivers do not tell it, nor the register sizes.
+    ip_version: str
+    register_sizes: tuple[int, ...]
+    driver_version: str
     is_tile: bool
+    clock_mhz: int
     cores: int
     engines_per_core: int
     threads_per_engine: int
@@ -38,16 +35,20 @@ class Gpu:
     local_memory_bytes: int
     memory_bytes: int
     has_fp64: bool
+    has_16_bit_atomics: bool
     timer_tick_ns: int
     timestamp_bits: int
 
     @property
     def family(self) -> str:
-        """A name such as `pvc`, or the PCI id of a GPU that is not in the table."""
-        if not self.device_id and 8 in self.sub_group_sizes:  # a simulated DG2 has no id
+        """A name such as `pvc`. For a GPU that is newer than core, its IP version or its PCI id."""
+        if not self.ip_version and not self.device_id and 8 in self.sub_group_sizes:  # an old driver's simulated DG2
             return "dg2"
-        known = (name for name, first, last in _FAMILIES if first <= self.device_id <= last)
-        return next(known, f"{self.device_id:#06x}")
+        return describe_target(self.ip_version or f"{self.device_id:#06x}").name
+
+    @property
+    def variable_registers(self) -> bool:
+        return min(self.register_sizes, default=128) < 128
 
     def tiles(self) -> list[Gpu]:
         """Empty where the driver offers the card only as a whole."""
@@ -61,8 +62,11 @@ class Gpu:
         )
 
 
+@functools.cache
 def describe(handle: int) -> Gpu:
-    core = loader.query("zeDeviceGetProperties", handle, api.DeviceProperties)
+    ip = api.DeviceIpVersionExt()
+    core = api.DeviceProperties(pNext=ctypes.addressof(ip))
+    loader.call("zeDeviceGetProperties", handle, core)
     compute = loader.query("zeDeviceGetComputeProperties", handle, api.DeviceComputeProperties)
     module = loader.query("zeDeviceGetModuleProperties", handle, api.DeviceModuleProperties)
     memories = loader.query_all("zeDeviceGetMemoryProperties", handle, api.DeviceMemoryProperties)
@@ -70,6 +74,10 @@ def describe(handle: int) -> Gpu:
         handle=handle,
         name=core.name.decode(errors="replace"),
         device_id=core.deviceId,
+        ip_version=f"{ip.ipVersion >> 22}.{ip.ipVersion >> 14 & 0xFF}.{ip.ipVersion & 0x3F}" if ip.ipVersion else "",
+        register_sizes=extensions.register_sizes(handle),
+        driver_version=_driver_version(core.deviceId),
+        clock_mhz=core.coreClockRate,
         is_tile=bool(core.flags & api.Flag.DEVICE_PROPERTY_FLAG_SUBDEVICE),
         cores=core.numSlices * core.numSubslicesPerSlice,
         engines_per_core=core.numEUsPerSubslice,
@@ -80,6 +88,7 @@ def describe(handle: int) -> Gpu:
         local_memory_bytes=compute.maxSharedLocalMemory,
         memory_bytes=sum(memory.totalSize for memory in memories),
         has_fp64=bool(module.flags & api.Flag.DEVICE_MODULE_FLAG_FP64),
+        has_16_bit_atomics=extensions.has_16_bit_atomics(handle),
         timer_tick_ns=core.timerResolution,
         timestamp_bits=core.kernelTimestampValidBits,
     )
@@ -87,15 +96,18 @@ def describe(handle: int) -> Gpu:
 
 def list_gpus() -> list[tuple[int, Gpu]]:
     """Each Intel GPU that `ZE_AFFINITY_MASK` lets through, after the handle of its driver."""
+    return [(driver, describe(handle)) for driver, handle, _ in _intel_gpus()]
+
+
+def _intel_gpus() -> Iterator[tuple[int, int, int]]:
+    """Driver, device and PCI id."""
     loader.call("zeInit", api.Flag.INIT_FLAG_GPU_ONLY)
-    return [
-        (driver, describe(handle))
-        for driver in loader.handles("zeDriverGet")
-        for handle in loader.handles("zeDeviceGet", driver)
-        if _is_intel_gpu(handle)
-    ]
+    for driver in loader.handles("zeDriverGet"):
+        for handle in loader.handles("zeDeviceGet", driver):
+            properties = loader.query("zeDeviceGetProperties", handle, api.DeviceProperties)
+            if properties.type == api.Flag.DEVICE_TYPE_GPU and properties.vendorId == _INTEL:
+                yield driver, handle, properties.deviceId
 
 
-def _is_intel_gpu(handle: int) -> bool:
-    properties = loader.query("zeDeviceGetProperties", handle, api.DeviceProperties)
-    return bool(properties.type == api.Flag.DEVICE_TYPE_GPU and properties.vendorId == _INTEL)
+def _driver_version(device_id: int) -> str:
+    return next((extensions.driver_version(driver) for driver, _, found in _intel_gpus() if found == device_id), "")

@@ -12,8 +12,8 @@ from xpu_core_l0._ze import api
 
 LIBRARY = "libze_loader.so.1"
 INSTALL = (
-    "Install Intel's compute runtime (on Debian 12: intel-opencl-icd and libze1; on Ubuntu: libze-intel-gpu1, libze1 "
-    "and intel-ocloc), or run `python tools/gpu_stack.py PREFIX` from xpu-core's repository, which needs no root"
+    "Install Intel's compute runtime on the system (on Debian and Ubuntu: libze-intel-gpu1, libze1 and intel-ocloc; on "
+    "Debian 12: intel-opencl-icd and libze1)"
 )
 
 _Struct = TypeVar("_Struct", bound=api.Tagged)

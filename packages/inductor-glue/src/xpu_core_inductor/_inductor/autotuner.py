@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 from triton.compiler import ASTSource
 
-from xpu_core import Builder, Runtime
+from xpu_core import Builder, BuildError, LimitError, Runtime
 from xpu_core_inductor._inductor.probe import require
 from xpu_core_inductor._tiles import Kind, Shape, Tile
 
@@ -52,6 +52,9 @@ class Kernel:
         #: Set after an error or Ctrl-C, to end a search at its next build.
         self.abandoned = False
         self._note = ""
+        # Kernels that loop over a list of tensors count as templates too, but nobody chose their warps.
+        is_template = autotuner.heuristic_type.name == "TEMPLATE" and "combo_grid_meta" not in meta
+        self._warps_pinned = "Inductor tuned them for its template" if is_template else None
         autotuner.fn.cache_key  # noqa: B018 - Triton fills it in with no lock, also for helpers that kernels share
         autotuner.__class__ = _subclass(autotuner.__class__)
         autotuner.xpu_core_kernel = self
@@ -60,7 +63,7 @@ class Kernel:
         """Trial builds of the kernel with this tile."""
         source, options, _ = self._source(_config(tile))
         with self._on_device():
-            return self.owner.runtime.builder(source, options, origin=self.origin)
+            return self.owner.runtime.builder(source, options, origin=self.origin, warps_pinned=self._warps_pinned)
 
     def load(self, tiles: Sequence[Tile], note: str) -> None:
         """Build the tiles for the device. If there are several, Inductor times them at the first launch."""
@@ -80,17 +83,19 @@ class Kernel:
     def compile(self, config: Any) -> Any:
         source, options, meta = self._source(config)
         with self._on_device():
-            binary = self.owner.runtime.compile(source, options, origin=self.origin, note=self._note)
+            binary = self.owner.runtime.compile(
+                source, options, origin=self.origin, note=self._note, warps_pinned=self._warps_pinned
+            )
         return _result_class()(binary, config, meta, self.autotuner.inductor_meta)
 
     def _load(self, configs: Sequence[Any]) -> None:
-        from triton.runtime.errors import OutOfResources
-
         results, errors = [], []
         for config in configs:
             try:
                 results.append(self.compile(config))
-            except OutOfResources as error:
+            except (BuildError, LimitError) as error:  # Inductor passes over a config that does not build
+                if isinstance(error, BuildError) and error.stopped:
+                    raise
                 errors.append(error)
         if not results:
             raise errors[0]

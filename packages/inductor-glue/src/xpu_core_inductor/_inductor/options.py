@@ -44,10 +44,16 @@ def known(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name in names}
 
 
+def bypassing_option(asked: Mapping[str, Any]) -> str | None:
+    """An option that is in effect, and with which kernels would not be launched through xpu-core."""
+    effective = current() | dict(asked)
+    return next((name for name in _REFUSED if effective.get(name)), None)
+
+
 def for_runtime(runtime: Runtime, asked: Mapping[str, Any]) -> dict[str, Any]:
     """The options of one compilation: our defaults, then the user's, then those that we cannot do without."""
     effective = current() | dict(asked)
-    if refused := next((name for name in _REFUSED if effective.get(name)), None):
+    if refused := bypassing_option(asked):
         raise ConfigError(f"Inductor's option {refused} bypasses xpu-core's launcher. Turn it off for this backend")
     if os.environ.get("TRITON_INTERPRET") == "1":
         raise ConfigError("TRITON_INTERPRET=1 leaves no kernel to build. Unset it: the CPU device runs kernels too")

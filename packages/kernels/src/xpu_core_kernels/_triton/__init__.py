@@ -4,5 +4,5 @@ try:
     import triton.language  # noqa: F401
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        'The fused ops need Triton, which is not installed. Run: pip install "xpu-core[driver]"', name="triton"
+        "The fused ops need Triton, which is not installed. Run: xpu-core doctor --fix", name="triton"
     ) from error

@@ -1,0 +1,82 @@
+"""Kernels that go the stock way on an Intel GPU: Intel's own backend builds them, and its driver launches them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import triton
+
+from xpu_core._report.model import KernelReport
+from xpu_core._targets import Target
+from xpu_core._triton import watchers
+from xpu_core._triton.backend import SUB_GROUP_OPTIONS, intels_own_backend, mode_for_triton, stock_compile
+from xpu_core._triton.misfit import UnknownTritonError
+from xpu_core._triton.source import location_of
+from xpu_core._triton.stock import intel_driver
+from xpu_core._variants import normalise_mode
+from xpu_core._zebin import read_zebin
+
+
+def reason_for(target: Any, options: Mapping[str, Any]) -> str | None:
+    """Why a call of `triton.compile` is one that only Triton can serve, if it is."""
+    if options.get("generate_native_code"):  # AOTInductor, cpp_wrapper and Inductor's static launcher
+        return "its caller asks for Triton's own native code, to load by itself"
+    if is_foreign(target):
+        return "its caller names another GPU"
+    return None
+
+
+def reason_for_all() -> str | None:
+    variable = watchers.variable_for_stock()
+    return variable and f"{variable} is set"
+
+
+def is_foreign(target: Any) -> bool:
+    """Whether a caller's `GPUTarget` is for another GPU than the current one."""
+    current, named = triton.runtime.driver.active.get_current_target().arch, target.arch if target else {}
+    return any(key in named and named[key] != current.get(key) for key in ("name", "architecture"))
+
+
+def compile_stock(src: Any, target: Any, options: Mapping[str, Any]) -> Any:
+    """`target` is None for the current device. Options may have any spelling that xpu-core takes."""
+    options = dict(options)
+    if lanes := next((options[name] for name in SUB_GROUP_OPTIONS if options.get(name)), None):
+        options |= dict.fromkeys(SUB_GROUP_OPTIONS, lanes)
+    if isinstance(mode := options.get("grf_mode"), str | int):
+        with contextlib.suppress(UnknownTritonError):
+            options["grf_mode"] = mode_for_triton(normalise_mode(mode))
+    with intels_own_backend():
+        return stock_compile(src, target or intel_driver().get_current_target(), options)
+
+
+def record_of(kernel: Any, target: Target, origin: str, reason: str, *, here: bool) -> KernelReport:
+    """The kernel's entry in the report. Without native code to read, one that is for this device is loaded."""
+    registers = spill_bytes = None
+    if "zebin" in kernel.asm:
+        native, *_ = (found for found in read_zebin(kernel.asm["zebin"]) if found.name == kernel.name)
+        registers, spill_bytes = native.registers, native.spill_bytes
+    elif here:
+        with contextlib.suppress(Exception):  # its first launch raises this, as it does without us
+            kernel._init_handles()
+            registers, spill_bytes = kernel.n_regs or None, kernel.n_spills
+    return KernelReport(
+        name=kernel.name,
+        target=target.name if here else str(kernel.metadata.target.arch.get("arch", "another GPU")),
+        location=location_of(kernel.src),
+        signature=", ".join(f"{name}: {kind}" for name, kind in kernel.src.signature.items()),
+        origin=origin,
+        grf=registers,
+        num_warps=kernel.metadata.num_warps,
+        sub_group_size=kernel.metadata.threads_per_warp,
+        spill_bytes=spill_bytes,
+        default_spill_bytes=None,
+        local_memory_bytes=kernel.metadata.shared,
+        builds=0,
+        decided_by="triton",
+        reason="its own rule chose the registers",
+        notes=(f"Triton built and launches it, with no policy of xpu-core, as {reason}.",),
+        code=kernel.hash[:16],
+        compiler=target.compiler_version if here else "",
+    )

@@ -1,0 +1,77 @@
+"""Questions to Intel's offline compiler about a GPU. It answers them in milliseconds, without loading the compiler."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import subprocess
+import tempfile
+
+from xpu_core_l0._build.stack import Stack, fingerprint
+
+#: Depending on its version, ocloc takes `dg2` for no GPU or for three.
+_NAMES = {"dg2": "acm-g10"}
+_TIMEOUT_S = 30
+
+
+def device_name(target: str) -> str:
+    return _NAMES.get(target, target)
+
+
+def command(stack: Stack) -> list[str]:
+    return [*stack.linker(), str(stack.ocloc())]
+
+
+def refusal(stack: Stack, target: str) -> str:
+    """Why this ocloc cannot build for the target, or nothing."""
+    if not stack.ocloc():
+        return "Intel's offline compiler, ocloc, is not installed"
+    code, output = _ask(stack, "ids", device_name(target))
+    if code is None or code < 0 or "error while loading" in output:
+        return f"ocloc does not run ({output.strip() or f'signal {code}'})"
+    if code:
+        return f"ocloc does not know {target}"
+    return f"{target} is a group of GPUs, not one" if target.startswith(("xe", "gen")) else ""
+
+
+def ip_version(stack: Stack, target: str) -> str:
+    """That of a target which this ocloc knows."""
+    return _ask(stack, "ids", device_name(target))[1].split()[-1]
+
+
+def extensions(stack: Stack, target: str) -> frozenset[str] | None:
+    """The GPU's OpenCL extensions, or None from an ocloc that is absent or too old to tell."""
+    code, output = _ask(stack, "query", "CL_DEVICE_EXTENSIONS", "-device", device_name(target))
+    return frozenset(output.split()) if code == 0 and "cl_khr_" in output else None
+
+
+def driver_version(stack: Stack) -> str:
+    """That of the Level Zero driver of the same release, as far as Triton reads it: the build number decides."""
+    code, output = _ask(stack, "query", "OCL_DRIVER_VERSION")
+    found = re.search(r"\d+\.\d+\.0*(\d+)", output)
+    return f"1.6.{found[1]}" if code == 0 and found else ""
+
+
+def _ask(stack: Stack, *arguments: str) -> tuple[int | None, str]:
+    program = stack.ocloc()
+    return _answer(stack, fingerprint(program), arguments) if program else (None, "")
+
+
+@functools.cache
+def _answer(stack: Stack, version: str, arguments: tuple[str, ...]) -> tuple[int | None, str]:
+    environment = {key: value for key, value in {**os.environ, **stack.environment()}.items() if value is not None}
+    try:
+        with tempfile.TemporaryDirectory(prefix="xpu-core-ocloc-") as folder:  # a query also writes a file
+            done = subprocess.run(
+                [*command(stack), *arguments],
+                cwd=folder,
+                env=environment,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                errors="replace",
+                timeout=_TIMEOUT_S,
+            )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return None, str(error)
+    return done.returncode, done.stdout

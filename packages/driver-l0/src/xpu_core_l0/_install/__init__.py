@@ -1,0 +1,1 @@
+"""`xpu-core compiler`: Intel's current compiler and driver, unpacked from Debian's packages with no root."""
