@@ -1,7 +1,6 @@
 """Run with ./nox, which brings nox itself. The sessions share one environment, .nox/env, and set it up as needed."""
 
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -15,7 +14,7 @@ nox.options.sessions = ["lint", "types", "tests"]
 
 PYTEST = ("-m", "pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile", "--durations=10")
 NEED_THE_SHIMS = ("tests/l0", "tests/inductor/test_xpu.py", "tests/project/test_install.py")
-OTHER_TORCHES = ("2.9.1", "2.14.1")
+OTHER_TORCHES = ("2.9.1", "2.14.1", "2.16.0")
 BENCHMARKS = {
     "driver": "benchmarks/driver/run.py",
     "inductor": "benchmarks/inductor/run.py",
@@ -26,6 +25,10 @@ BENCHMARKS = {
 
 def tools() -> Environment:
     return Environment("env").for_running().for_checking()
+
+
+def borrowing(interpreter: str) -> Environment:
+    return Environment.borrowing(interpreter).with_compiler().for_checking()
 
 
 @nox.session
@@ -72,21 +75,34 @@ def types(session):
 
 @nox.session
 def compat(session):
-    """Run the adapters' tests on other versions of Triton and PyTorch. `-- triton` or `-- torch` picks one half."""
-    if session.posargs != ["torch"]:
-        session.run(tools().with_sycl().python, "tests/compat/run.py")
-    for version in OTHER_TORCHES if session.posargs != ["triton"] else ():
+    """Run the adapters' tests on other versions of Triton and PyTorch.
+
+    After `--`: `triton` or `torch`, and perhaps which; or `--python INTERPRETER` for its own, and pytest's arguments.
+    """
+    half, *which = session.posargs or [None]
+    if half == "--python" and which:
+        session.run(borrowing(which[0]).with_sycl().python, "tests/compat/run.py", "--own", *which[1:])
+        return
+    if half not in (None, "triton", "torch"):
+        session.error("Give triton, torch or --python INTERPRETER")
+    if half != "torch":
+        session.run(tools().with_sycl().python, "tests/compat/run.py", *which)
+    for version in (which or OTHER_TORCHES) if half != "triton" else ():
         environment = Environment(f"torch-{version}").for_running(torch=f"torch=={version}").for_checking().with_sycl()
         session.run(environment.python, *PYTEST, "tests/inductor")
 
 
 @nox.session
 def bench(session):
-    """Run the benchmarks that need no GPU, or `-- NAME [ARGUMENTS]` for one of driver, inductor, spills, scaling."""
-    name, *arguments = session.posargs or [None]
+    """Run the benchmarks that need no GPU, or `-- NAME [ARGUMENTS]` for one of driver, inductor, spills, scaling.
+
+    `-- --python INTERPRETER` before those takes that interpreter's Triton and PyTorch.
+    """
+    borrowed = session.posargs[1:2] if session.posargs[:1] == ["--python"] else []
+    name, *arguments = session.posargs[2 * len(borrowed) :] or [None]
     if name and name not in BENCHMARKS:
         session.error(f"Choose from {', '.join(BENCHMARKS)}")
-    python = tools().with_sycl().python
+    python = (borrowing(*borrowed) if borrowed else tools()).with_sycl().python
     for script in [BENCHMARKS[name]] if name else BENCHMARKS.values():
         session.run(python, script, *arguments)
 
@@ -100,12 +116,7 @@ def dist(session):
 @nox.session
 def hardware(session):
     """Run tests and benchmarks on an Intel GPU, with the caller's PyTorch and Triton, into xpu-core-hardware.txt."""
-    caller = os.environ.get("CALLING_PYTHON", sys.executable)
-    where = "import sys, sysconfig; print(sys.prefix, sysconfig.get_path('purelib'), sep='\\n')"
-    prefix, site = subprocess.check_output([caller, "-c", where], text=True).splitlines()
-    # Our packages go into an environment that looks through to the caller's, which is left as it is.
-    environment = Environment("hardware", caller)
-    (next(environment.prefix.glob("lib/*/site-packages")) / "caller.pth").write_text(f"{site}\n")
-    environment.pip("install", *PACKAGES, "matplotlib", XPU_L0_SYCL_ROOTS=prefix)
-    python = environment.for_checking().python
+    environment = Environment.borrowing(os.environ.get("CALLING_PYTHON", sys.executable)).for_checking()
+    environment.pip("install", "matplotlib")
+    python = environment.python
     session.run(python, "tools/hardware_report.py", "xpu-core-hardware.txt", *session.posargs)

@@ -23,6 +23,22 @@ class Environment:
         if not (self.prefix / "bin" / "pip").exists():
             subprocess.run([interpreter, "-m", "venv", "--clear", self.prefix], check=True)
 
+    @classmethod
+    def borrowing(cls, interpreter: str) -> Environment:
+        """Our packages, in an environment that looks through to another's PyTorch and Triton and leaves it as it is."""
+        where = "import sys; print(sys.prefix, *filter(None, sys.path), sep='\\n')"
+        try:
+            prefix, *paths = subprocess.check_output([interpreter, "-c", where], text=True).splitlines()
+        except (OSError, subprocess.CalledProcessError) as error:
+            sys.exit(f"{interpreter} is not a Python interpreter that runs: {error}")
+        environment = cls(f"borrowed-{hashlib.sha256(prefix.encode()).hexdigest()[:8]}", interpreter)
+        (next(environment.prefix.glob("lib/*/site-packages")) / "borrowed.pth").write_text("\n".join([*paths, ""]))
+        packages = [f"--editable={package}" for package in PACKAGES]
+        environment.step(
+            "packages", _package_files(), lambda: environment.pip("install", *packages, XPU_L0_SYCL_ROOTS=prefix)
+        )
+        return environment
+
     def pip(self, *arguments: object, **variables: str) -> None:
         command = [self.python, "-m", "pip", "--quiet", "--disable-pip-version-check", *map(str, arguments)]
         subprocess.run(command, check=True, env=os.environ | variables)

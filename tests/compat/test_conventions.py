@@ -9,6 +9,7 @@ import triton.language as tl
 
 import xpu_core
 from xpu_core._triton import stock
+from xpu_core._triton.backend import backend_class
 
 X = torch.zeros(64)
 POINTER = struct.pack("<Q", X.data_ptr())
@@ -117,3 +118,18 @@ def test_the_form_of_load_binary_is_read_from_tritons_own_call():
     assert stock.load_parameters(OfMain)[3:] == ("flags", "is_spirv", "device", "arch")
     with pytest.raises(xpu_core.MissingComponentError, match="unknown way"):
         stock.load_parameters(OfNoKnownVersion)
+
+
+@pytest.mark.parametrize("method", ["parse_target", "get_module_map", "load_dialects"])
+def test_a_triton_that_we_do_not_understand_is_named_and_no_plugin_is_blamed(recorder, monkeypatch, tmp_path, method):
+    def changed(self, *arguments):
+        raise KeyError("a key of next year's")
+
+    with xpu_core.activate(cache_dir=tmp_path):
+        monkeypatch.setattr(backend_class(), method, changed)
+        with pytest.raises(
+            xpu_core.MissingComponentError, match=rf"not understand Triton {triton.__version__}"
+        ) as caught:
+            scale[(1,)](X, None, 1, 7, 0.5, 8)
+    assert "next year's" in str(caught.value)
+    assert "plugin" not in str(caught.value).lower()

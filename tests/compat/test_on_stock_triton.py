@@ -1,5 +1,6 @@
 """What newer Tritons add, on real stock Triton with the stand-in for Intel's backend. run.py sets that up."""
 
+import dataclasses
 import struct
 
 import pytest
@@ -40,7 +41,23 @@ def test_each_mode_gets_its_own_spirv_in_the_numeric_dialect(recorder):
 
 def test_the_backend_finds_the_capabilities_under_their_new_names(recorder):
     seen = halves[(1,)](X, 1.5, 1.5, True).metadata.seen
-    assert seen == {"has_2d_block_io": True, "has_bfloat16_conversion": True, "driver_version": "1.14.37020"}
+    features = dict.fromkeys(("has_2d_block_io", "has_bfloat16_conversion", "has_f8_conversions"), True)
+    assert seen == features | {"driver_version": "1.14.37020+0", "chip": "cri"}
+
+
+@triton.jit
+def root(x):
+    tl.store(x, tl.sqrt_rn(tl.load(x)))
+
+
+@pytest.mark.parametrize(("version", "flags"), [("", "-cl-fp32-correctly-rounded-divide-sqrt"), ("1.15.39122", "")])
+def test_the_flags_that_the_backend_wants_for_this_driver_reach_the_compiler(recorder, version, flags):
+    target = dataclasses.replace(recorder.device.target, driver_version=version)
+    recorder.device = dataclasses.replace(recorder.device, target=target)
+    with xpu_core.activate():
+        kernel = root[(1,)](X, grf_mode=256)
+    assert recorder.builds[0].program.build_flags == flags
+    assert kernel.metadata.build_flags.split() == [*flags.split(), "-cl-intel-256-GRF-per-thread"]
 
 
 def test_descriptors_expand_to_the_parameters_that_tritons_own_pass_makes(recorder):

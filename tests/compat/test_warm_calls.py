@@ -112,4 +112,4 @@ def test_an_inner_runtime_has_kernels_of_its_own(recorder):
     with xpu_core.activate(kernels={"anything": {"grf_mode": 256}}):
         assert [anything[(1,)](X).metadata.num_warps for _ in range(2)] == [4, 4]
     assert anything[(1,)](X) is outer[0]
-    assert [build.mode for build in recorder.builds] == ["128", "256"]
+    assert [build.mode for build in recorder.builds] == ["auto", "256"]

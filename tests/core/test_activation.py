@@ -23,7 +23,7 @@ def tritons_state():
         triton.JITFunction.run,
         dict(backends),
         dict(vars(triton.runtime.driver)),
-        triton.testing.Event,
+        getattr(triton.testing, "Event", None),
         {name: id(value) for name, value in vars(add).items() if "cache" in name or "xpu" in name},
         dict(os.environ),
     )

@@ -17,32 +17,21 @@ from support.kernels import run_add, run_norm
 from support.processes import workers_of
 from support.programs import xpu_core as command
 from support.stand_ins import StandInCompiler
+from xpu_core._triton import ttir
 
 
-@triton.jit(noinline=True)
-def _say(number):
-    tl.device_print("number", number)
-
-
-@triton.jit
-def defeats_triton(x, number):
-    """Triton 3.3 cannot lower a call to a function that is not inlined from a kernel that uses local memory."""
-    _say(number)
-    tl.store(x, tl.sum(tl.load(x + tl.arange(0, 512))))
-
-
-def test_a_failure_inside_triton_has_its_stage_and_diagnostics(capfd):
-    with xpu_core.activate(target="pvc"):
-        with pytest.raises(
-            xpu_core.BuildError, match=r"defeats_triton .*stage llir.*PassManager::run failed"
-        ) as caught:
-            defeats_triton[(1,)](torch.zeros(512), 5)
+def test_a_failure_inside_triton_has_its_stage_and_diagnostics(capfd, monkeypatch, tmp_path):
+    with xpu_core.activate(target="pvc", cache_dir=tmp_path):
+        with monkeypatch.context() as patch:  # an operation that Triton parses, and has no lowering for
+            patch.setattr(ttir, "rewrite", lambda text, **how: text.replace("arith.addf", "math.copysign"))
+            with pytest.raises(xpu_core.BuildError, match=r"add .*stage llir.*PassManager::run failed") as caught:
+                run_add()
         run_add()
-    assert "error: 'llvm.call' op" in caught.value.log
+    assert "error: failed to legalize" in caught.value.log
     assert capfd.readouterr() == ("", "")
     again = command("rebuild", caught.value.reproducer, check=False)
     assert again.returncode == 1
-    assert "error: 'llvm.call' op" in again.stderr
+    assert "error: failed to legalize" in again.stderr
 
 
 @triton.jit

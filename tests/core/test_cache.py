@@ -26,7 +26,7 @@ REPORT_A_BUILD = """
             print(hashlib.sha256(build.binary).hexdigest())
     with xpu_core.activate(target="pvc", plugins=[Observer()]) as runtime:
         input()
-        build(4096)
+        build(8192)
     (record,) = runtime.report().kernels
     print(record.grf, record.builds + record.device_builds)
 """

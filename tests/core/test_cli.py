@@ -3,11 +3,13 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 
 import pytest
 
+from l0.harness.machine import current_stack
 from support.programs import BUILDER, ROOT, environment, python, write_program
 from support.programs import xpu_core as command
 from xpu_core._cli.main import main
@@ -31,6 +33,8 @@ def test_the_demo_shows_a_spill_that_shrinks_one_kernel_that_stays_and_right_res
     assert (grf, before, after, larger) == ("128", "0", "0", "256")
     assert int(spill) > int(less)
     assert done.stdout.count("equals PyTorch") == 4
+    assert done.stdout.count("whole_row_norm  bmg") == 3
+    assert f"Compiler for bmg, pvc: {current_stack().version()}" in done.stdout
     assert done.stderr == ""
 
 
@@ -43,11 +47,11 @@ def test_the_demo_runs_without_the_gpu_compiler_and_says_what_a_report_needs():
 def test_ligers_ops_match_pytorch_and_a_second_run_builds_nothing(tmp_path):
     reports = []
     for _ in range(2):
-        arguments = ("--target", "pvc", "--report", tmp_path / "r.json", ROOT / "examples" / "liger_ops.py")
+        arguments = ("--target", "bmg", "--report", tmp_path / "r.json", ROOT / "examples" / "liger_ops.py")
         assert command("run", *arguments, XPU_CORE_CACHE_DIR=tmp_path).stdout.count("matches PyTorch") == 10
         reports.append(json.loads((tmp_path / "r.json").read_text()))
     cold, warm = (report["kernels"] for report in reports)
-    assert [reports[0][key] for key in ("format", "device", "target")] == [1, "cpu", "pvc"]
+    assert [reports[0][key] for key in ("format", "device", "target")] == [1, "cpu", "bmg"]
     assert {kernel["builds"] for kernel in cold if kernel["default_spill_bytes"]} == {2}
     assert {kernel["builds"] for kernel in cold if not kernel["default_spill_bytes"]} == {1}
     assert warm == [kernel | {"builds": 0, "device_builds": 0} for kernel in cold]
@@ -55,7 +59,7 @@ def test_ligers_ops_match_pytorch_and_a_second_run_builds_nothing(tmp_path):
 
 def test_fit_leaves_no_spill_in_ligers_widest_kernels(tmp_path):
     example = (ROOT / "examples" / "liger_ops.py", "--widths", 14336, "--dtypes", "bfloat16")
-    command("run", "--target=pvc", "--policy=fit", "--max-spill=0", "--report", tmp_path / "r.json", *example)
+    command("run", "--target=bmg", "--policy=fit", "--max-spill=0", "--report", tmp_path / "r.json", *example)
     kernels = json.loads((tmp_path / "r.json").read_text())["kernels"]
     assert sum(len(kernel["trials"]) for kernel in kernels) <= 3 * len(kernels)
     assert any(kernel["default_spill_bytes"] for kernel in kernels)
@@ -163,7 +167,7 @@ def test_inspect_and_cache(spilling, tmp_path, monkeypatch, capsys):
     spill = int(python(write_program(tmp_path / "p.py", BUILDER, saving), cwd=tmp_path).stdout)
     assert main(["inspect", str(tmp_path / "k.spv"), str(spilling), str(tmp_path / "k.zebin")]) == 2
     shown = capsys.readouterr()
-    assert "kernel norm(ptr, ptr, local), sub-group size 32" in shown.out
+    assert re.search(r"kernel norm\(ptr, ptr(, ptr){0,2}(, local)?\), sub-group size 32", shown.out)  # with hidden ones
     assert f"kernel norm: 256 registers, spills {spill} bytes" in shown.out
     assert "neither SPIR-V nor a zebin" in shown.err
 

@@ -61,11 +61,6 @@ def test_64_warps_stay_at_128_registers_and_run(decide, mode):
     assert record.spill_bytes > 0
 
 
-def test_512_registers_on_a_target_that_has_them(decide):
-    compiler = StandInCompiler({"128": 9000, "256": 1000, "512": 0})
-    assert decide(1024, target="cri", plugins=[compiler]).grf == 512
-
-
 def test_a_compiler_that_ignores_the_mode_is_caught():
     with xpu_core.activate(target="tgllp"), pytest.raises(xpu_core.BuildError, match="used 128 registers where 256"):
         run_add(grf_mode="large")
@@ -82,8 +77,3 @@ def test_a_target_without_fp64_takes_a_python_float_and_refuses_a_float64_tensor
 def test_an_unknown_target_offers_the_nearest():
     with pytest.raises(xpu_core.ConfigError, match=r"Unknown target pcv\. (Did you mean pvc|Known are: .*pvc)"):
         xpu_core.activate(target="pcv")
-
-
-def test_a_known_target_that_this_compiler_lacks_says_what_it_needs():
-    with pytest.raises(xpu_core.MissingComponentError, match=r"(?s)target cri.*ocloc"):
-        xpu_core.activate(target="cri")

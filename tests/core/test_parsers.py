@@ -20,7 +20,9 @@ def spirv():
 def test_the_entry_point_is_read(spirv):
     (entry,) = xpu_core.read_spirv(spirv).entry_points
     assert (entry.name, entry.sub_group_size) == ("norm", 32)
-    assert [param.kind for param in entry.params] == ["ptr", "ptr", "ptr", "int", "float", "local"]
+    kinds = [param.kind for param in entry.params]
+    assert kinds[:5] == ["ptr", "ptr", "ptr", "int", "float"]
+    assert kinds[5:] in (["local"], ["ptr", "local"], ["ptr", "ptr", "local"], ["ptr", "ptr"])  # by Triton's version
 
 
 def test_every_truncation_is_refused(spirv):

@@ -116,7 +116,7 @@ def test_decisions_go_through_logging_with_spills_before_and_after(decide, caplo
 
 @pytest.mark.parametrize("variable", [None, "XPU_CORE_DEBUG", "TRITON_DEBUG"])
 def test_nothing_is_printed_unless_a_debug_variable_is_set(variable, tmp_path):
-    program = write_program(tmp_path / "p.py", BUILDER, "xpu_core.activate(target='pvc'); build(4096)")
+    program = write_program(tmp_path / "p.py", BUILDER, "xpu_core.activate(target='pvc'); build(8192)")
     done = python(program, XPU_CORE_CACHE_DIR=tmp_path, **{variable: 1} if variable else {})
     assert done.stdout == ""
     assert done.stderr.startswith("xpu-core: norm on pvc: 256 registers, spills ") if variable else done.stderr == ""

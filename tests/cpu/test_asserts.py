@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 import xpu_core
+from l0.harness.machine import old_stack
 
 
 @triton.jit
@@ -25,14 +26,15 @@ def gather(table, indices, out, size, rounds):
     tl.store(out + tl.program_id(0), total)
 
 
-@pytest.mark.parametrize("target", [None, "pvc"])
+@pytest.mark.parametrize("target", [None, "bmg", "pvc"], ids=["cpu", "current compiler", "old compiler"])
 def test_a_failed_assert_names_its_place_and_the_next_launch_works(target, capfd):
+    settings = {"stack_dir": old_stack().root} if target == "pvc" else {}
     table, out = torch.arange(10.0), torch.zeros(3)
     good = torch.randint(0, 10, (3, 2 * 512))
     bad = good.clone()
     bad[1, 900] = 2**45  # reading there would end the process
-    with xpu_core.activate(target=target) as runtime:
-        with pytest.raises(xpu_core.DeviceAssertError, match=r'test_asserts.py:23: .* gather: index "out" of range'):
+    with xpu_core.activate(target=target, l0=settings) as runtime:
+        with pytest.raises(xpu_core.DeviceAssertError, match=r'test_asserts.py:24: .* gather: index "out" of range'):
             gather[(3,)](table, bad, out, 10, 2)
         assert out[1] == 0
         with pytest.raises(xpu_core.DeviceAssertError, match="too many rounds"):

@@ -1,4 +1,4 @@
-"""Reductions and scans of every kind and layout. The CPU runtime emulates the sub-groups that they use."""
+"""Reductions and scans of every kind and layout. The CPU device lowers the sub-group operations that they use."""
 
 import pytest
 import torch
@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+from cpu import generated
 
 
 @triton.jit
@@ -67,3 +69,8 @@ def test_reductions_in_clusters_of_lanes(dtype, axis):
 )
 def test_any_layout(rows, columns, axis, dtype, num_warps, lanes):
     check(rows, columns, axis, dtype, num_warps, lanes)
+
+
+@pytest.mark.parametrize("seed", [*range(24), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(24, 300))])
+def test_under_branches_and_loops(seed, tmp_path):
+    generated.check(seed, tmp_path)

@@ -47,7 +47,8 @@ def test_a_wrong_argument(compiled, x, index, value, message):
 
 
 def test_an_integer_wider_than_any_parameter(x):
-    with pytest.raises(xpu_core.ArgumentError, match="is outside"):
+    # Newer Tritons refuse it before we see it.
+    with pytest.raises((xpu_core.ArgumentError, OverflowError), match=r"is outside|too large to represent"):
         add[(1,)](x, x, x, 2**70, BLOCK=16)
 
 

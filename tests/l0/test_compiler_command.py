@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -28,6 +29,8 @@ def run(*words, **options):
 @pytest.fixture(scope="module")
 def keys(tmp_path_factory):
     """A folder with the keyrings `ours.gpg` and `other.gpg`."""
+    if not ((shutil.which("gpg") and shutil.which("apt-get")) or os.environ.get("CI")):
+        pytest.skip("needs gpg and apt")
     home = tmp_path_factory.mktemp("gpg")
     for name in ("ours", "other"):
         run("gpg", "--homedir", home, "--batch", "--passphrase", "", "--quick-gen-key", name, "ed25519", "sign")
@@ -59,8 +62,8 @@ class Mirror:
         (suite / "main/binary-amd64").mkdir(parents=True, exist_ok=True)
         (suite / "main/binary-amd64/Packages").write_bytes(packages)
         release = (
-            f"Suite: {archive.SUITE}\nComponents: main\nArchitectures: amd64\nDate: {formatdate(usegmt=True)}\nSHA256:\n"
-            f" {hashlib.sha256(packages).hexdigest()} {len(packages)} main/binary-amd64/Packages\n"
+            f"Suite: {archive.SUITE}\nComponents: main\nArchitectures: amd64\nDate: {formatdate(usegmt=True)}\n"
+            f"SHA256:\n {hashlib.sha256(packages).hexdigest()} {len(packages)} main/binary-amd64/Packages\n"
         )
         signed = run("gpg", "--homedir", self.keys, "--local-user", "ours", "--clearsign", input=release.encode())
         (suite / "InRelease").write_bytes(signed)

@@ -48,8 +48,8 @@ def dist(tmp_path_factory):
 def clean(tmp_path_factory, dist):
     clean = Clean(tmp_path_factory.mktemp("clean"), dist)
     clean.install(TORCH, "xpu-core[driver,kernels]")
-    if any(clean.folder.glob("env/lib/*/site-packages/triton-*.dist-info")):  # this PyTorch was built for CUDA
-        clean.command("doctor", "--fix")
+    assert not any(clean.folder.glob("env/lib/*/site-packages/*triton_xpu*"))  # it could overwrite another Triton
+    clean.command("doctor", "--fix")
     yield clean
     subprocess.run(["rm", "-rf", clean.folder], check=True)  # gigabytes, which pytest would keep
 
@@ -61,8 +61,7 @@ def test_each_package_has_an_sdist_and_a_typed_wheel_that_needs_no_triton(dist):
             names = files.namelist()
             metadata = files.read(next(name for name in names if name.endswith("METADATA"))).decode()
         assert {"py.typed", "LICENSE"} <= {name.rpartition("/")[2] for name in names}
-        for requirement in re.findall(r"^Requires-Dist: (\S*triton.*)", metadata, re.MULTILINE):
-            assert re.fullmatch(r"triton-xpu.*extra == .driver.", requirement)
+        assert not re.search(r"^Requires-Dist: \S*triton", metadata, re.MULTILINE)
 
 
 def test_the_wheels_run_the_demo(clean):
@@ -108,13 +107,13 @@ def test_a_package_alone_with_core_works_or_names_the_missing_extra(clean, packa
     assert "ImportError" not in done.stderr
 
 
-def test_without_triton_the_fused_ops_name_the_extra(clean):
+def test_without_triton_the_fused_ops_name_the_step_that_brings_it(clean):
     clean.python("-m", "pip", "uninstall", "--yes", "triton-xpu")
     try:
         done = clean.python("-c", LAUNCH, check=False)
     finally:
-        clean.install("xpu-core[driver]")
-    assert done.stderr.splitlines()[-1].endswith('Run: pip install "xpu-core[driver]"')
+        clean.install("--no-deps", "triton-xpu==3.3.0b1")
+    assert done.stderr.splitlines()[-1].endswith("Run: xpu-core doctor --fix")
 
 
 def test_the_readmes_install_from_a_git_url_runs_the_demo(clean):

@@ -1,7 +1,8 @@
 """Stock Triton's real front end and first passes, then a SPIR-V module that has the right parameters and no code.
 
 It has the habits of Intel's newer backends: numeric `grf_mode`, `warp_size`, renamed capability keys, two hidden
-scratch pointers, 2-byte half scalars, and output that depends on the mode.
+scratch pointers, 2-byte half scalars, output that depends on the mode, build flags of its own, a wish for the driver's
+version, and questions to a device unless the target's dictionary has their answers.
 """
 
 import re
@@ -43,7 +44,10 @@ class XPUBackend(BaseBackend):
         return target.backend == "xpu"
 
     def parse_target(self, arch):
-        return {key: arch.get(key) for key in ("has_2d_block_io", "has_bfloat16_conversion", "driver_version")}
+        if "__intel_already_queried_extensions__" not in arch or "core_clock_rate" not in arch:
+            raise RuntimeError("Intel's backend would ask a device here")
+        keys = ("has_2d_block_io", "has_bfloat16_conversion", "has_f8_conversions", "driver_version")
+        return {key: arch[key] for key in keys}
 
     def parse_options(self, given):
         return XPUOptions(**{name: given[name] for name in XPUOptions.__dataclass_fields__ if name in given})
@@ -76,6 +80,9 @@ class XPUBackend(BaseBackend):
         if options.grf_mode not in ("128", "256", "auto", "default"):
             raise RuntimeError(f"Unknown grf_mode: {options.grf_mode}")
         assert not options.generate_native_code
+        is_old_driver = not re.match(r"\d+\.\d+\.\d+\+\d+", metadata["target"].arch["driver_version"])
+        exact = "-cl-fp32-correctly-rounded-divide-sqrt" * (is_old_driver and "tt.precise_" in text)
+        metadata["build_flags"] = exact + f" -cl-intel-{options.grf_mode}-GRF-per-thread" * options.grf_mode.isdecimal()
         name, arguments = re.search(r"tt\.func public @(\w+)\((.*)", text).groups()
         types = re.findall(r"%[\w.]+: (!tt\.ptr|i\d+|b?f\d+)", arguments)
         metadata.update(name=name, shared=LOCAL_BYTES, threads_per_warp=options.warp_size, seen=self.properties)

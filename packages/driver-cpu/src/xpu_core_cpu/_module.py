@@ -20,22 +20,38 @@ class Op(IntEnum):
     TYPE_VOID = 19
     TYPE_BOOL = 20
     TYPE_INT = 21
+    TYPE_FLOAT = 22
+    TYPE_VECTOR = 23
+    TYPE_ARRAY = 28
     TYPE_POINTER = 32
     TYPE_FUNCTION = 33
     CONSTANT = 43
+    CONSTANT_NULL = 46
     FUNCTION = 54
     FUNCTION_PARAMETER = 55
     FUNCTION_CALL = 57
+    VARIABLE = 59
+    LOAD = 61
     STORE = 62
+    IN_BOUNDS_PTR_ACCESS_CHAIN = 70
+    DECORATE = 71
+    COMPOSITE_EXTRACT = 81
     COPY_OBJECT = 83
     U_CONVERT = 113
     CONVERT_PTR_TO_U = 117
+    BITCAST = 124
+    I_ADD = 128
+    I_SUB = 130
+    U_DIV = 134
     SELECT = 169
     I_NOT_EQUAL = 171
+    OR = 197
+    XOR = 198
+    AND = 199
+    CONTROL_BARRIER = 224
     PHI = 245
     LABEL = 248
     RETURN = 253
-    SHUFFLE_XOR = 346
 
 
 def words_of(text: str) -> tuple[int, ...]:
@@ -55,6 +71,7 @@ class Module:
         self.imports = parsed.imports
         self._header = parsed.header
         self._ids = itertools.count(parsed.header[3])
+        self._known: dict[Instruction, int] = {}
 
     def new_id(self) -> int:
         return next(self._ids)
@@ -65,16 +82,30 @@ class Module:
 
     def type(self, opcode: int, *operands: int) -> int:
         """The id of a type, which is declared if it is new."""
-        found = self.find(opcode, *operands)
-        if found is None:
-            found = self.new_id()
-            self.declarations.append((opcode, (found, *operands)))
-        return found
+        key = opcode, operands
+        if key not in self._known:
+            found = self.find(opcode, *operands)
+            if found is None:
+                found = self.new_id()
+                self.declarations.append((opcode, (found, *operands)))
+            self._known[key] = found
+        return self._known[key]
 
     def u32(self, value: int) -> int:
-        """The id of a new 32-bit constant."""
-        kind, result = self.type(Op.TYPE_INT, 32, 0), self.new_id()
-        self.declarations.append((Op.CONSTANT, (kind, result, value)))
+        """The id of a 32-bit constant."""
+        key = Op.CONSTANT, (value,)
+        if key not in self._known:
+            kind, self._known[key] = self.type(Op.TYPE_INT, 32, 0), self.new_id()
+            self.declarations.append((Op.CONSTANT, (kind, self._known[key], value & 0xFFFF_FFFF)))
+        return self._known[key]
+
+    def variable(self, kind: int, storage: int, decoration: tuple[int, ...] = ()) -> int:
+        """The id of a new variable outside any function."""
+        pointer, result = self.type(Op.TYPE_POINTER, storage, kind), self.new_id()
+        self.declarations.append((Op.VARIABLE, (pointer, result, storage)))
+        if decoration:
+            first_type = next(at for at, (op, _) in enumerate(self.declarations) if Op.TYPE_VOID <= op < Op.CONSTANT)
+            self.declarations.insert(first_type, (Op.DECORATE, (result, *decoration)))
         return result
 
     def to_bytes(self) -> bytes:

@@ -28,7 +28,10 @@ def _compiler_identity(library: Path, processor: dict[str, str]) -> str:
     """Binaries are made for this processor's instructions, by this runtime with these settings."""
     settings = sorted(item for item in os.environ.items() if item[0].startswith("CL_CONFIG_"))
     facts = repr([library.stat().st_size, processor.get("model name"), processor.get("flags"), settings]).encode()
-    rewrites = [Path(__file__).with_name(name).read_bytes() for name in ("_worker.py", "_sub_groups.py", "_asserts.py")]
+    rewrites = [
+        Path(__file__).with_name(name).read_bytes()
+        for name in ("_worker.py", "_module.py", "_sub_groups.py", "_asserts.py")
+    ]
     return hashlib.sha256(b"".join([facts, *rewrites])).hexdigest()[:16]
 
 
@@ -59,7 +62,8 @@ def xpu_compile(program: Program, target: Target, workers: Workers) -> NativeCod
         return None
     # Triton's other flags are for the GPU's compiler, and with -cl-opt-disable this runtime aborts.
     flags = _EXACT_DIVISION if _EXACT_DIVISION in program.build_flags else ""
-    reply = workers.run("xpu_core_cpu._worker:build", {"name": program.name, "flags": flags}, program.spirv)
+    request = {"name": program.name, "flags": flags, "num_warps": program.num_warps, "lanes": program.sub_group_size}
+    reply = workers.run("xpu_core_cpu._worker:build", request, program.spirv)
     return NativeCode(binary=reply.data, registers=0, spill_bytes=0, log=reply.log)
 
 

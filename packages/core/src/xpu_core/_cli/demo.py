@@ -51,7 +51,7 @@ def _with_a_target(runtime: Runtime, console: Console) -> Runtime:
             find_target(name, runtime._plugins, runtime.config, runtime._workers)
         except MissingComponentError as error:
             console.print(
-                plain(f"There will be no spill report for {name}: that needs Intel's GPU compiler. {error}\n")
+                plain(f"For {name} there will be no spill report: that needs Intel's GPU compiler. {error}\n")
             )
         else:
             served.append(name)

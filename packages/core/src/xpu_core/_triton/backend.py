@@ -103,7 +103,8 @@ def backend_class() -> Any:
             self.target = target
             self.binary_ext = "spv"
             self.device_arch = ""  # with a name, parse_target would let ocloc overrule the dictionary
-            self.properties = self.parse_target(target.arch)
+            with understood():
+                self.properties = self.parse_target(target.arch)
             self.device_arch = target.arch.get("arch", "unknown")
 
         def hash(self) -> str:

@@ -164,7 +164,7 @@ def _stack_of(target: Target, settings: Settings) -> Stack:
         return stacks.loaded()
     for stack in stacks.available(settings):
         with contextlib.suppress(MissingComponentError):
-            if _attach(target, _route(target), *_files(stack, _route(target))).compiler == target.compiler:
+            if _attach(target, _route(target), *_files(stack, _route(target))).compiler in target.compiler:
                 return stack
     raise MissingComponentError(
         f"The compiler for {target.name} ({target.compiler_version}) was removed or replaced. Start the program again"

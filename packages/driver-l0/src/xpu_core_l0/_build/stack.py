@@ -80,7 +80,8 @@ class Stack:
     def _folders(self) -> list[Path]:
         running = _numbers(os.confstr("CS_GNU_LIBC_VERSION") or "")
         copies = self.root.glob(f"{GLIBC_PREFIX}*") if self.root else ()
-        newer = [f"{copy.name}/usr/lib/x86_64-linux-gnu" for copy in copies if _numbers(copy.name) > running]
+        # An equal version counts, since this very process may be running on the copy.
+        newer = [f"{copy.name}/usr/lib/x86_64-linux-gnu" for copy in copies if _numbers(copy.name) >= running]
         return self._own((*newer, *_LIBRARY_FOLDERS))
 
     def _own(self, folders: tuple[str, ...]) -> list[Path]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import io
+import os
 import re
 import struct
 import subprocess
@@ -65,6 +66,9 @@ def with_level_zero(request: Mapping[str, Any], spirv: bytes) -> Reply:
         ):
             return _reply(request["name"], module.native_binary(), module.log, kernel.properties().spillMemSize)
     except loader.ZeError as error:
+        if "Internal Compiler Error" in error.log:  # it has caught its own crash, and its state is not to be trusted
+            print(error.log, flush=True)
+            os.abort()
         raise BuildError(str(error), log=error.log) from None
 
 
