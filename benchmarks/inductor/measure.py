@@ -46,10 +46,10 @@ def speed(task: str, backend: str, steps: str) -> dict[str, Any]:
     return result
 
 
-def spills(task: str, rule: str) -> dict[str, Any]:
-    """The kernels that would be launched on pvc at hidden size 4096."""
+def spills(task: str, rule: str, target: str) -> dict[str, Any]:
+    """The kernels that would be launched on the target at hidden size 4096."""
     model, inputs = ALBERT["make"](task, "xxlarge", "cpu", weights=False)
-    with xpu_core.activate(device="cpu", target="pvc", build_only=True, **RULES[rule]) as runtime:
+    with xpu_core.activate(device="cpu", target=target, build_only=True, **RULES[rule]) as runtime:
         ALBERT["step"](model, torch.compile(model, backend="xpu_core"), inputs)
     kernels = runtime.report().kernels
     return {

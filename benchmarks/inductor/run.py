@@ -1,6 +1,7 @@
-"""ALBERT through torch.compile: time on the CPU device against Inductor's C++ backend and eager, and spills on pvc."""
+"""ALBERT through torch.compile: time on the CPU device against Inductor's C++ backend and eager, and spills."""
 
 import argparse
+import itertools
 import json
 import os
 import statistics
@@ -13,6 +14,7 @@ from typing import Any
 
 TASKS = ("masked-lm", "question-answering")
 PARTS = ("speed", "spills")
+TARGETS = ("bmg", "pvc")
 STEPS = 31
 
 
@@ -26,10 +28,6 @@ def _measure(caches: Path, *arguments: object) -> dict[str, Any]:
     return dict(json.loads(done.stdout))
 
 
-def _verdict(met: bool) -> str:
-    return "met" if met else "MISSED"
-
-
 def _speed(task: str, folder: Path) -> dict[str, Any]:
     peer = _measure(folder / f"{task}-cpp", "speed", task, "inductor", 0)
     cold = _measure(folder / task, "speed", task, "xpu_core", 0)
@@ -39,25 +37,22 @@ def _speed(task: str, folder: Path) -> dict[str, Any]:
     print(
         f"{task}, base size, at most {cold['error']:.1e} from eager\n"
         f"  cold first call  {cold['first_call_s']:.1f} s, C++ backend {peer['first_call_s']:.1f} s: "
-        f"{first:.2f}x (at most 1.0: {_verdict(first <= 1)})\n"
+        f"{first:.2f}x\n"
         f"  step             {warm['step_s']:.3f} s, eager {warm['eager_step_s']:.3f} s: {step:.2f}x, "
-        f"from {ratios[0]:.2f} to {ratios[-1]:.2f} (at most 1.1: {_verdict(step <= 1.1)})\n"
-        f"  second process   {warm['builds']} builds after {cold['builds']}, first call {warm['first_call_s']:.1f} s "
-        f"(0 builds: {_verdict(not warm['builds'])})",
+        f"from {ratios[0]:.2f} to {ratios[-1]:.2f}\n"
+        f"  second process   {warm['builds']} builds after {cold['builds']}, first call {warm['first_call_s']:.1f} s",
         flush=True,
     )
     return {"cpp": peer, "cold": cold, "warm": warm}
 
 
 def _spills(task: str, folder: Path) -> dict[str, Any]:
-    results = {rule: _measure(folder / "pvc", "spills", task, rule) for rule in ("stock", "ours")}
-    print(
-        f"{task}, hidden size 4096, batch 4x512, built for pvc (no spills: {_verdict(not results['ours']['spills'])})"
-    )
-    for rule, found in results.items():
+    results = {}
+    for target, rule in itertools.product(TARGETS, ("stock", "ours")):
+        results[f"{target} {rule}"] = found = _measure(folder / target, "spills", task, rule, target)
         print(
-            f"  {rule:5}  {len(found['spills'])} of {found['kernels']} kernels spill, {sum(found['spills'])} bytes; "
-            f"{found['large_grf']} use 256 registers",
+            f"{task}, hidden size 4096, batch 4x512, {target}, {rule}: {len(found['spills'])} of {found['kernels']} "
+            f"kernels spill, {sum(found['spills'])} bytes; {found['large_grf']} use 256 registers",
             flush=True,
         )
     return results

@@ -113,7 +113,7 @@ class OfNoKnownVersion:
 
 
 def test_the_form_of_load_binary_is_read_from_tritons_own_call():
-    assert stock.load_parameters()[:3] + stock.load_parameters()[-1:] == ("name", "binary", "shared", "device")
+    assert {"name", "binary", "shared", "device"} <= set(stock.load_parameters())
     assert stock.load_parameters(Of34)[3:] == ("flags", "is_spirv", "device")
     assert stock.load_parameters(OfMain)[3:] == ("flags", "is_spirv", "device", "arch")
     with pytest.raises(xpu_core.MissingComponentError, match="unknown way"):

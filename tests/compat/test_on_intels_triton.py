@@ -9,6 +9,7 @@ import triton.language as tl
 
 import xpu_core
 from l0.harness import kernels
+from l0.harness.machine import old_stack
 
 
 @pytest.fixture(autouse=True)
@@ -55,7 +56,26 @@ def test_autotuning_runs():
     assert torch.equal(out, x + x)
 
 
-def test_a_float32_product_builds_where_the_compiler_lacks_tf32():
+@pytest.mark.parametrize("age", ["current", "old"])
+def test_a_float32_product_builds_whether_or_not_the_compiler_has_tf32(age):
     a, b, out = torch.randn(64, 64), torch.randn(64, 64), torch.zeros(64, 64)
-    kernels.tile_product[(1,)](a, b, out)
+    with xpu_core.activate(l0={"stack_dir": old_stack().root} if age == "old" else {}):
+        kernels.tile_product[(1,)](a, b, out)
     torch.testing.assert_close(out[:32, :32], a[:32, :32] @ b[:32, :32])
+
+
+@triton.jit
+def uses_features(x, out, counts, n):
+    """Masked accesses, 16-bit arithmetic and atomics, and 8-bit floats: each has an instruction on some GPU."""
+    at = tl.arange(0, 64)
+    values = tl.load(x + at, at < n, 0.0)
+    tl.store(out + at, (values * values).to(tl.float8e5).to(tl.float32), at < n)
+    tl.atomic_add(counts + at % 2, tl.full((64,), 1, tl.float16), at < n)
+
+
+@pytest.mark.parametrize("target", ["bmg", "cri", "mtl"])
+def test_what_a_gpu_has_instructions_for_builds_for_it_and_is_right_on_the_cpu(target):
+    x, out, counts = torch.randint(-2, 3, (64,)).bfloat16(), torch.zeros(64), torch.zeros(2, dtype=torch.float16)
+    with xpu_core.activate(target=target):
+        uses_features[(1,)](x, out, counts, 50)
+    assert (out.tolist(), counts.tolist()) == ((x * x)[:50].tolist() + [0] * 14, [25, 25])

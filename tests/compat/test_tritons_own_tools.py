@@ -137,3 +137,10 @@ def test_a_stage_that_the_inspection_hook_replaces_decides_what_runs(monkeypatch
 
     monkeypatch.setattr(knobs.runtime, "add_stages_inspection_hook", hook)
     assert launch()[1] == 9
+
+
+@with_knob("compilation", "listener")
+def test_a_hook_that_raises_is_not_blamed_on_a_policy(monkeypatch):
+    monkeypatch.setattr(knobs.compilation, "listener", lambda **told: 1 / 0)
+    with pytest.raises(xpu_core.BuildError, match="ZeroDivisionError"):
+        launch()

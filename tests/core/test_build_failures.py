@@ -24,7 +24,7 @@ def test_a_failure_inside_triton_has_its_stage_and_diagnostics(capfd, monkeypatc
     with xpu_core.activate(target="pvc", cache_dir=tmp_path):
         with monkeypatch.context() as patch:  # an operation that Triton parses, and has no lowering for
             patch.setattr(ttir, "rewrite", lambda text, **how: text.replace("arith.addf", "math.copysign"))
-            with pytest.raises(xpu_core.BuildError, match=r"add .*stage llir.*PassManager::run failed") as caught:
+            with pytest.raises(xpu_core.BuildError, match=r"add .*stage ttgir.*PassManager::run failed") as caught:
                 run_add()
         run_add()
     assert "error: failed to legalize" in caught.value.log

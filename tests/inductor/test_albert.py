@@ -26,8 +26,14 @@ def test_both_tasks_match_eager_in_silence_and_a_second_process_builds_nothing(s
     assert sum(kernel.builds for kernel in kernels) == 0
 
 
-def test_no_kernel_spills_on_pvc_at_hidden_size_4096(tmp_path):
-    kernels = run_with_report(tmp_path / "report.json", "--target", "pvc", "--build-only", size="xxlarge")
+def test_no_kernel_spills_on_bmg_at_hidden_size_4096(tmp_path):
+    kernels = run_with_report(tmp_path / "report.json", "--target", "bmg", "--build-only", size="xxlarge")
     assert len(kernels) > 20
-    assert {(kernel.target, kernel.spill_bytes) for kernel in kernels} == {("pvc", 0)}
+    assert {(kernel.target, kernel.spill_bytes) for kernel in kernels} == {("bmg", 0)}
     assert any(" spills " in note for kernel in kernels for note in kernel.notes)
+
+
+@pytest.mark.parametrize("size", ["tiny", pytest.param("base", marks=pytest.mark.slow)])
+def test_the_kernels_that_fit_bmg_match_eager(size, tmp_path):
+    kernels = run_with_report(tmp_path / "report.json", "--target=bmg", "--policy=fit", "--max-spill=0", size=size)
+    assert len(kernels) > 20

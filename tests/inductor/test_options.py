@@ -66,3 +66,11 @@ def test_flex_attention_is_refused_on_the_cpu_device():
 
     with pytest.raises(BackendCompilerFailed, match="Use scaled_dot_product_attention"):
         ours(lambda x: flex_attention(x, x, x))(torch.randn(1, 2, 128, 16))
+
+
+def test_a_plain_graph_that_launches_by_itself_is_left_to_inductor_with_a_note():
+    x = torch.randn(8)
+    with xpu_core.activate(device="cpu") as runtime:
+        assert_close(torch.compile(wave, options={"cpp_wrapper": True})(x), wave(x))
+    assert runtime.report().kernels == ()
+    assert "cpp_wrapper" in runtime.report().notes[0]

@@ -52,3 +52,18 @@ def test_kernel_keeps_its_own_grf_mode(where, no_cpp):
         assert_close(ours(function, fullgraph=True)(x), (x.cos() + x) * 2)
     assert seen.named("accumulate") == 1
     assert [(k.grf, k.decided_by) for k in runtime.report().kernels if k.name == "accumulate"] == [(256, "kernel")]
+
+
+@pytest.mark.parametrize("target", [None, "bmg"])
+def test_a_config_that_does_not_build_is_passed_over(target, no_cpp):
+    class Refusing:
+        @xpu_core.hookimpl
+        def xpu_compile(self, program):
+            if program.name == "accumulate" and program.num_warps == 1:
+                raise xpu_core.BuildError("no", crashed=True)
+
+    configs = [triton.Config({"BLOCK": 64}, num_warps=1), triton.Config({"BLOCK": 256}, num_warps=2)]
+    tuned, x = triton.autotune(configs, key=[], restore_value=["total"])(accumulate), torch.randn(300)
+    with xpu_core.activate(device="cpu", target=target, plugins=[Refusing()]) as runtime:
+        assert_close(ours(using(tuned), fullgraph=True)(x), (x.cos() + x) * 2)
+    assert [k.num_warps for k in runtime.report().kernels if k.name == "accumulate"] == [2]

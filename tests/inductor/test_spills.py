@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import xpu_core
 from inductor.helpers import Launches, last_autotuner, ours
+from support.stand_ins import StandInCompiler
 from xpu_core_inductor._inductor.autotuner import spill_slots
 
 STOCK_RULE = {"policy": "spill", "spill_threshold_bytes": 1000}
@@ -130,3 +131,15 @@ def test_build_only_runs_nothing_and_touches_no_memory():
             model.zero_grad()
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 512 << 10
     assert any("tanh_backward" in kernel.name for kernel in runtime.report().kernels)
+
+
+def test_a_template_keeps_the_warps_that_inductor_tuned(no_cpp):
+    always_spills = StandInCompiler(lambda program, mode: 65536 // program.num_warps)
+    options = {"max_autotune": True, "max_autotune_gemm_backends": "TRITON"}
+    with xpu_core.activate(device="cpu", target="bmg", build_only=True, plugins=[always_spills]) as runtime:
+        ours(torch.mm, options=options)(*torch.randn(2, 16, 16))
+    templates = [kernel for kernel in runtime.report().kernels if kernel.name.startswith("triton_tem")]
+    assert templates
+    for kernel in templates:
+        assert {trial.num_warps for trial in kernel.trials} == {kernel.num_warps}
+        assert "Inductor tuned them" in kernel.reason

@@ -32,11 +32,11 @@ def build(program, target, mode="128", **settings):
 
 @pytest.fixture(scope="module")
 def spilling():
-    source = ASTSource(kernels.norm, NORM | {"BLOCK": "constexpr"}, {"BLOCK": 4096})
-
     @functools.cache
-    def built(**settings):
-        with xpu_core.activate(device="cpu", target="pvc", l0=settings) as runtime:
+    def built(name="pvc", **settings):
+        width = 32 * 2 * xpu_core.describe_target(name).register_bytes
+        source = ASTSource(kernels.norm, NORM | {"BLOCK": "constexpr"}, {"BLOCK": width})
+        with xpu_core.activate(device="cpu", target=name, l0=settings) as runtime:
             return runtime.builder(source)("128")
 
     return built
@@ -54,7 +54,7 @@ def old():
 def test_more_registers_spill_less(spilling, age, name, builder, capfd, request):
     settings = request.getfixturevalue("old") if age == "old" else {}
     target = target_for(name, builder=builder, **settings)
-    program = spilling(**settings).program
+    program = spilling(name, **settings).program
     assert ("libigc.so.1" in target.compiler_version) == (age == "old")
     small, large = (build(program, target, mode, **settings) for mode in ("128", "256"))
     assert target.compiler.startswith("ocloc" if builder == "ocloc" else "level-zero")
@@ -62,7 +62,7 @@ def test_more_registers_spill_less(spilling, age, name, builder, capfd, request)
     assert small.spill_bytes > large.spill_bytes
     (recorded,) = xpu_core.read_zebin(small.binary)
     assert (recorded.name, recorded.sub_group_size, recorded.spill_bytes) == ("norm", 32, small.spill_bytes)
-    assert (small.binary == spilling(**settings).binary) == ((name, builder) == ("pvc", "auto"))
+    assert (small.binary == spilling(name, **settings).binary) == (builder == "auto")
     assert capfd.readouterr() == ("", "")
 
 
@@ -115,7 +115,7 @@ def test_features_are_stripped_where_the_compiler_cannot_link_them(feature, dtyp
         assert runtime.builder(source)("256").binary
         with xpu_core.activate(plugins=[Optimist()]) as hopeful, pytest.raises(xpu_core.BuildError) as caught:
             hopeful.builder(source)("256")
-    assert "tile_product" in str(caught.value)
+    assert kernels.tile_product.__name__ in str(caught.value)
     assert "unresolved external symbol" in caught.value.log
 
 

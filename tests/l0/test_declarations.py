@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from l0.harness.machine import LEVEL_ZERO, require
+from l0.harness.machine import current_stack
 from xpu_core_l0._ze import api, loader
 
 STRUCTURES = [
@@ -48,7 +48,7 @@ def claims():
 
 def compile_errors(statements):
     source = PREAMBLE + "".join(f"static_assert({statement});\n" for statement in statements)
-    command = ["c++", "-std=c++17", "-fsyntax-only", f"-I{require(LEVEL_ZERO / 'include')}", "-xc++", "-"]
+    command = ["c++", "-std=c++17", "-fsyntax-only", f"-I{current_stack().root / 'usr/include'}", "-xc++", "-"]
     return subprocess.run(command, input=source, capture_output=True, text=True).stderr
 
 

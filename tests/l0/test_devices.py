@@ -10,13 +10,17 @@ import pytest
 
 import xpu_core
 from l0.harness import kernels
-from l0.harness.machine import OLD, PVC, Machine
+from l0.harness.machine import LAYERS, OLD, PVC, Machine
 from l0.harness.remote import on
 from l0.harness.trace import Trace
 from xpu_core_l0 import _devices
 from xpu_core_l0._ze import loader
 
-TWO_CARDS = (("CreateMultipleRootDevices", "2"), ("CreateMultipleSubDevices", "2"))
+TWO_CARDS = (
+    ("CreateMultipleRootDevices", "2"),
+    ("CreateMultipleSubDevices", "2"),
+    ("ZE_FLAT_DEVICE_HIERARCHY", "COMPOSITE"),
+)
 WORKERS = xpu_core.Workers(1, 120)
 CARDS = Machine("two-cards", family="pvc", variables=TWO_CARDS)
 ONE_TILE = Machine("one-tile", family="pvc", variables=(*TWO_CARDS, ("ZE_AFFINITY_MASK", "1.1")))
@@ -149,7 +153,7 @@ print(json.dumps([loaded_on, len(seen.launches), sum(kernel.builds for kernel in
 
 
 def test_two_ranks_on_their_own_devices_build_each_kernel_once_between_them(tmp_path):
-    shared = {**os.environ, **CARDS.environment(), "XPU_CORE_CACHE_DIR": str(tmp_path)}
+    shared = {**os.environ, **CARDS.environment(**LAYERS), "XPU_CORE_CACHE_DIR": str(tmp_path)}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     ranks = [subprocess.Popen([*CARDS.python(), "-c", RANK], env=shared | {"LOCAL_RANK": n}, **pipes) for n in "01"]
     assert [rank.stdout.readline() for rank in ranks] == ["ready\n"] * 2

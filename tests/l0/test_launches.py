@@ -16,7 +16,7 @@ from l0.harness import kernels
 from l0.harness.machine import BMG, OLD, PVC
 from l0.harness.remote import on
 from l0.harness.spy import Spy
-from l0.harness.trace import Trace
+from l0.harness.trace import Trace, hidden_arguments
 from xpu_core_l0 import CommandList, _devices
 from xpu_core_l0._launcher import GpuLauncher
 
@@ -46,7 +46,7 @@ def test_the_chosen_build_is_loaded_in_the_context_of_the_queue(xpu, capfd):
     assert runtime.report().kernels[0].default_spill_bytes > kernel.n_spills
     assert (launch.grid, launch.group) == ((5, 3, 2), (128, 1, 1))
     scalars = (struct.pack("<i", 4001), struct.pack("<i", 4001), struct.pack("<f", 0.5))
-    assert launch.arguments == (address(x),) * 3 + scalars + (kernel.metadata.shared,)
+    assert launch.arguments == (address(x),) * 3 + scalars + hidden_arguments(kernel)
     assert trace.failures == []
     assert capfd.readouterr() == ("", "")
 
@@ -165,7 +165,12 @@ def test_code_that_does_not_fit_is_refused_and_leaves_nothing_loaded(xpu):
     cases = [
         (program, build.binary[:100], xpu_core.LaunchError, "zeModuleCreate returned ZE_RESULT_ERROR"),
         (replace(program, name="other"), build.binary, xpu_core.LaunchError, "INVALID_KERNEL_NAME"),
-        (replace(program, params=program.params[1:]), build.binary, xpu_core.LaunchError, "takes 7 arguments"),
+        (
+            replace(program, params=program.params[1:]),
+            build.binary,
+            xpu_core.LaunchError,
+            f"takes {len(program.params)} arguments",
+        ),
         (replace(program, local_memory_bytes=1 << 20), build.binary, xpu_core.LimitError, "local memory"),
         (replace(program, num_warps=64), build.binary, xpu_core.LimitError, "2048 work-items"),
     ]
@@ -204,7 +209,7 @@ def test_warm_launches_call_no_hook_no_check_and_no_file(xpu, count):
     sys.addaudithook(lambda event, details: watching and event not in PROFILING and events.append(event))
     with xpu_core.activate(plugins=[spy]):
         with Trace() as trace:
-            kernel[(1,)](*arguments)
+            compiled = kernel[(1,)](*arguments)
             hooks, _ = spy.calls.copy(), trace.calls.clear()
             for _ in range(100):
                 kernel[(1,)](*arguments)
@@ -219,5 +224,5 @@ def test_warm_launches_call_no_hook_no_check_and_no_file(xpu, count):
     assert not [name for name in functions if any(word in name for word in ("pluggy", "pydantic", "_arguments", "_l0"))]
     assert functions[inspect.getfile(type(kernel))] == 2 * 10_000  # of Triton's code, only `kernel[grid]` itself
     assert trace.calls["zeCommandListAppendLaunchKernel"] == 100
-    assert trace.calls["zeKernelSetArgumentValue"] == 100 * count
+    assert trace.calls["zeKernelSetArgumentValue"] == 100 * (count + len(hidden_arguments(compiled)))
     assert not {"zeMemGetAllocProperties", "zeDeviceGetProperties", "zeModuleCreate"} & trace.calls.keys()

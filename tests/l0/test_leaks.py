@@ -15,7 +15,7 @@ FLAT_BYTES = 2 << 20
 @pytest.mark.parametrize("where", [BMG, PVC, OLD], ids=lambda where: where.name)
 def test_the_validation_layer_and_the_leak_checker_find_nothing(where):
     report = where.run("-m", "l0.harness.soak", "1000", "20", **CHECKS).stderr
-    assert re.search(r"zeModuleCreate = 23 .*zeModuleDestroy = 23", report)
+    assert re.search(r"zeModuleCreate = 43 .*zeModuleDestroy = 43", report)
     assert "LEAK" not in report
 
 
@@ -25,7 +25,9 @@ def test_the_leak_checker_would_notice_a_lost_object():
 
 
 def test_no_handle_is_used_after_it_is_destroyed():
-    done = BMG.run("-m", "l0.harness.soak", "1000", "20", **LAYERS, ZE_ENABLE_HANDLE_LIFETIME="1")
+    # This check takes a new immediate list for a closed one.
+    variables = {"ZE_ENABLE_HANDLE_LIFETIME": "1", "UR_L0_USE_IMMEDIATE_COMMANDLISTS": "0"}
+    done = BMG.run("-m", "l0.harness.soak", "1000", "20", **LAYERS, **variables)
     assert done.stderr == ""
 
 

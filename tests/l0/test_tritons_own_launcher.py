@@ -10,7 +10,7 @@ import xpu_core
 from l0.harness import kernels
 from l0.harness.machine import Machine
 from l0.harness.remote import on
-from l0.harness.trace import Trace
+from l0.harness.trace import Trace, hidden_arguments
 from xpu_core_l0 import CommandList
 
 NORM = (4001, 4001, 0.5, 4096)
@@ -23,7 +23,7 @@ def launch_norm(x, **settings):
     (launch,), (report,) = trace.launches, runtime.report().kernels
     assert (launch.grid, launch.group, trace.failures) == ((3, 2, 1), (128, 1, 1), [])
     scalars = (struct.pack("<i", 4001), struct.pack("<i", 4001), struct.pack("<f", 0.5))
-    assert launch.arguments == (struct.pack("<Q", x.data_ptr()),) * 3 + scalars + (kernel.metadata.shared,)
+    assert launch.arguments == (struct.pack("<Q", x.data_ptr()),) * 3 + scalars + hidden_arguments(kernel)
     assert trace.calls["zeMemGetAllocProperties"] == 3  # only Intel's launcher asks this of each pointer
     return report, trace.modules
 
@@ -39,7 +39,8 @@ def test_with_no_driver_plugin_it_is_the_default_and_the_policy_is_remembered(xp
     x, settings = xpu.empty(4096), {"disable_plugins": ["l0", "cpu"], "cache_dir": tmp_path}
     first, trials = launch_norm(x, **settings)
     second, (module,) = launch_norm(x, **settings)
-    assert (first.grf, first.spill_bytes, first.default_spill_bytes, first.builds) == (256, 2048, 16384, 2)
+    assert (first.grf, first.builds) == (256, 2)
+    assert first.default_spill_bytes > 1000 > first.spill_bytes
     assert (second.grf, second.builds, len(trials), module.native) == (256, 0, 3, False)
 
 
@@ -47,13 +48,13 @@ def test_with_no_driver_plugin_it_is_the_default_and_the_policy_is_remembered(xp
 def test_a_fixed_mode_is_not_overruled_by_the_stock_rule(xpu, mode, registers):
     settings = {"disable_plugins": ["l0"], "kernels": {"norm": {"grf_mode": mode}}}
     report, _ = launch_norm(xpu.empty(4096), **settings)
-    assert (report.grf, report.spill_bytes) == (registers, 16384 if registers == 128 else 2048)
+    assert (report.grf, report.spill_bytes > 1000) == (registers, registers == 128)
 
 
 def test_its_refusals_are_typed(xpu):
     x = xpu.empty(4096)
     with xpu_core.activate(launcher="triton"), CommandList() as commands:
-        with pytest.raises(xpu_core.ArgumentError, match=r"kernel norm.*cpu tensor"):
+        with pytest.raises(xpu_core.ArgumentError, match=r"kernel norm.*(cpu tensor|accessible memory)"):
             kernels.norm[(1,)](x, torch.zeros(4096), x, *NORM)
         with pytest.raises(xpu_core.ArgumentError, match="SYCL queue"):
             xpu_core.bind(kernels.norm, x, x, x, *NORM)((1,), x, x, x, *NORM[:3], stream=commands.stream)

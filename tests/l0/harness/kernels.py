@@ -30,8 +30,20 @@ def nineteen(a, b, c, d, e, f, g, h, i, j, k, m, n, o, p, q, r, s, t):
 
 
 @triton.jit
-def tile_product(a, b, out):
+def _with_block_pointers(a, b, out):
     left = tl.make_block_ptr(a, (64, 64), (64, 1), (0, 0), (32, 32), (1, 0))
     right = tl.make_block_ptr(b, (64, 64), (64, 1), (0, 0), (32, 32), (1, 0))
     result = tl.make_block_ptr(out, (64, 64), (64, 1), (0, 0), (32, 32), (1, 0))
     tl.store(result, tl.dot(tl.load(left), tl.load(right)).to(out.dtype.element_ty))
+
+
+@triton.jit
+def _with_descriptors(a, b, out):
+    left = tl.make_tensor_descriptor(a, (64, 64), (64, 1), (32, 32)).load((0, 0))
+    right = tl.make_tensor_descriptor(b, (64, 64), (64, 1), (32, 32)).load((0, 0))
+    result = tl.make_tensor_descriptor(out, (64, 64), (64, 1), (32, 32))
+    result.store((0, 0), tl.dot(left, right).to(out.dtype.element_ty))
+
+
+#: The newest Tritons have no block pointers.
+tile_product = _with_descriptors if hasattr(tl, "make_tensor_descriptor") else _with_block_pointers

@@ -115,10 +115,12 @@ class Machine:
             draft.write_text(f'#!/bin/sh\nexec {shlex.join(ocloc.command(driver))} "$@"\n')
             draft.chmod(0o755)
             draft.replace(script)
+        with contextlib.suppress(FileExistsError):
+            script.with_name("libze_loader.so").symlink_to(LEVEL_ZERO / "lib/libze_loader.so.1")
         return {
             "ONEAPI_ROOT": str(latest.parents[1]),
-            "ZE_PATH": str(LEVEL_ZERO),
-            "LIBRARY_PATH": self._library_path(),
+            "ZE_PATH": str(driver.root / "usr"),
+            "LIBRARY_PATH": f"{script.parent}:{self._library_path()}",
             "PATH": f"{script.parent}:{os.environ['PATH']}",
         }
 

@@ -17,14 +17,14 @@ BATCH = 1000
 
 
 def growth(step, count):
-    """After a start in which the driver's pools fill."""
+    """The smaller of two rounds, after a start. A leak shows in each, and a pool of the driver's grows once."""
     sizes = []
-    for repeats in (max(count // 10, 1), count):
+    for repeats in (max(count // 10, 1), count, count):
         for _ in range(repeats):
             step()
         gc.collect()
         sizes.append(int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize())
-    return sizes[1] - sizes[0]
+    return min(sizes[1] - sizes[0], sizes[2] - sizes[1])
 
 
 def main(launches, loads):

@@ -97,7 +97,6 @@ def capability():
     """PyTorch's account of the simulated GPU. Only Triton's own driver and launcher, and libraries, read it."""
     _, gpu = device.list_gpus()[0]
     ip_version = gpu.ip_version or "12.60.7"
-    major, minor, revision = map(int, ip_version.split("."))
     return {
         "name": gpu.name,
         "platform_name": "Level-Zero",
@@ -105,7 +104,7 @@ def capability():
         "version": ip_version,
         "driver_version": gpu.driver_version,
         "device_id": gpu.device_id,
-        "architecture": (major << 22 | minor << 14 | revision) << 8 if major > 12 else 0x000000030F000700,
+        "architecture": {"pvc": 0x30F000700, "bmg": 0x500400400}.get(gpu.family, 0),
         "gpu_eu_count": gpu.cores * gpu.engines_per_core,
         "gpu_subslice_count": gpu.cores,
         "max_work_group_size": gpu.max_work_group_size,

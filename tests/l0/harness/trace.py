@@ -6,6 +6,8 @@ import ctypes
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
+import xpu_core
+
 _CALLBACK = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_void_p), ctypes.c_uint32, ctypes.c_void_p, ctypes.c_void_p)
 _AFTER_THE_CALL = 1
 _COUNTED = (
@@ -50,6 +52,15 @@ def _events(params, first):
     count = _u32(params, first + 1)
     waits = tuple((ctypes.c_uint64 * count).from_address(_word(params, first + 2))) if count else ()
     return {"signals": _word(params, first), "waits": waits}
+
+
+def hidden_arguments(kernel):
+    """What the driver should see after a kernel's own arguments: a null for each kind of scratch, then local memory."""
+    (entry,) = xpu_core.read_spirv(kernel.asm["spv"]).entry_points
+    has_local = entry.params[-1].kind == "local" if entry.params else False
+    own = sum(kind != "constexpr" and kind is not None for kind in kernel.src.signature.values())
+    own -= sum(name in kernel.src.signature for name in kernel.src.constants)  # before Triton 3.3, they have types
+    return (8,) * (len(entry.params) - own - has_local) + (kernel.metadata.shared,) * has_local
 
 
 class Trace:

@@ -38,7 +38,7 @@ _left_to_intel = contextvars.ContextVar("left_to_intel", default=False)
 
 def build_flags(mode: str, others: str = "") -> str:
     """What Intel's Triton puts in `metadata.build_flags` for a register mode."""
-    flag = "-cl-intel-enable-auto-large-GRF-mode" if mode == "auto" else f"-cl-intel-{mode}-GRF-per-thread"
+    flag = {"default": "", "auto": "-cl-intel-enable-auto-large-GRF-mode"}.get(mode, f"-cl-intel-{mode}-GRF-per-thread")
     return f"{others} {flag}".strip()
 
 

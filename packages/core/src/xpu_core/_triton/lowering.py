@@ -8,9 +8,11 @@ import zlib
 from dataclasses import astuple, dataclass
 from typing import Any, Literal
 
+from triton.errors import TritonError
+
 from xpu_core import __version__
 from xpu_core._cache import Cache, Entry, key_of
-from xpu_core._errors import BuildError
+from xpu_core._errors import BuildError, XpuCoreError
 from xpu_core._reproducers import save_reproducer
 from xpu_core._spirv import read_spirv
 from xpu_core._targets import Target
@@ -97,7 +99,14 @@ def compile_in_process(source: Source, target: Target, variant: Variant, asserts
     """Triton's own `CompiledKernel` for a variant. An editor sees one compilation, whatever modes are tried."""
     if source.editor or target.kind != "intel":
         variant = variant._replace(mode=source.kernel.grf_mode)
-    return source.compile_in_process(target, variant, _rewrite(target, asserts))
+    try:
+        return source.compile_in_process(target, variant, _rewrite(target, asserts))
+    except (TritonError, XpuCoreError):
+        raise
+    except Exception as cause:  # from a pass, or from a hook of the user's
+        error = BuildError(f"{type(cause).__name__}: {cause}")
+        error.kernel, error.stage = source.kernel.name, f"Triton, with {source.editor or 'a dump or a hook'}"
+        raise error from cause
 
 
 def _rewrite(target: Target, asserts: Asserts) -> dict[str, Any]:

@@ -50,6 +50,8 @@ class Loaded(NamedTuple):
 
     module: Any
     function: Any
+    #: 0 where the driver does not know them.
+    registers: int
     spill_bytes: int
 
 
@@ -86,7 +88,7 @@ def load_parameters(kernel_class: type = CompiledKernel) -> tuple[str, ...]:
 
 
 def load(program: Program, binary: bytes, mode: str, device: Device) -> Loaded:
-    """Load SPIR-V or native code. A register mode keeps the driver from building again by its own rule."""
+    """Load SPIR-V or native code. Any mode but `default` keeps the driver from building again by its own rule."""
     form, is_spirv = load_parameters(), binary.startswith(MAGIC)
     values = {
         "name": program.name,
@@ -99,8 +101,8 @@ def load(program: Program, binary: bytes, mode: str, device: Device) -> Loaded:
     }
     load_binary = intel_utils().load_binary
     with contextlib.nullcontext() if "is_spirv" in form else _native_variable(not is_spirv):
-        module, function, _, spill_bytes, *_ = load_binary(*(values[name] for name in form))
-    return Loaded(module, function, spill_bytes)
+        module, function, registers, spill_bytes, *_ = load_binary(*(values[name] for name in form))
+    return Loaded(module, function, registers, spill_bytes)
 
 
 class StockLauncher:

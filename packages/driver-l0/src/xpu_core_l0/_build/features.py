@@ -17,6 +17,8 @@ _EXTENSIONS = {
     "block_io": "cl_intel_subgroup_2d_block_io",
     "bf16": "cl_intel_bfloat16_conversions",
 }
+#: Old compilers cannot build these for a GPU that has them.
+_LATECOMERS = {"dpas_tf32", "block_io"}
 _mentions = functools.cache(lambda runtime, identity, text: mentions(runtime, text))
 
 
@@ -38,9 +40,9 @@ def with_limits(target: Target, gpu: Gpu, threads: Sequence[Sequence[int]] = ())
 
 
 def with_extensions(target: Target, extensions: frozenset[str] | None, runtime: Path) -> Target:
-    """Without ocloc's list, a feature stays if the runtime has the name of its extension among its strings."""
+    """Without ocloc's list, a late feature stays if the runtime has the name of its extension among its strings."""
     if extensions is None:
-        asked = target.features & _EXTENSIONS.keys()
+        asked = target.features & _LATECOMERS
         known = {name: _mentions(runtime, target.compiler, _EXTENSIONS[name]) for name in asked}
         return replace(target, features=_updated(target.features, known))
     known = {name: extension in extensions for name, extension in _EXTENSIONS.items()}
