@@ -119,7 +119,9 @@ class Toolchain:
         if watchers.is_observed():
             variant = Variant(tuned.build.mode, tuned.build.num_warps, tuned.build.sub_group_size)
             asserts = "drop" if tuned.asserts_dropped else self._asserts(source, tuned.target, variant)
-            own = compile_in_process(source, tuned.target, variant, asserts)
+            own = compile_in_process(
+                source, tuned.target, variant, asserts, stock_features=tuned.lowered.stock_features
+            )
             kernel.metadata_group = getattr(own, "metadata_group", {})  # it came with the hooks that read it
 
     def tell_of_load(self, kernel: Any, hook: str) -> None:

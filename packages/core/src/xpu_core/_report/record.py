@@ -21,6 +21,8 @@ def make_record(trials: Trials, decision: Decision, device_builds: int, note: st
     notes = [*decision.notes, *filter(None, [note])]
     if artifact.asserts_dropped:
         notes.append(f"Device asserts were dropped for {target.name}, whose compiler cannot build them.")
+    if artifact.lowered.stock_features:
+        notes.append(f"This Triton cannot write {target.name}'s newest instructions for it, so it has general ones.")
     record = KernelReport(
         name=kernel.name,
         target=target.name,

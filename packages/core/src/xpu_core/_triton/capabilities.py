@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -22,6 +23,8 @@ _FEATURE_KEYS = {
     "fp4": ("has_f4_conversions",),
     "atomics_16": ("has_16bit_atomics",),
 }
+#: Intel's own driver leaves these off, and a Triton that has their switch may lack the SPIR-V extension behind it.
+_BEYOND_STOCK = frozenset({"dpas_fp8", "dpas_scaled", "prefetch_256", "fp8", "fp4", "atomics_16"})
 #: The features that a user decides with `TRITON_INTEL_DEVICE_EXTENSIONS`, and the names that Triton looks for there.
 _EXTENSIONS = {
     "dpas": "cl_intel_subgroup_matrix_multiply_accumulate",
@@ -52,6 +55,10 @@ def describe_arch(target: Target) -> dict[str, Any]:
         "__intel_already_queried_extensions__": True,
         **{key: feature in features for feature, keys in _FEATURE_KEYS.items() for key in keys},
     }
+
+
+def with_stock_features(target: Target) -> Target:
+    return dataclasses.replace(target, features=target.features - _BEYOND_STOCK)
 
 
 def features_of(capability: Mapping[str, Any]) -> dict[str, bool]:

@@ -18,7 +18,7 @@ from xpu_core._spirv import read_spirv
 from xpu_core._targets import Target
 from xpu_core._triton import ttir
 from xpu_core._triton.backend import flags_without_mode, spirv_depends_on_mode
-from xpu_core._triton.capabilities import describe_arch
+from xpu_core._triton.capabilities import describe_arch, with_stock_features
 from xpu_core._triton.misfit import unknown_triton
 from xpu_core._triton.source import Source, compiler_variables
 from xpu_core._triton.stages import STAGE_MARK, summarise
@@ -67,6 +67,8 @@ class Lowered:
     warp_bound: str | None
     unrepeatable: str | None
     live_bytes: int
+    #: Triton failed with the target's newest features, so this was made without them.
+    stock_features: bool = False
 
     def texts(self) -> dict[str, str]:
         """The output of each stage before SPIR-V."""
@@ -95,10 +97,14 @@ def run_stages(request: dict[str, Any], text: bytes, workers: Workers) -> tuple[
     return facts, data
 
 
-def compile_in_process(source: Source, target: Target, variant: Variant, asserts: Asserts) -> Any:
+def compile_in_process(
+    source: Source, target: Target, variant: Variant, asserts: Asserts, *, stock_features: bool = False
+) -> Any:
     """Triton's own `CompiledKernel` for a variant. An editor sees one compilation, whatever modes are tried."""
     if source.editor or target.kind != "intel":
         variant = variant._replace(mode=source.kernel.grf_mode)
+    if source.editor or stock_features:  # a missing extension would end the process
+        target = with_stock_features(target)
     try:
         return source.compile_in_process(target, variant, _rewrite(target, asserts))
     except (TritonError, XpuCoreError):
@@ -119,13 +125,21 @@ def lower(
 ) -> Lowered:
     if not spirv_depends_on_mode() or target.kind != "intel":
         variant = variant._replace(mode="default")
-    arch = describe_arch(target)
-    key = key_of(__version__, _REVISION, source.key, arch, variant, asserts)
+    key = key_of(__version__, _REVISION, source.key, describe_arch(target), variant, asserts)
 
     def make() -> Entry:
+        try:
+            return make_for(target)
+        except BuildError as error:
+            if error.stopped or with_stock_features(target) == target:
+                raise
+        facts, data = make_for(with_stock_features(target))
+        return facts | {"stock_features": True}, data
+
+    def make_for(target: Target) -> Entry:
         text = ttir.rewrite(source.front_end(target, variant), **_rewrite(target, asserts)).encode()
         request = {
-            "arch": arch,
+            "arch": describe_arch(target),
             "options": source.options_for(variant),
             "language": source.language,
             "variables": source.variables,
@@ -154,7 +168,11 @@ def lower(
     )
     plain = ("metadata", "digest", "has_asserts", "uses_fp64", "gpu_only", "warp_bound", "unrepeatable", "live_bytes")
     return Lowered(
-        program=program, key=key, packed_texts=data[facts["spirv_bytes"] :], **{name: facts[name] for name in plain}
+        program=program,
+        key=key,
+        packed_texts=data[facts["spirv_bytes"] :],
+        stock_features="stock_features" in facts,
+        **{name: facts[name] for name in plain},
     )
 
 
