@@ -1,6 +1,7 @@
 """Set-up for all tests: a cache of their own, no settings from outside, and no runtime left active."""
 
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -48,6 +49,12 @@ def pytest_collection_modifyitems(config, items):
     left_out = [item for item in items if not _can_run(item, config)]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.fixture(autouse=True)
+def _same_random_inputs_on_every_run():
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -1,11 +1,13 @@
 """Right answers from a real triton-xpu, on the CPU device, with builds for pvc."""
 
 import gc
+from pathlib import Path
 
 import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.runtime.cache import get_override_manager
 
 import xpu_core
 from l0.harness import kernels
@@ -79,3 +81,54 @@ def test_what_a_gpu_has_instructions_for_builds_for_it_and_is_right_on_the_cpu(t
     with xpu_core.activate(target=target):
         uses_features[(1,)](x, out, counts, 50)
     assert (out.tolist(), counts.tolist()) == ((x * x)[:50].tolist() + [0] * 14, [25, 25])
+
+
+@triton.jit
+def rounds_correctly(x, roots, quotients):
+    at = tl.arange(0, 512)
+    values = tl.load(x + at)
+    tl.store(roots + at, tl.sqrt_rn(values))
+    tl.store(quotients + at, tl.div_rn(values, tl.load(x + 511 - at)))
+
+
+def test_exact_roots_and_quotients_are_exact():
+    x, (roots, quotients) = torch.rand(512) * 100, torch.empty(2, 512)
+    rounds_correctly[(1,)](x, roots, quotients)
+    assert torch.equal(roots, x.double().sqrt().float())
+    assert torch.equal(quotients, (x.double() / x.flip(0)).float())
+
+
+REVERSAL = """target triple = "spir64-unknown-unknown"
+define spir_kernel void @reverse(ptr addrspace(1) %x) !intel_reqd_sub_group_size !0 {
+  %value = load i32, ptr addrspace(1) %x
+  %low = trunc i32 %value to i4
+  %narrow = and i4 %low, 3
+  %reversed = tail call i4 @llvm.bitreverse.i4(i4 %narrow)
+  %wide = zext i4 %reversed to i32
+  %out = getelementptr i32, ptr addrspace(1) %x, i64 1
+  store i32 %wide, ptr addrspace(1) %out
+  ret void
+}
+declare i4 @llvm.bitreverse.i4(i4)
+!0 = !{i32 32}
+"""
+
+
+@triton.jit
+def reverse(x):
+    tl.store(x, 0)
+
+
+def test_a_reversal_of_four_bits_builds_and_is_right(monkeypatch, tmp_path):
+    """Whether Triton's optimiser makes one depends on its version, so this one comes as an override."""
+    x, options = torch.tensor([0b1010, 0], dtype=torch.int32), {"num_warps": 1}
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("TRITON_OVERRIDE_DIR", str(tmp_path))
+    source = reverse.warmup(x, grid=(1,), **options).src
+    folder = Path(get_override_manager(source.hash()).cache_dir)
+    folder.mkdir(exist_ok=True)
+    (folder / "reverse.llir").write_text(REVERSAL)
+    monkeypatch.setenv("TRITON_KERNEL_OVERRIDE", "1")
+    kernel = triton.compile(source, options=options)
+    kernel[(1, 1, 1)](x)
+    assert (kernel.n_regs, x.tolist()) == (128, [0b1010, 0b0100])

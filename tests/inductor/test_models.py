@@ -38,7 +38,7 @@ def test_resnet18_gives_eagers_classes(launches):
     got, expected = ours(model, fullgraph=True)(images), model(images)
     assert len(set(expected.argmax(1).tolist())) > 1
     assert torch.equal(got.topk(5).indices, expected.topk(5).indices)
-    assert_close(got, expected, rtol=0, atol=1e-4)
+    assert_accurate(got, expected, model.double()(images.double()))
 
 
 def assert_trains_as_eager(model, **batch):

@@ -149,7 +149,7 @@ def test_a_users_variables_do_not_hide_the_simulated_gpu_or_gain_ours(spilling, 
 def test_another_gpu_than_the_one_asked_for_is_refused():
     """The old driver starts a DG2 for any name that it does not know."""
     request = {"family": "bmg", "device_id": None}
-    environment = old_stack().environment() | simulation.environment("bmg")
+    environment = old_stack().environment() | simulation.environment(xpu_core.describe_target("bmg"))
     with pytest.raises(xpu_core.BuildError, match=r"offers \w+ instead of bmg"):
         WORKERS.run("xpu_core_l0._build.worker:describe", request, env=environment)
 

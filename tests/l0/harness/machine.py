@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from xpu_core import describe_target
 from xpu_core_l0._build import ocloc, simulation, stack
 from xpu_core_l0._settings import Settings
 
@@ -77,7 +78,7 @@ class Machine:
         flags = ("-std=c++17", f"-I{root}/include", f"-I{root}/include/sycl", f"{root}/lib/libsycl.so.{self.sycl}")
         driver = old_stack() if self.old else current_stack()
         return {
-            **simulation.environment(self.family),
+            **simulation.environment(describe_target(self.family)),
             "LD_LIBRARY_PATH": ":".join(filter(None, (self._library_path(), *driver.environment().values()))),
             "ZE_ENABLE_ALT_DRIVERS": str(driver.library(stack.DRIVER)),
             "NEO_CACHE_PERSISTENT": "0",

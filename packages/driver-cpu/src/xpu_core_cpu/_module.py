@@ -43,6 +43,7 @@ class Op(IntEnum):
     I_ADD = 128
     I_SUB = 130
     U_DIV = 134
+    F_DIV = 136
     SELECT = 169
     I_NOT_EQUAL = 171
     OR = 197

@@ -12,7 +12,6 @@ from xpu_core_cpu._launcher import CpuLauncher
 from xpu_core_cpu._opencl import INSTALL, find_library
 
 _DRIVER = "cpu"
-_EXACT_DIVISION = "-cl-fp32-correctly-rounded-divide-sqrt"
 
 
 def _processor() -> dict[str, str]:
@@ -60,9 +59,12 @@ def xpu_devices() -> list[Device | Unavailable]:
 def xpu_compile(program: Program, target: Target, workers: Workers) -> NativeCode | None:
     if target.kind != "cpu":
         return None
-    # Triton's other flags are for the GPU's compiler, and with -cl-opt-disable this runtime aborts.
-    flags = _EXACT_DIVISION if _EXACT_DIVISION in program.build_flags else ""
-    request = {"name": program.name, "flags": flags, "num_warps": program.num_warps, "lanes": program.sub_group_size}
+    request = {
+        "name": program.name,
+        "flags": program.build_flags,
+        "num_warps": program.num_warps,
+        "lanes": program.sub_group_size,
+    }
     reply = workers.run("xpu_core_cpu._worker:build", request, program.spirv)
     return NativeCode(binary=reply.data, registers=0, spill_bytes=0, log=reply.log)
 

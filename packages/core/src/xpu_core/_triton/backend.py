@@ -21,7 +21,7 @@ from triton.compiler import compiler
 
 from xpu_core._cache import key_of
 from xpu_core._chips import describe_target
-from xpu_core._triton import ttir
+from xpu_core._triton import llir, ttir
 from xpu_core._triton.capabilities import describe_arch
 from xpu_core._triton.misfit import understood
 from xpu_core._variants import normalise_mode
@@ -60,7 +60,8 @@ def mode_for_triton(mode: str) -> str:
 @functools.cache
 def spirv_depends_on_mode() -> bool:
     """Whether `grf_mode` may reach Triton's passes. That came after the modes became numbers, with a text default."""
-    return isinstance(_default_options().__dataclass_fields__["grf_mode"].default, str)
+    with understood((Exception,)):
+        return isinstance(_default_options().__dataclass_fields__["grf_mode"].default, str)
 
 
 @functools.cache
@@ -69,10 +70,7 @@ def _knows_512() -> bool:
 
 
 def _default_options() -> Any:
-    with understood(Exception):
-        options = backend_class()(gpu_target(describe_arch(describe_target("pvc")))).parse_options({})
-        options.__dataclass_fields__["grf_mode"]
-    return options
+    return backend_class()(gpu_target(describe_arch(describe_target("pvc")))).parse_options({})
 
 
 @contextlib.contextmanager
@@ -126,6 +124,8 @@ def backend_class() -> Any:
         def add_stages(self, stages: dict[str, Any], options: Any, language: Any = None) -> None:
             vars(options)["grf_mode"] = mode_for_triton(options.grf_mode)
             call_with_known(super().add_stages, stages=stages, options=options, language=language)
+            write_spirv = stages["spv"]
+            stages["spv"] = lambda text, metadata: write_spirv(_repaired(text), metadata)
             # A kernel starts at the first, and a file of Triton IR at the second.
             for name in stages.keys() & {"ttir", "ttgir"} if REWRITE in self.target.arch else ():
                 stages[name] = functools.partial(_after_rewriting, stages[name], self.target.arch[REWRITE])
@@ -141,6 +141,10 @@ def _for_chip(name: str) -> Any:
     except ImportError:
         return backend_class()
     return type(backend_class())("Backend", (backend_class(), own), {})
+
+
+def _repaired(code: Any) -> Any:
+    return llir.widen_narrow_operations(code) if isinstance(code, str) else code
 
 
 def _after_rewriting(stage: Callable[..., Any], how: Mapping[str, Any], module: Any, metadata: Any) -> Any:

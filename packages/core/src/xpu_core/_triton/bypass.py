@@ -12,7 +12,6 @@ from xpu_core._report.model import KernelReport
 from xpu_core._targets import Target
 from xpu_core._triton import watchers
 from xpu_core._triton.backend import SUB_GROUP_OPTIONS, intels_own_backend, mode_for_triton, stock_compile
-from xpu_core._triton.misfit import UnknownTritonError
 from xpu_core._triton.source import location_of
 from xpu_core._triton.stock import intel_driver
 from xpu_core._variants import normalise_mode
@@ -45,8 +44,7 @@ def compile_stock(src: Any, target: Any, options: Mapping[str, Any]) -> Any:
     if lanes := next((options[name] for name in SUB_GROUP_OPTIONS if options.get(name)), None):
         options |= dict.fromkeys(SUB_GROUP_OPTIONS, lanes)
     if isinstance(mode := options.get("grf_mode"), str | int):
-        with contextlib.suppress(UnknownTritonError):
-            options["grf_mode"] = mode_for_triton(normalise_mode(mode))
+        options["grf_mode"] = mode_for_triton(normalise_mode(mode))
     with intels_own_backend():
         return stock_compile(src, target or intel_driver().get_current_target(), options)
 

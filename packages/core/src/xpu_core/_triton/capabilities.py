@@ -36,6 +36,8 @@ _EXTENSIONS = {
 def describe_arch(target: Target) -> dict[str, Any]:
     """It has no `device_id`, with which newer Tritons would compile C++ to question the driver."""
     features, arch, version = target.features, target.name.replace("-", "_"), target.driver_version
+    if "bf16" not in features:  # for a current driver Triton writes bfloat16 types, which Intel's compiler then refuses
+        version = ""
     if target.kind == "intel":
         arch = os.environ.get("TRITON_INTEL_DEVICE_ARCH") or {"ptl": "ptl_h"}.get(arch, arch)
         if named := os.environ.get("TRITON_INTEL_DEVICE_EXTENSIONS", "").split():

@@ -27,7 +27,7 @@ from xpu_core._variants import Variant
 from xpu_core._workers.pool import Workers
 
 _LOWER = "xpu_core._triton.stages:lower"
-_REVISION = 3  # raise it when a change here or in the stages alters the result
+_REVISION = 5  # raise it when a change here or in the stages alters the result
 _GPU_ONLY = re.compile(r"matrix_mad|MatrixMultiply|2d_?block|2DBlock|GenISA|__builtin_IB|Predicated", re.IGNORECASE)
 #: The SPIR-V extensions that Intel's CPU runtime takes, or that the CPU device removes.
 _PORTABLE_EXTENSIONS = frozenset(

@@ -27,11 +27,11 @@ def unknown_triton(what: str) -> UnknownTritonError:
 
 
 @contextlib.contextmanager
-def understood(*also: type[Exception]) -> Iterator[None]:
+def understood(surprises: tuple[type[Exception], ...] = SURPRISES) -> Iterator[None]:
     """Around code that relies on Triton's insides."""
     try:
         yield
-    except (*SURPRISES, *also) as error:
+    except surprises as error:
         if any(base.__name__ in ("XpuCoreError", "TritonError") for base in type(error).__mro__):
             raise
         raise unknown_triton(repr(error)) from error

@@ -36,7 +36,8 @@ def _compile(src: Any, target: Any = None, options: Any = None, **private: Any) 
     """Callers may keep this function after the runtime has closed, so it looks for the runtime each time."""
     runtime = active()
     ours = "cuda" if runtime and runtime.device.torch_type == "cuda" else "xpu"
-    if runtime is None or (target is not None and target.backend != ours):
+    is_cuda_file = ours == "cuda" and not isinstance(src, compiler.ASTSource)
+    if runtime is None or is_cuda_file or (target is not None and target.backend != ours):
         return stock_compile(src, target, options, **private)
     return runtime._compile_for(src, target, options)
 
@@ -58,8 +59,7 @@ class Patches:
         self._undo.callback(self._release_all)
         if self._runtime.device.torch_type == "cuda":
             return
-        if self._runtime.device.kind == "cpu":  # on a GPU, each kernel can still be left to Triton
-            spirv_depends_on_mode()  # refuses a backend that xpu-core does not understand
+        spirv_depends_on_mode()  # refuses a backend that xpu-core does not understand
         self._undo.callback(backends.__setitem__, "intel", backends["intel"])
         backends["intel"] = dataclasses.replace(backends["intel"], compiler=backend_class(), driver=Driver)
         drivers = triton.runtime.driver

@@ -98,10 +98,10 @@ class Source:
         """Covers all that goes into the compiler, apart from the variant and the target."""
         if self.editor:
             return uuid.uuid4().hex
-        with _parsing():
+        with _parsing(), understood():
             own = self.src.hash()  # also collects the global values
-        # Triton's own hash leaves out the values of globals, and which parameter a constant belongs to.
-        used_globals = sorted((name, repr(value)) for (name, _), (value, _) in self.src.fn.used_global_vals.items())
+            # Triton's own hash leaves out the values of globals, and which parameter a constant belongs to.
+            used_globals = sorted((name, repr(value)) for (name, _), (value, _) in self.src.fn.used_global_vals.items())
         options = {name: repr(value) for name, value in self.options.items() if name not in _VARIANT_OPTIONS}
         return key_of(triton_identity(), own, self.signature.describe(), used_globals, options, self.variables)
 
@@ -143,11 +143,11 @@ class Source:
 
     def compile_in_process(self, target: Target, variant: Variant, rewrite: Mapping[str, Any]) -> Any:
         """Triton's own `CompiledKernel`, from its own `compile` with all its dumps and hooks. It is never loaded."""
-        key, given = key_of(target.name, variant, rewrite), self._given
+        key = key_of(target, variant, rewrite)
         with _parsing():
             if key not in self._compiled:
                 arch = describe_arch(target) | {REWRITE: dict(rewrite)}
-                given = given if self.src is given else os.fspath(given)
+                given = self.src if self.src is self._given else os.fspath(self._given)
                 self._compiled[key] = stock_compile(given, gpu_target(arch), self.options_for(variant))
             return self._compiled[key]
 

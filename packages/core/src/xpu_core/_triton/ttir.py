@@ -33,7 +33,9 @@ _UNREPEATABLE = {
 def rewrite(ttir: str, asserts: str, strip_tf32: bool) -> str:
     """`asserts` is `keep`, `drop` or `uniform`. Without tf32 a product has full precision, which is always valid."""
     ttir = _TF32.sub("", ttir) if strip_tf32 else ttir
-    return {"keep": str, "drop": drop_asserts, "uniform": make_asserts_uniform}[asserts](ttir)
+    if asserts == "keep" or not has_asserts(ttir):
+        return ttir
+    return drop_asserts(ttir) if asserts == "drop" else make_asserts_uniform(ttir)
 
 
 def has_asserts(ttir: str) -> bool:
@@ -50,8 +52,6 @@ def make_asserts_uniform(ttir: str) -> str:
     A launcher can then leave the kernel at a failed assert without stranding other threads at a barrier. Functions are
     all inlined, since leaving one would not leave the kernel.
     """
-    if not has_asserts(ttir):
-        return ttir
     names = (f"%xpu_assert_{number}" for number in itertools.count())
 
     def rewrite(match: re.Match[str]) -> str:

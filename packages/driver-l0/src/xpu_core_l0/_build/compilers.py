@@ -187,7 +187,7 @@ def _process(stack: Stack, target: Target) -> dict[str, Any]:
     if _route(target) == _OCLOC:
         return {"env": environment}
     if _route(target) == _SIMULATED:
-        environment |= _UNSET_IF_SIMULATED | simulation.environment(target.name)
+        environment |= _UNSET_IF_SIMULATED | simulation.environment(target)
     if stack.root or _route(target) == _SIMULATED:
         environment["ZE_ENABLE_ALT_DRIVERS"] = str(stack.library(DRIVER))
     return {"env": environment, "python": stack.python()}

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import os
 
-from xpu_core import describe_target
+from xpu_core import Target
 
 
-def environment(name: str) -> dict[str, str]:
+def environment(target: Target) -> dict[str, str]:
     """These are process-wide, so they go to workers only. An old driver starts a DG2 for a name that it lacks."""
-    target = describe_target(name)
     cores_per_slice = 8 if target.cores >= 64 else min(target.cores, 4)
     return {
         "NEOReadDebugKeys": "1",
         "SetCommandStreamReceiver": "1",
-        "ProductFamilyOverride": name,
+        "ProductFamilyOverride": target.name,
         "HardwareInfoOverride": f"{target.cores // cores_per_slice}x{cores_per_slice}x{target.engines_per_core}",
         "AUBDumpSubCaptureMode": "2",
         "AUBDumpCaptureFileName": os.devnull,

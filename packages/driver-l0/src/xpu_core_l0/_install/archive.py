@@ -60,7 +60,10 @@ def check_machine(keyring: Path) -> None:
 
 def machine_mirrors() -> list[str]:
     """The addresses from which this machine takes Debian itself."""
-    system = platform.freedesktop_os_release()
+    try:
+        system = platform.freedesktop_os_release()
+    except OSError:
+        system = {"ID": "unknown"}
     suites = {system.get("VERSION_CODENAME"), "oldstable", "stable", "testing", "unstable", "sid"}
     form = "$(RELEASE) $(COMPONENT) $(REPO_URI)"
     listing = _run("apt-get", "indextargets", "--no-release-info", "--format", form).stdout
