@@ -1,6 +1,8 @@
 """Each current GPU, as Intel's current compiler and driver describe it."""
 
 import pytest
+import triton
+import triton.language as tl
 from triton.compiler import ASTSource
 
 import xpu_core
@@ -105,3 +107,15 @@ def test_512_registers_are_taken_where_256_spill():
     record, stock = decide("cri", 8192, "spill")
     assert stock.spill_bytes > 0
     assert (record.grf, record.spill_bytes) == (512, 0)
+
+
+@triton.jit
+def has_constants(x):
+    tl.device_print("a string", tl.load(x))
+
+
+@pytest.mark.parametrize("name", ["bmg", "cri", "nvl-p"])
+def test_a_kernel_with_constants_builds(name):
+    """The simulated driver aborts on loading one for cri."""
+    with xpu_core.activate(device="cpu", target=name) as runtime:
+        assert runtime.builder(ASTSource(has_constants, {"x": "*fp32"}))("128").registers == 128

@@ -84,11 +84,18 @@ def build(program: Program, target: Target, mode: str, settings: Settings, worke
     if _route(target) not in _ROUTES:
         return None
     stack = _stack_of(target, settings)
-    request: dict[str, Any] = {"name": program.name, "flags": f"{_MODE_FLAGS[mode]} {program.build_flags}".strip()}
-    if _route(target) == _OCLOC:
+    request = {"name": program.name, "flags": f"{_MODE_FLAGS[mode]} {program.build_flags}".strip(), **_which(target)}
+    reply = None
+    if _route(target) != _OCLOC:
+        try:
+            reply = workers.run(f"{_WORKER}:with_level_zero", request, program.spirv, **_process(stack, target))
+        except BuildError as error:
+            # The driver cannot simulate loading constants on some GPUs, such as cri. ocloc drives the same compiler.
+            if _route(target) == _PRESENT or "aub_command_stream" not in error.log or not stack.ocloc():
+                raise
+    if reply is None:
         request |= {"ocloc": ocloc.command(stack), "device": ocloc.device_name(target.name)}
-    function = "with_ocloc" if _route(target) == _OCLOC else "with_level_zero"
-    reply = workers.run(f"{_WORKER}:{function}", request | _which(target), program.spirv, **_process(stack, target))
+        reply = workers.run(f"{_WORKER}:with_ocloc", request, program.spirv, env=_ENVIRONMENT | stack.environment())
     values = reply.values
     log = values["log"] + reply.log
     return NativeCode(binary=reply.data, registers=values["registers"], spill_bytes=values["spill_bytes"], log=log)
