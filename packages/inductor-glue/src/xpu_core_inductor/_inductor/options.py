@@ -71,7 +71,8 @@ def for_runtime(runtime: Runtime, asked: Mapping[str, Any]) -> dict[str, Any]:
         for name in ("max_autotune_gemm_backends", "max_autotune_conv_backends"):
             needed[name] = "ATEN" if "ATEN" in effective[name].upper() else "TRITON"
         # The scripts that Inductor writes to time a fusion are for GPUs only.
-        needed |= {"benchmark_fusion": False, "benchmark_epilogue_fusion": False, "triton.multi_kernel": 0}
+        needed |= {f"benchmark_{kind}": False for kind in ("fusion", "epilogue_fusion", "template_fusion")}
+        needed["triton.multi_kernel"] = 0
     if not can_time(runtime):
         needed["coordinate_descent_tuning"] = False
     return known(defaults) | dict(asked) | known(needed)
