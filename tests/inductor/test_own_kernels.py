@@ -63,7 +63,7 @@ def test_a_config_that_does_not_build_is_passed_over(target, no_cpp):
                 raise xpu_core.BuildError("no", crashed=True)
 
     configs = [triton.Config({"BLOCK": 32}, num_warps=1), triton.Config({"BLOCK": 128}, num_warps=2)]
-    tuned, x = triton.autotune(configs, key=[], restore_value=["total"])(accumulate), torch.randn(300)
     with xpu_core.activate(device="cpu", target=target, plugins=[Refusing()]) as runtime:
+        tuned, x = triton.autotune(configs, key=[], restore_value=["total"])(accumulate), torch.randn(300)
         assert_close(ours(using(tuned), fullgraph=True)(x), (x.cos() + x) * 2)
     assert [k.num_warps for k in runtime.report().kernels if k.name == "accumulate"] == [2]
