@@ -14,7 +14,7 @@ import torch
 import xpu_core
 
 ALBERT = runpy.run_path(str(Path(__file__).parents[2] / "examples/albert.py"))
-RULES: dict[str, dict[str, Any]] = {"stock": {"policy": "spill", "spill_threshold_bytes": 1000}, "ours": {}}
+RULES: dict[str, dict[str, Any]] = {"stock": {"policy": "spill", "spill_threshold_bytes": 0}, "ours": {}}
 
 
 def _seconds(function: Callable[..., object], *args: object) -> float:

@@ -26,6 +26,7 @@ def test_both_tasks_match_eager_in_silence_and_a_second_process_builds_nothing(s
     assert sum(kernel.builds for kernel in kernels) == 0
 
 
+@pytest.mark.slow
 def test_no_kernel_spills_on_bmg_at_hidden_size_4096(tmp_path):
     kernels = run_with_report(tmp_path / "report.json", "--target", "bmg", "--build-only", size="xxlarge")
     assert len(kernels) > 20

@@ -1,11 +1,13 @@
 """What works on an Intel GPU without xpu-core works with it. Intel's own driver is the real one."""
 
 import gc
+from pathlib import Path
 
 import pytest
 import torch
 import triton
 from triton.compiler import ASTSource
+from triton.runtime.cache import get_cache_manager
 
 import xpu_core
 from l0.harness import kernels
@@ -35,9 +37,9 @@ def test_a_caller_that_asks_for_native_code_gets_tritons_own_and_the_report_says
     """As AOTInductor, `cpp_wrapper` and the static launcher do."""
     monkeypatch.setenv("TRITON_XPU_GEN_NATIVE_CODE", "1")  # before 3.4, Triton's loader goes by this alone
     kernel = triton.compile(ASTSource(kernels.add, ADD, {"BLOCK": 64}), options={"generate_native_code": True})
-    files = [path for name, path in kernel.metadata_group.items() if name.endswith((".zebin", ".spv"))]
+    files = Path(get_cache_manager(kernel.hash).cache_dir).glob("add.*")
     assert xpu_core.read_zebin(kernel.kernel)[0].name == "add"
-    assert kernel.kernel in [open(path, "rb").read() for path in files]  # noqa: SIM115
+    assert kernel.kernel in [path.read_bytes() for path in files]
     assert last_record().decided_by == "triton"
     assert "asks for Triton's own native code" in last_record().notes[0]
 

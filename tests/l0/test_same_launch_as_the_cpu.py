@@ -34,6 +34,7 @@ def write_kernel(folder, kinds):
         "import triton.language as tl",
         "@triton.jit",
         f"def generated(out, {', '.join(names)}):",
+        f"    # {folder}",  # SPIR-V names its source file, so no other folder's may come from the cache
         "    tl.store(out, out.to(tl.int64))",
         *(
             f"    tl.store(out + {1 + n}, {BITS.get(kind, BITS.get(kind[0], '{}')).format(f'a{n}')}.to(tl.int64))"

@@ -2,17 +2,19 @@
 
 import pytest
 
-from ops.helpers import every_dtype
+from ops.helpers import BF16, F16, F32, every_dtype
 from ops.spills import check_model_widths, check_other_widths
 from xpu_core._chips import KNOWN_TARGETS
 
-ALWAYS = ("bmg", "arl-h", "ptl")
+ALWAYS = {"bmg": (F32, BF16), "arl-h": (F16,), "ptl": (BF16,)}
+CASES = [
+    pytest.param(name, dtype, id=f"{name}-{dtype}", marks=() if dtype in ALWAYS.get(name, ()) else pytest.mark.slow)
+    for name in KNOWN_TARGETS
+    for dtype in (F32, BF16, F16)
+]
 
 
-@every_dtype
-@pytest.mark.parametrize(
-    "target", [name if name in ALWAYS else pytest.param(name, marks=pytest.mark.slow) for name in KNOWN_TARGETS]
-)
+@pytest.mark.parametrize(("target", "dtype"), CASES)
 def test_no_kernel_spills_or_needs_more_than_128_registers(target, dtype):
     check_model_widths(target, dtype)
 
