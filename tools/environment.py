@@ -29,8 +29,10 @@ class Environment:
         where = "import sys; print(sys.prefix, *filter(None, sys.path), sep='\\n')"
         try:
             prefix, *paths = subprocess.check_output([interpreter, "-c", where], text=True).splitlines()
+            standard = subprocess.check_output([interpreter, "-I", "-S", "-c", where], text=True).splitlines()
         except (OSError, subprocess.CalledProcessError) as error:
             sys.exit(f"{interpreter} is not a Python interpreter that runs: {error}")
+        paths = [path for path in paths if path not in standard]  # pip hides a .pth file's paths from its builds
         environment = cls(f"borrowed-{hashlib.sha256(prefix.encode()).hexdigest()[:8]}", interpreter)
         (next(environment.prefix.glob("lib/*/site-packages")) / "borrowed.pth").write_text("\n".join([*paths, ""]))
         packages = [f"--editable={package}" for package in PACKAGES]
