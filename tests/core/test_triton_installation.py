@@ -32,7 +32,11 @@ def test_each_state(tmp_path, distributions, has_intel_backend, expected):
         (["triton-3.6.0"], []),
         (
             ["triton_xpu-3.3.0b1", "triton-3.6.0"],
-            ["uninstall --yes triton-xpu triton", "install --no-deps --force-reinstall triton==3.6.0"],
+            [
+                "install --dry-run --no-deps --force-reinstall triton==3.6.0",
+                "uninstall --yes triton-xpu triton",
+                "install --no-deps --force-reinstall triton==3.6.0",
+            ],
         ),
     ],
 )

@@ -126,6 +126,8 @@ def backend_class() -> Any:
             call_with_known(super().add_stages, stages=stages, options=options, language=language)
             write_spirv = stages["spv"]
             stages["spv"] = lambda text, metadata: write_spirv(_repaired(text), metadata)
+            if not self.properties.get("has_predicated_io", True):
+                stages["llir"] = functools.partial(_without_predicated_io, stages["llir"])
             # A kernel starts at the first, and a file of Triton IR at the second.
             for name in stages.keys() & {"ttir", "ttgir"} if REWRITE in self.target.arch else ():
                 stages[name] = functools.partial(_after_rewriting, stages[name], self.target.arch[REWRITE])
@@ -145,6 +147,12 @@ def _for_chip(name: str) -> Any:
 
 def _repaired(code: Any) -> Any:
     return llir.widen_narrow_operations(code) if isinstance(code, str) else code
+
+
+def _without_predicated_io(stage: Callable[..., Any], module: Any, metadata: Any) -> Any:
+    """A user's Triton GPU IR may have been dumped for a GPU that has it, and the CPU device has not."""
+    text, marks = re.subn(r",\s*ttig\.support_predicated_io\b", "", str(module))
+    return stage(parse_module(text, module.context) if marks else module, metadata)
 
 
 def _after_rewriting(stage: Callable[..., Any], how: Mapping[str, Any], module: Any, metadata: Any) -> Any:

@@ -86,7 +86,8 @@ def _pins(installed: dict[str, str], names: tuple[str, ...]) -> list[str]:
 
 def _replacing(installed: dict[str, str], requirement: str) -> tuple[tuple[str, ...], ...]:
     install = ("install", "--no-deps", "--force-reinstall", requirement)
-    return (("uninstall", "--yes", *installed), install) if installed else (install,)
+    can_be_had = ("install", "--dry-run", *install[1:])  # nothing is removed that cannot be replaced
+    return (can_be_had, ("uninstall", "--yes", *installed), install) if installed else (install,)
 
 
 def require_intel_triton() -> None:
