@@ -61,8 +61,9 @@ def run_tests(session, *arguments):
 
 @nox.session
 def lint(session):
-    """Run ruff on all code."""
+    """Run ruff on all code, and check the packages' imports against the contracts in pyproject.toml."""
     python = tools().python
+    session.run(str(Path(python).with_name("lint-imports")), "--no-cache", external=True)
     session.run(python, "-m", "ruff", "check")
     session.run(python, "-m", "ruff", "format", "--check")
 

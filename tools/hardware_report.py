@@ -12,7 +12,7 @@ print(platform.platform(), "Python", platform.python_version(), "torch", torch._
 print(*map(torch.xpu.get_device_properties, range(torch.xpu.device_count())), sep="\\n")
 raise SystemExit(None if torch.xpu.is_available() else "PyTorch sees no Intel GPU")
 """
-GPU_TESTS = ("tests/core/test_intel_gpu.py", "tests/l0/test_on_hardware.py", "tests/inductor/test_xpu.py")
+GPU_TESTS = ("tests/core/_backends/test_intel_gpu.py", "tests/l0/test_on_hardware.py", "tests/inductor/test_xpu.py")
 STEPS = {
     "machine": ["-c", DESCRIBE],
     "doctor": ["-m", "xpu_core", "doctor"],

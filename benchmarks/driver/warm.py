@@ -90,7 +90,12 @@ class FromC:
     """`norm` loaded by hand, for loops in C."""
 
     def __init__(self):
-        here, stack, site, spy = Path(__file__).parent, machine.current_stack().root / "usr", _devices.site(), Spy()
+        here, stack, site, spy = (
+            Path(__file__).parent,
+            machine.current_stack().root / "usr",
+            _devices.placement(),
+            Spy(),
+        )
         flags = ("-O2", f"-I{stack}/include", f"-I{here.parents[1]}/packages/driver-l0/native")
         library = f"{machine.LEVEL_ZERO}/lib/libze_loader.so.1"
         self._loops = ctypes.CDLL(str(machine.compiled(here / "calls.c", "cc", *flags, library)))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import xpu_core_kernels
-from xpu_core_kernels import _formulas
+from xpu_core_kernels._lib.public import FORMULAS
 
 Op = Callable[..., Any]
 HEADS, KEY_HEADS = 32, 8
@@ -73,7 +73,7 @@ class Case:
         ]
 
     def formula_and_ours(self) -> tuple[Op, Op]:
-        return getattr(_formulas, self.op), getattr(xpu_core_kernels, self.op)
+        return FORMULAS[self.op], getattr(xpu_core_kernels, self.op)
 
     def contenders(self) -> dict[str, Op]:
         formula, ours = self.formula_and_ours()

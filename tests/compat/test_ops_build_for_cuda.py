@@ -9,7 +9,7 @@ from triton.backends.compiler import GPUTarget
 
 import xpu_core_kernels
 from ops.helpers import BF16, F32, arguments, every_op, results
-from xpu_core_kernels import _device
+from xpu_core_kernels._lib import device as _device
 
 H100 = SimpleNamespace(multi_processor_count=132, shared_memory_per_block_optin=232448)
 DRIVER = SimpleNamespace(

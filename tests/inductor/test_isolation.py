@@ -111,8 +111,6 @@ def test_equal_activations_share_one_compilation(no_cpp):
 
 
 def test_caches_hit_under_the_same_settings_only(no_cpp, monkeypatch):
-    from xpu_core_inductor import _identity
-
     x = torch.randn(51)
 
     def run(**settings):
@@ -130,8 +128,7 @@ def test_caches_hit_under_the_same_settings_only(no_cpp, monkeypatch):
     assert run(target="pvc") == ("pvc", "fit", False)
     assert counters["inductor"]["fxgraph_cache_hit"] == 1
     with monkeypatch.context() as patch:
-        patch.setattr(triton, "__version__", triton.__version__ + "+other")
-        patch.setattr(_identity, "_software", _identity._software.__wrapped__)
+        patch.setattr("xpu_core._runtime.runtime.triton_code", lambda: "another Triton")
         assert run(target="pvc") == ("pvc", "fit", True)
 
 

@@ -7,7 +7,7 @@ from triton.compiler import ASTSource
 
 import xpu_core
 from l0.harness import kernels
-from xpu_core._chips import KNOWN_TARGETS
+from xpu_core._model.chips import KNOWN_TARGETS
 
 NORM = {"x": "*fp32", "weight": "*fp32", "out": "*fp32", "stride": "i32", "n": "i32", "eps": "fp32"}
 

@@ -96,7 +96,7 @@ def test_each_device_loads_its_own_copy_of_one_build(xpu, tmp_path):
             x = xpu.empty(64)
             kernels.add[(1,)](x, x, x, 64, 64)
             assert runtime.device.index == xpu.index
-    assert [module.device for module in trace.modules] == [_devices.site(index).gpu.handle for index in (0, 1)]
+    assert [module.device for module in trace.modules] == [_devices.placement(index).gpu.handle for index in (0, 1)]
     assert sum(kernel.builds for kernel in runtime.report().kernels) == 1
     assert (len(trace.launches), trace.failures) == (3, [])
 
@@ -108,7 +108,7 @@ def test_a_stream_of_another_device_is_refused(xpu):
     with pytest.raises(xpu_core.LaunchError, match="another device"):
         kernel[(1, 1, 1)](x, x, x, 64, 64, stream=xpu.current[1].sycl_queue)
     with pytest.raises(xpu_core.MissingComponentError, match="no xpu:2"):
-        _devices.site(2)
+        _devices.placement(2)
 
 
 @on(ONE_TILE)
@@ -146,7 +146,7 @@ with xpu_core.activate() as runtime, trace.Trace() as seen:
     input()
     kernels.norm[(1,)](x, x, x, 4001, 4001, 1e-6, 4096)
     kernels.add[(1,)](x, x, x, 64, 64)
-devices = [_devices.site(index).gpu.handle for index in range(2)]
+devices = [_devices.placement(index).gpu.handle for index in range(2)]
 loaded_on = [devices.index(module.device) for module in seen.modules]
 print(json.dumps([loaded_on, len(seen.launches), sum(kernel.builds for kernel in runtime.report().kernels)]))
 """

@@ -13,7 +13,7 @@ import xpu_core
 from l0.harness import kernels
 from l0.harness.trace import Trace
 from xpu_core._triton import conventions, stock
-from xpu_core._triton.misfit import unknown_triton
+from xpu_core._triton.compatibility import unknown_triton
 
 ADD = {"x": "*fp32", "y": "*fp32", "out": "*fp32", "n": "i32", "BLOCK": "constexpr"}
 

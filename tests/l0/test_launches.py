@@ -41,7 +41,7 @@ def test_the_chosen_build_is_loaded_in_the_context_of_the_queue(xpu, capfd):
     with xpu_core.activate(plugins=[spy]) as runtime, Trace() as trace:
         kernel = kernels.norm[(5, 3, 2)](x, x, x, 4001, 4001, 0.5, 4096)
     ((build, _),), (module,), (launch,) = spy.loads, trace.modules, trace.launches
-    assert (module.context, module.native, module.code) == (_devices.site().context, True, build.binary)
+    assert (module.context, module.native, module.code) == (_devices.placement().context, True, build.binary)
     assert xpu_core.read_zebin(module.code)[0].registers == kernel.n_regs == 256
     assert runtime.report().kernels[0].default_spill_bytes > kernel.n_spills
     assert (launch.grid, launch.group) == ((5, 3, 2), (128, 1, 1))

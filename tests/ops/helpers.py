@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import xpu_core_kernels
-from xpu_core_kernels import _formulas
+from xpu_core_kernels._lib.public import FORMULAS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "xpu" if torch.xpu.is_available() else "cpu"
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
@@ -104,4 +104,4 @@ def compare(ours, formula, args, options=None, grads=None, context=contextlib.nu
 
 def check(op, *args, grads=None, context=contextlib.nullcontext, **options):
     """`compare` the op called `op` with its formula."""
-    compare(getattr(xpu_core_kernels, op), getattr(_formulas, op), args, options, grads, context)
+    compare(getattr(xpu_core_kernels, op), FORMULAS[op], args, options, grads, context)

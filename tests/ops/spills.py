@@ -1,16 +1,18 @@
 """Builds every kernel with Intel's compiler."""
 
+import sys
+
 import torch
 
 import xpu_core
 import xpu_core_kernels
 from ops.helpers import OPS, arguments, results
-from xpu_core_kernels._triton import glu, loss, norm, rope, softmax
 
 WIDTHS = (512, 4096, 14336, 65536)
 KERNELS = {
     name
-    for module in (glu, loss, norm, rope, softmax)
+    for path, module in list(sys.modules.items())
+    if path.startswith("xpu_core_kernels._ops.")
     for name, value in vars(module).items()
     if getattr(value, "do_not_specialize", None)
 }

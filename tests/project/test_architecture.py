@@ -1,21 +1,21 @@
-"""The import rules, and the list of public names, which may grow but never shrink."""
+"""The list of public names, which may grow but never shrink, and the rules that import-linter cannot state."""
 
 import ast
 import importlib
 import inspect
+import re
 
 import pytest
 
-import xpu_core
 from support.programs import ROOT
-from xpu_core import _hookspecs
+from xpu_core._plugins import hookspecs
 
 PUBLIC = {
     "xpu_core": """
         ArgumentError Build BuildError Builder CacheError Config ConfigError Device DeviceAssertError FormatError
         GrfChoice Kernel KernelConfig KernelReport LaunchError Launcher LimitError MissingComponentError NativeCode
-        Param PluginError Program Report Runtime Target Unavailable Workers XpuCoreError activate active bind
-        describe_target ensure_active hookimpl pack_arguments read_spirv read_zebin
+        Param PluginError Policy Program Report Runtime SpillSearch Target Unavailable Variant Workers XpuCoreError
+        activate active bind describe_target dispatcher ensure_active hookimpl pack_arguments read_spirv read_zebin
     """,
     "xpu_core_cpu": "",
     "xpu_core_inductor": "",
@@ -27,6 +27,7 @@ PUBLIC = {
     "xpu_core_l0": "Buffer CommandList",
 }
 HOOKS = {
+    "xpu_policies": "",
     "xpu_config_sections": "",
     "xpu_devices": "config workers",
     "xpu_target": "target config workers",
@@ -61,20 +62,15 @@ def test_the_public_names(package):
 
 
 def test_the_hooks():
-    specs = {name: function for name, function in vars(_hookspecs).items() if name.startswith("xpu_")}
+    specs = {name: function for name, function in vars(hookspecs).items() if name.startswith("xpu_")}
     assert {name: " ".join(inspect.signature(spec).parameters) for name, spec in specs.items()} == HOOKS
 
 
-@pytest.mark.parametrize("package", PUBLIC)
-def test_a_package_imports_no_plugin_and_only_public_names_of_core(package):
-    allowed = {"xpu_core", *(f"xpu_core.{name}" for name in (*xpu_core.__all__, "__version__"))}
-    foreign = [(file, name) for file, name in imports_in(package) if name.partition(".")[0] in set(PUBLIC) - {package}]
-    assert [(file, name) for file, name in foreign if name not in allowed] == []
-
-
-def test_core_knows_triton_in_one_place():
-    files = {file for file, name in imports_in("xpu_core") if name.partition(".")[0] == "triton"}
-    assert {file for file in files if not file.startswith("_triton/")} == {"_cli/kernels.py"}
+def test_only_the_backends_ask_for_a_kind_of_device():
+    asks = re.compile(r"""\.(kind|torch_type)\s*(==|!=|in|not in)\s*\(?["'](cpu|gpu|xpu|cuda|intel)""")
+    folder = folder_of("xpu_core")
+    files = {str(path.relative_to(folder)) for path in folder.rglob("*.py") if asks.search(path.read_text())}
+    assert {file for file in files if not file.startswith("_backends/")} == {"_model/types.py"}  # `Device.kind`
 
 
 @pytest.mark.parametrize("package", PUBLIC)

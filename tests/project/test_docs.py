@@ -9,8 +9,8 @@ import pytest
 
 import xpu_core
 from support.programs import ROOT, python
-from xpu_core import _hookspecs
 from xpu_core._cli.main import make_parser
+from xpu_core._plugins import hookspecs
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -68,7 +68,7 @@ def test_the_references_are_whole():
 
     hooks = [
         f"{name}({', '.join(inspect.signature(spec).parameters)})"
-        for name, spec in vars(_hookspecs).items()
+        for name, spec in vars(hookspecs).items()
         if name.startswith("xpu_")
     ]
     assert missing("plugins.md", hooks) == []

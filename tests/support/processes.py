@@ -10,7 +10,7 @@ def workers_of(parent, module=""):
     for task in Path(f"/proc/{parent}/task").iterdir():
         with contextlib.suppress(OSError):
             found += map(int, (task / "children").read_text().split())
-    return [pid for pid in found if "_workers/serve.py" in _command(pid) and module in _command(pid)]
+    return [pid for pid in found if "workers/serve.py" in _command(pid) and module in _command(pid)]
 
 
 def _command(pid):

@@ -60,6 +60,8 @@ static PyObject *is_xpu_name, *data_ptr_name;
 /* A Recording for each open command list, by its stream, which is negative. */
 static PyObject *recordings;
 static PyTypeObject *recording_type;
+/* The stream of the command list that takes every launch for a queue, or NULL. */
+static PyObject *capturing;
 
 /* Conversions return false for a value that they leave to Python, perhaps with an exception set. */
 
@@ -242,6 +244,8 @@ static PyObject *launcher_call(PyObject *object, PyObject *args, PyObject *keywo
         Py_RETURN_NONE;
     if (stream < 0)
         return launch_on_list(self, PyTuple_GetItem(args, 3), &launch);
+    if (capturing)
+        return launch_on_list(self, capturing, &launch);
     return launch_on_queue(self, (void *)stream, &launch);
 }
 
@@ -357,7 +361,21 @@ static PyType_Spec recording_spec = {
     .slots = recording_slots,
 };
 
-static PyModuleDef module_definition = {PyModuleDef_HEAD_INIT, .m_name = "xpu_core_l0._native", .m_size = -1};
+static PyObject *capture(PyObject *module, PyObject *stream) {
+    PyObject *before = capturing;
+    (void)module;
+    capturing = stream == Py_None ? NULL : Py_NewRef(stream);
+    Py_XDECREF(before);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef module_methods[] = {
+    {"capture", capture, METH_O, "Send every launch for a queue to the command list with this stream. None ends that."},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyModuleDef module_definition = {PyModuleDef_HEAD_INIT, .m_name = "xpu_core_l0._native", .m_size = -1,
+                                        .m_methods = module_methods};
 
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&module_definition);

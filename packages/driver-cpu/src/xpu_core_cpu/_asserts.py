@@ -8,12 +8,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from xpu_core import BuildError
-from xpu_core_cpu._module import Instruction, Module, Op
+from xpu_core_cpu._codes import Op, StorageClass
+from xpu_core_cpu._module import Instruction, Module
 
 #: A kernel with asserts gets this many more pointer parameters. A failure stores its message, file and line there.
 ASSERT_SLOTS = 3
 _FAILURE_FUNCTIONS = ("__devicelib_assert_fail", "__assert_fail")
-_CROSS_WORKGROUP = 5
 
 
 def trap_asserts(module: Module) -> bool:
@@ -46,7 +46,7 @@ def _with_slots(module: Module, body: list[Instruction], failures: set[int], cal
     if result_type != module.find(Op.TYPE_VOID):
         raise BuildError("a device_assert in a function that was not inlined cannot run on the CPU device")
     u64 = module.type(Op.TYPE_INT, 64, 0)
-    slot_type = module.type(Op.TYPE_POINTER, _CROSS_WORKGROUP, u64)
+    slot_type = module.type(Op.TYPE_POINTER, StorageClass.CROSS_WORKGROUP, u64)
     signature = next(words[1:] for op, words in module.declarations if op == Op.TYPE_FUNCTION and words[0] == old_type)
     new_type = module.type(Op.TYPE_FUNCTION, *signature, *[slot_type] * ASSERT_SLOTS)
     slots = [module.new_id() for _ in range(ASSERT_SLOTS)]

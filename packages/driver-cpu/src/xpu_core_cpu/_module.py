@@ -1,58 +1,14 @@
-"""A SPIR-V module that can be edited. Numbers are those of the Khronos specification."""
+"""A SPIR-V module that can be edited."""
 
 from __future__ import annotations
 
 import itertools
 from array import array
-from enum import IntEnum
 
 from xpu_core import read_spirv
+from xpu_core_cpu._codes import Op
 
 Instruction = tuple[int, tuple[int, ...]]
-
-
-class Op(IntEnum):
-    EXTENSION = 10
-    EXT_INST_IMPORT = 11
-    EXT_INST = 12
-    EXECUTION_MODE = 16
-    CAPABILITY = 17
-    TYPE_VOID = 19
-    TYPE_BOOL = 20
-    TYPE_INT = 21
-    TYPE_FLOAT = 22
-    TYPE_VECTOR = 23
-    TYPE_ARRAY = 28
-    TYPE_POINTER = 32
-    TYPE_FUNCTION = 33
-    CONSTANT = 43
-    CONSTANT_NULL = 46
-    FUNCTION = 54
-    FUNCTION_PARAMETER = 55
-    FUNCTION_CALL = 57
-    VARIABLE = 59
-    LOAD = 61
-    STORE = 62
-    IN_BOUNDS_PTR_ACCESS_CHAIN = 70
-    DECORATE = 71
-    COMPOSITE_EXTRACT = 81
-    COPY_OBJECT = 83
-    U_CONVERT = 113
-    CONVERT_PTR_TO_U = 117
-    BITCAST = 124
-    I_ADD = 128
-    I_SUB = 130
-    U_DIV = 134
-    F_DIV = 136
-    SELECT = 169
-    I_NOT_EQUAL = 171
-    OR = 197
-    XOR = 198
-    AND = 199
-    CONTROL_BARRIER = 224
-    PHI = 245
-    LABEL = 248
-    RETURN = 253
 
 
 def words_of(text: str) -> tuple[int, ...]:

@@ -27,11 +27,7 @@ def _compiler_identity(library: Path, processor: dict[str, str]) -> str:
     """Binaries are made for this processor's instructions, by this runtime with these settings."""
     settings = sorted(item for item in os.environ.items() if item[0].startswith("CL_CONFIG_"))
     facts = repr([library.stat().st_size, processor.get("model name"), processor.get("flags"), settings]).encode()
-    rewrites = [
-        Path(__file__).with_name(name).read_bytes()
-        for name in ("_worker.py", "_module.py", "_sub_groups.py", "_asserts.py")
-    ]
-    return hashlib.sha256(b"".join([facts, *rewrites])).hexdigest()[:16]
+    return hashlib.sha256(facts).hexdigest()[:16]
 
 
 @hookimpl

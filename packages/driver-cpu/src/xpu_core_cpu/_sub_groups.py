@@ -12,24 +12,58 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from xpu_core_cpu._module import Instruction, Module, Op, words_of
+from xpu_core_cpu._codes import (
+    BuiltIn,
+    Decoration,
+    ExecutionMode,
+    GroupOperation,
+    MemorySemantics,
+    Op,
+    OpenClStd,
+    Scope,
+    StorageClass,
+)
+from xpu_core_cpu._module import Instruction, Module, words_of
 
-_MODE_VEC_TYPE_HINT, _MODE_SUBGROUP_SIZE = 30, 35
-_FOUR_FLOATS = 4 << 16 | 5
-_BUILT_IN, _LOCAL_INVOCATION_ID = 11, 27
-_SIZE, _MAX_SIZE, _COUNT, _ENQUEUED_COUNT, _ID, _LANE = _SUB_GROUP_BUILT_INS = range(36, 42)
-_INPUT, _WORKGROUP, _FUNCTION = 1, 4, 7
-_SCOPE_WORKGROUP, _SCOPE_SUBGROUP, _ORDER_ALL_MEMORY = 2, 3, 0x310
-_REDUCE, _CLUSTERED_REDUCE = 0, 3
-_BROADCAST, _SHUFFLE, _SHUFFLE_XOR, _SHUFFLE_UP, _SHUFFLE_DOWN = 337, 345, 346, 347, 348
+_FOUR_FLOATS = 4 << 16 | 5  # as VecTypeHint spells it
+_SUB_GROUP_BUILT_INS = frozenset(BuiltIn) - {BuiltIn.LOCAL_INVOCATION_ID}
+_ORDER_ALL_MEMORY = (
+    MemorySemantics.SEQUENTIALLY_CONSISTENT | MemorySemantics.WORKGROUP_MEMORY | MemorySemantics.CROSS_WORKGROUP_MEMORY
+)
 #: From each shuffle to the instruction that makes its source lane from a thread's own lane and the operand.
-_SHUFFLES = {_BROADCAST: None, _SHUFFLE: None, _SHUFFLE_XOR: Op.XOR, _SHUFFLE_UP: Op.I_SUB, _SHUFFLE_DOWN: Op.I_ADD}
-# From each OpGroupNonUniform reduction to the step that combines two values: add, multiply, and, or, xor.
-_INSTRUCTIONS = {349: 128, 350: 129, 351: 132, 352: 133, 359: 199, 360: 197, 361: 198, 362: 199, 363: 197, 364: 198}
-# Or to a function of OpenCL.std: signed, unsigned and float minimum, then maximum.
-_FUNCTIONS = {353: 158, 354: 159, 355: 28, 356: 156, 357: 157, 358: 27}
-#: Every instruction that works across a group: core, non-uniform, KHR and Intel's.
-_GROUP_OPCODES = frozenset({*range(259, 272), *range(333, 367), *range(4421, 4433), *range(5571, 5582)})
+_SHUFFLES: dict[int, Op | None] = {
+    Op.GROUP_NON_UNIFORM_BROADCAST: None,
+    Op.GROUP_NON_UNIFORM_SHUFFLE: None,
+    Op.GROUP_NON_UNIFORM_SHUFFLE_XOR: Op.BITWISE_XOR,
+    Op.GROUP_NON_UNIFORM_SHUFFLE_UP: Op.I_SUB,
+    Op.GROUP_NON_UNIFORM_SHUFFLE_DOWN: Op.I_ADD,
+}
+#: From each reduction to the instruction that combines two values. Truth values are combined as integers.
+_INSTRUCTIONS: dict[int, Op] = {
+    **{Op[f"GROUP_NON_UNIFORM_{name}"]: Op[name] for name in ("I_ADD", "F_ADD", "I_MUL", "F_MUL")},
+    **{
+        Op[f"GROUP_NON_UNIFORM_{kind}_{name}"]: Op[f"BITWISE_{name}"]
+        for kind in ("BITWISE", "LOGICAL")
+        for name in ("AND", "OR", "XOR")
+    },
+}
+#: Or to the function that does.
+_FUNCTIONS: dict[int, OpenClStd] = {
+    **{Op[f"GROUP_NON_UNIFORM_{name}"]: OpenClStd[name] for name in ("S_MIN", "U_MIN", "S_MAX", "U_MAX")},
+    Op.GROUP_NON_UNIFORM_F_MIN: OpenClStd.FMIN,
+    Op.GROUP_NON_UNIFORM_F_MAX: OpenClStd.FMAX,
+}
+#: Every instruction that works across a group.
+_GROUP_OPCODES = frozenset(
+    opcode
+    for first, last in (
+        (Op.GROUP_ASYNC_COPY, Op.GROUP_S_MAX),
+        (Op.GROUP_NON_UNIFORM_ELECT, Op.GROUP_NON_UNIFORM_QUAD_SWAP),
+        (Op.SUBGROUP_BALLOT_KHR, Op.SUBGROUP_READ_INVOCATION_KHR),
+        (Op.SUBGROUP_SHUFFLE_INTEL, Op.SUBGROUP_IMAGE_MEDIA_BLOCK_WRITE_INTEL),
+    )
+    for opcode in range(first, last + 1)
+)
 _SLOT_BITS = 64
 
 
@@ -39,9 +73,9 @@ def lower_sub_groups(module: Module, num_warps: int, lanes: int) -> None:
         return
     module.functions = [list(lowering.function(function)) for function in module.functions]
     for index, (opcode, operands) in enumerate(module.declarations):
-        if opcode == Op.EXECUTION_MODE and operands[1] == _MODE_SUBGROUP_SIZE:
+        if opcode == Op.EXECUTION_MODE and operands[1] == ExecutionMode.SUBGROUP_SIZE:
             # A kernel that says it was vectorised by hand is left alone by the vectoriser.
-            module.declarations[index] = opcode, (operands[0], _MODE_VEC_TYPE_HINT, _FOUR_FLOATS)
+            module.declarations[index] = opcode, (operands[0], ExecutionMode.VEC_TYPE_HINT, _FOUR_FLOATS)
 
 
 class _Lowering:
@@ -50,7 +84,9 @@ class _Lowering:
         declared = module.declarations
         self._constants = {words[1]: words[2] for opcode, words in declared if opcode == Op.CONSTANT}
         self._constants |= {words[1]: 0 for opcode, words in declared if opcode == Op.CONSTANT_NULL}
-        self._built_ins = {words[0]: words[2] for op, words in declared if op == Op.DECORATE and words[1] == _BUILT_IN}
+        self._built_ins = {
+            words[0]: words[2] for op, words in declared if op == Op.DECORATE and words[1] == Decoration.BUILT_IN
+        }
         numbers = (words for opcode, words in declared if opcode in (Op.TYPE_INT, Op.TYPE_FLOAT))
         self._scalars = {module.find(Op.TYPE_BOOL), *(words[0] for words in numbers if words[1] <= _SLOT_BITS)}
         self._code: list[Instruction] = []
@@ -85,7 +121,10 @@ class _Lowering:
         opcode, operands = instruction
         if opcode not in _GROUP_OPCODES:
             return True
-        is_reduction = (opcode in _INSTRUCTIONS or opcode in _FUNCTIONS) and operands[3] in (_REDUCE, _CLUSTERED_REDUCE)
+        is_reduction = (opcode in _INSTRUCTIONS or opcode in _FUNCTIONS) and operands[3] in (
+            GroupOperation.REDUCE,
+            GroupOperation.CLUSTERED_REDUCE,
+        )
         return (opcode in _SHUFFLES or is_reduction) and operands[0] in self._scalars
 
     def function(self, body: list[Instruction]) -> Iterator[Instruction]:
@@ -96,7 +135,7 @@ class _Lowering:
                 self._group_operation(opcode, operands)
             elif opcode == Op.LOAD and self._built_ins.get(operands[2]) in _SUB_GROUP_BUILT_INS:
                 self._code.append((Op.COPY_OBJECT, (*operands[:2], self._built_in(self._built_ins[operands[2]]))))
-            elif opcode == Op.CONTROL_BARRIER and self._constants.get(operands[0]) == _SCOPE_SUBGROUP:
+            elif opcode == Op.CONTROL_BARRIER and self._constants.get(operands[0]) == Scope.SUBGROUP:
                 self._barrier()
             else:
                 self._code.append((opcode, operands))
@@ -110,8 +149,10 @@ class _Lowering:
         module = self._module
         length = module.u32(2 * self._warps * self._lanes)
         rows = module.type(Op.TYPE_ARRAY, module.type(Op.TYPE_INT, _SLOT_BITS, 0), length)
-        self._slots = module.variable(rows, _WORKGROUP)
-        self._turn = self._emit(Op.VARIABLE, self._pointer(_FUNCTION, self._u32), _FUNCTION, module.u32(0))
+        self._slots = module.variable(rows, StorageClass.WORKGROUP)
+        self._turn = self._emit(
+            Op.VARIABLE, self._pointer(StorageClass.FUNCTION, self._u32), StorageClass.FUNCTION, module.u32(0)
+        )
 
     def _group_operation(self, opcode: int, operands: tuple[int, ...]) -> None:
         module, (result_type, result) = self._module, operands[:2]
@@ -123,19 +164,21 @@ class _Lowering:
         if opcode in _SHUFFLES:
             lane, step = operands[4], _SHUFFLES[opcode]
             lane = self._emit(step, self._u32, own, lane) if step else lane
-            first = self._math(Op.AND, own, -self._lanes)
-            value = self._read(kind, self._emit(Op.OR, self._u32, first, self._math(Op.AND, lane, self._lanes - 1)))
+            first = self._math(Op.BITWISE_AND, own, -self._lanes)
+            value = self._read(
+                kind, self._emit(Op.BITWISE_OR, self._u32, first, self._math(Op.BITWISE_AND, lane, self._lanes - 1))
+            )
         else:
-            size = self._constants[operands[5]] if operands[3] == _CLUSTERED_REDUCE else self._lanes
-            value = self._reduce(opcode, kind, self._math(Op.AND, own, -size), size)
+            size = self._constants[operands[5]] if operands[3] == GroupOperation.CLUSTERED_REDUCE else self._lanes
+            value = self._reduce(opcode, kind, self._math(Op.BITWISE_AND, own, -size), size)
         last = (Op.I_NOT_EQUAL, (value, module.u32(0))) if is_bool else (Op.COPY_OBJECT, (value,))
         self._code.append((last[0], (result_type, result, *last[1])))
 
     def _publish(self, kind: int, value: int) -> int:
         """Store a thread's value and wait for the others. Returns the number of its slot."""
-        row = self._math(Op.XOR, self._emit(Op.LOAD, self._u32, self._turn), self._warps * self._lanes)
+        row = self._math(Op.BITWISE_XOR, self._emit(Op.LOAD, self._u32, self._turn), self._warps * self._lanes)
         self._code.append((Op.STORE, (self._turn, row)))
-        own = self._emit(Op.OR, self._u32, row, self._thread_id())
+        own = self._emit(Op.BITWISE_OR, self._u32, row, self._thread_id())
         self._code.append((Op.STORE, (self._slot(kind, own), value)))
         self._barrier()
         return own
@@ -155,19 +198,23 @@ class _Lowering:
         return self._emit(Op.EXT_INST, kind, library, _FUNCTIONS[opcode], left, right)
 
     def _built_in(self, which: int) -> int:
-        if which == _ID:
+        if which == BuiltIn.SUBGROUP_ID:
             return self._math(Op.U_DIV, self._thread_id(), self._lanes)
-        if which == _LANE:
-            return self._math(Op.AND, self._thread_id(), self._lanes - 1)
-        return self._module.u32(self._lanes if which in (_SIZE, _MAX_SIZE) else self._warps)
+        if which == BuiltIn.SUBGROUP_LOCAL_INVOCATION_ID:
+            return self._math(Op.BITWISE_AND, self._thread_id(), self._lanes - 1)
+        return self._module.u32(
+            self._lanes if which in (BuiltIn.SUBGROUP_SIZE, BuiltIn.SUBGROUP_MAX_SIZE) else self._warps
+        )
 
     def _thread_id(self) -> int:
         module = self._module
         wide = module.type(Op.TYPE_INT, 64, 0)
         ids = module.type(Op.TYPE_VECTOR, wide, 3)
         if not self._thread:
-            known = (found for found, which in self._built_ins.items() if which == _LOCAL_INVOCATION_ID)
-            self._thread = next(known, 0) or module.variable(ids, _INPUT, (_BUILT_IN, _LOCAL_INVOCATION_ID))
+            known = (found for found, which in self._built_ins.items() if which == BuiltIn.LOCAL_INVOCATION_ID)
+            self._thread = next(known, 0) or module.variable(
+                ids, StorageClass.INPUT, (Decoration.BUILT_IN, BuiltIn.LOCAL_INVOCATION_ID)
+            )
         along_x = self._emit(Op.COMPOSITE_EXTRACT, wide, self._emit(Op.LOAD, ids, self._thread), 0)
         return self._emit(Op.U_CONVERT, self._u32, along_x)
 
@@ -175,12 +222,12 @@ class _Lowering:
         return self._emit(Op.LOAD, kind, self._slot(kind, number))
 
     def _slot(self, kind: int, number: int) -> int:
-        slot_pointer = self._pointer(_WORKGROUP, self._module.type(Op.TYPE_INT, _SLOT_BITS, 0))
+        slot_pointer = self._pointer(StorageClass.WORKGROUP, self._module.type(Op.TYPE_INT, _SLOT_BITS, 0))
         slot = self._emit(Op.IN_BOUNDS_PTR_ACCESS_CHAIN, slot_pointer, self._slots, self._module.u32(0), number)
-        return self._emit(Op.BITCAST, self._pointer(_WORKGROUP, kind), slot)
+        return self._emit(Op.BITCAST, self._pointer(StorageClass.WORKGROUP, kind), slot)
 
     def _barrier(self) -> None:
-        scope = self._module.u32(_SCOPE_WORKGROUP)
+        scope = self._module.u32(Scope.WORKGROUP)
         self._code.append((Op.CONTROL_BARRIER, (scope, scope, self._module.u32(_ORDER_ALL_MEMORY))))
 
     @property

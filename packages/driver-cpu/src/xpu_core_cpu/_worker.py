@@ -6,16 +6,18 @@ import functools
 from typing import Any
 
 from xpu_core_cpu._asserts import trap_asserts
-from xpu_core_cpu._module import Module, Op, words_of
+from xpu_core_cpu._codes import Capability, ExecutionMode, Op, OpenClStd
+from xpu_core_cpu._module import Module, words_of
 from xpu_core_cpu._opencl import OpenCl
 from xpu_core_cpu._sub_groups import lower_sub_groups
 
-_MODE_MAX_WORKGROUP_SIZE = 5893
-_KERNEL_ATTRIBUTES = ((Op.CAPABILITY, (5892,)), (Op.EXTENSION, words_of("SPV_INTEL_kernel_attributes")))
+_KERNEL_ATTRIBUTES = (
+    (Op.CAPABILITY, (Capability.KERNEL_ATTRIBUTES_INTEL,)),
+    (Op.EXTENSION, words_of("SPV_INTEL_kernel_attributes")),
+)
 
 #: Triton's other flags are for the GPU's compiler, and with -cl-opt-disable this runtime aborts.
 _EXACT_DIVISION = "-cl-fp32-correctly-rounded-divide-sqrt"
-_SQRT = 61  # in OpenCL.std
 
 _opencl = functools.cache(OpenCl)
 
@@ -36,7 +38,7 @@ def _drop_kernel_attributes(module: Module) -> None:
         (opcode, operands)
         for opcode, operands in module.declarations
         if (opcode, operands) not in _KERNEL_ATTRIBUTES
-        and not (opcode == Op.EXECUTION_MODE and operands[1] == _MODE_MAX_WORKGROUP_SIZE)
+        and not (opcode == Op.EXECUTION_MODE and operands[1] == ExecutionMode.MAX_WORKGROUP_SIZE_INTEL)
     ]
 
 
@@ -48,7 +50,7 @@ def _replace_exact_functions(module: Module) -> bool:
     for function in module.functions if roots or quotients else ():
         for index, (opcode, operands) in enumerate(function):
             if opcode == Op.FUNCTION_CALL and operands[2] in roots:
-                function[index] = Op.EXT_INST, (*operands[:2], library, _SQRT, *operands[3:])
+                function[index] = Op.EXT_INST, (*operands[:2], library, OpenClStd.SQRT, *operands[3:])
             elif opcode == Op.FUNCTION_CALL and operands[2] in quotients:
                 function[index] = Op.F_DIV, (*operands[:2], *operands[3:])
     return bool(roots or quotients)

@@ -24,13 +24,13 @@ class Buffer(Owned):
         if not 0 < size_bytes < 2**63:
             raise LimitError(f"A buffer cannot have {size_bytes} bytes. Give a size from 1 to that of the GPU's memory")
         self.nbytes, self.dtype = size_bytes, dtype
-        self._site = site = _devices.site(index)
+        self._place = place = _devices.placement(index)
         if host:
-            address = loader.create("zeMemAllocHost", site.context, api.HostMemAllocDesc(), size_bytes, _ALIGNMENT)
+            address = loader.create("zeMemAllocHost", place.context, api.HostMemAllocDesc(), size_bytes, _ALIGNMENT)
         else:
             description = api.DeviceMemAllocDesc()
             address = loader.create(
-                "zeMemAllocDevice", site.context, description, size_bytes, _ALIGNMENT, site.gpu.handle
+                "zeMemAllocDevice", place.context, description, size_bytes, _ALIGNMENT, place.gpu.handle
             )
         super().__init__(address)
 
@@ -39,5 +39,5 @@ class Buffer(Owned):
         return self.handle
 
     def _destroy(self, handle: int) -> None:
-        self._site.wait()
-        loader.call("zeMemFree", self._site.context, handle)
+        self._place.wait()
+        loader.call("zeMemFree", self._place.context, handle)

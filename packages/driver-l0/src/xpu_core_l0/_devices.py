@@ -18,7 +18,7 @@ _GET_TORCH = "Install PyTorch's xpu build"
 
 
 @dataclass(frozen=True)
-class Site:
+class Placement:
     """Where PyTorch keeps the tensors of one device."""
 
     index: int
@@ -39,7 +39,7 @@ class Site:
         return bool(getattr(torch.xpu, "is_current_stream_capturing", bool)())
 
 
-def site(index: int | None = None) -> Site:
+def placement(index: int | None = None) -> Placement:
     if absent := _why_absent():
         raise MissingComponentError(str(absent))
     import torch
@@ -49,7 +49,7 @@ def site(index: int | None = None) -> Site:
         raise MissingComponentError(f"There is no xpu:{index}. Give an index below {torch.xpu.device_count()}")
     queue = torch.xpu.current_stream(index).sycl_queue
     context, device = _sycl.shim().native_handles(queue)
-    return Site(index, queue, context, describe(device))
+    return Placement(index, queue, context, describe(device))
 
 
 def list_devices(workers: Workers, *, wanted: bool = True) -> list[Device | Unavailable]:
@@ -60,7 +60,7 @@ def list_devices(workers: Workers, *, wanted: bool = True) -> list[Device | Unav
     import torch
 
     try:
-        return [_device(site(index), workers) for index in range(torch.xpu.device_count())]
+        return [_device(placement(index), workers) for index in range(torch.xpu.device_count())]
     except (LaunchError, MissingComponentError) as error:
         reason, _, remedy = str(error).partition(". ")
         return [Unavailable(_WHAT, reason, remedy or "Update Intel's GPU driver")]
@@ -90,7 +90,7 @@ def _has_device_file() -> bool:
     return bool(simulation.is_on() or glob.glob("/dev/dri/renderD*") or glob.glob("/dev/dxg"))
 
 
-def _device(place: Site, workers: Workers) -> Device | Unavailable:
+def _device(place: Placement, workers: Workers) -> Device | Unavailable:
     gpu = place.gpu
     target = compilers.for_present_gpu(gpu, workers)
     if isinstance(target, Unavailable):

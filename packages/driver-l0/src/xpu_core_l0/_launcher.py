@@ -31,14 +31,14 @@ class GpuLauncher(_native.Launcher):
     def __init__(self, program: Program, binary: bytes, device: Device) -> None:
         self.name, self.closed = program.name, False
         self._program, self._device, self._pid = program, device, os.getpid()
-        self.site = site = _devices.site(device.index)
-        self._max_grid = [min(limit, _MAX_PROGRAMS) for limit in site.gpu.max_grid]
+        self.place = place = _devices.placement(device.index)
+        self._max_grid = [min(limit, _MAX_PROGRAMS) for limit in place.gpu.max_grid]
         group_size = program.num_warps * program.sub_group_size
-        _check_limits(program, group_size, site)
+        _check_limits(program, group_size, place)
         shim = _sycl.shim()
         with ExitStack() as resources:
             try:
-                module = resources.enter_context(Module(site.context, site.gpu.handle, binary))
+                module = resources.enter_context(Module(place.context, place.gpu.handle, binary))
                 kernel = resources.enter_context(Kernel(module, program.name))
                 _set_what_never_changes(kernel, program, group_size)
             except loader.ZeError as error:
@@ -46,7 +46,7 @@ class GpuLauncher(_native.Launcher):
                 raise LaunchError(
                     f"Kernel {self.name} cannot be loaded: {error}. {advice}\n{error.log}".strip()
                 ) from None
-            self._wrapped = wrapped = shim.wrap(site.queue, module.handle, kernel.handle)
+            self._wrapped = wrapped = shim.wrap(place.queue, module.handle, kernel.handle)
             resources.callback(shim.unwrap, wrapped)
             addresses = (*map(loader.address_of, _NATIVE_CALLS), shim.submit_address, kernel.handle, wrapped)
             super().__init__(
@@ -60,10 +60,10 @@ class GpuLauncher(_native.Launcher):
         if os.getpid() == self._pid and self._shut():  # a forked child has no use of the GPU
             self.closed = True
             # Nothing tells when a graph is gone, and a wait would end a capture that is under way.
-            if _sycl.shim().is_captured(self._wrapped) or self.site.is_capturing():
+            if _sycl.shim().is_captured(self._wrapped) or self.place.is_capturing():
                 _kept_for_graphs.append(self._resources)
                 return
-            self.site.wait()  # a kernel must outlive its launches
+            self.place.wait()  # a kernel must outlive its launches
             self._resources.close()
 
     def _pack(self, args: tuple[Any, ...]) -> bytes:
@@ -93,14 +93,14 @@ class GpuLauncher(_native.Launcher):
         raise LaunchError(f"Kernel {self.name} cannot be launched: {causes.get(what) or loader.ZeError(what, code)}")
 
 
-def _check_limits(program: Program, group_size: int, site: _devices.Site) -> None:
+def _check_limits(program: Program, group_size: int, place: _devices.Placement) -> None:
     for need, limit, unit in (
-        (program.local_memory_bytes, site.gpu.local_memory_bytes, "bytes of local memory"),
-        (group_size, site.gpu.max_work_group_size, "work-items in a group"),
+        (program.local_memory_bytes, place.gpu.local_memory_bytes, "bytes of local memory"),
+        (group_size, place.gpu.max_work_group_size, "work-items in a group"),
     ):
         if need > limit:
             raise LimitError(
-                f"Kernel {program.name} needs {need} {unit}, and {site.gpu.name} has {limit}. "
+                f"Kernel {program.name} needs {need} {unit}, and {place.gpu.name} has {limit}. "
                 "Use smaller blocks or fewer warps"
             )
 

@@ -2,6 +2,8 @@ from typing import Any
 
 recordings: dict[int, Recording]
 
+def capture(stream: int | None, /) -> None: ...
+
 class Recording:
     list: int
     launchers: set[Any]

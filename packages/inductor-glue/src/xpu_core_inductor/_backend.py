@@ -1,4 +1,4 @@
-"""The two ways in from Dynamo: `backend="xpu_core"`, and plain `torch.compile` while a runtime is active."""
+"""The two entries from Dynamo: `backend="xpu_core"`, and plain `torch.compile` while a runtime is active."""
 
 from __future__ import annotations
 
@@ -77,10 +77,9 @@ def _compile(
 
 def _guard_settings(*also_good: str) -> None:
     """Tie the graph to the settings of the active runtime, or to there being none."""
-    from xpu_core_inductor._identity import key_of
 
     def key(runtime: Runtime | None) -> str | None:
-        return key_of(runtime) if runtime else None
+        return runtime.cache_key if runtime else None
 
     good = {key(xpu_core.active()), *also_good}
     dynamo.guard_graph(lambda: key(xpu_core.active()) in good)

@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from xpu_core import Runtime
-from xpu_core_inductor._choice import Choice, Search
+from xpu_core_inductor._choice import Choice, TileSearch
 from xpu_core_inductor._inductor import options
 from xpu_core_inductor._inductor.autotuner import Kernel, load_autotuner
 from xpu_core_inductor._tiles import for_cpu
@@ -93,9 +93,9 @@ class Builds:
         elif kernel.origin == "user":
             return Choice(candidates)  # as in eager mode, a config that spills may be the fastest
         if runtime.target is not None:
-            return Search(kernel.name, kernel.shape, kernel.builder, runtime.target, runtime.config).run(
-                candidates, wanted
-            )
+            policy = runtime.policy_for(kernel.name, kernel.origin)
+            search = TileSearch(kernel.name, kernel.shape, kernel.builder, runtime.target, runtime.config, policy)
+            return search.choose(candidates, wanted)
         if kernel.shape.kind == "fixed":
             return Choice(candidates[:wanted])
         return Choice([for_cpu(candidates[0], kernel.shape)])

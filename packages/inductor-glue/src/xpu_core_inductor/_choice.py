@@ -1,13 +1,17 @@
-"""Choosing among a kernel's candidate tiles by real spill reports, and making a better one where all of them spill."""
+"""Core's spill search over a kernel's tiles: Inductor's own, then lighter ones, then the larger register file."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from xpu_core import Build, Builder, BuildError, Config, LimitError, Target
+from xpu_core import Build, Builder, BuildError, Config, LimitError, Policy, SpillSearch, Target
 from xpu_core_inductor._tiles import Shape, Tile, lighter, per_warp
+
+_NO_LIMIT = 1 << 10  # the candidates run out first
 
 
 @dataclass(frozen=True)
@@ -19,106 +23,97 @@ class Choice:
     overfused: bool = False
 
 
-class Search:
-    """The trial builds of one kernel. The runtime's policy then picks the register mode of what is chosen here."""
+class Candidate(NamedTuple):
+    tile: Tile
+    mode: str
+
+
+class TileSearch(SpillSearch[Candidate]):
+    """The runtime's policy then picks the register mode of the tile that is chosen here."""
 
     def __init__(
-        self, name: str, shape: Shape, builder: Callable[[Tile], Builder], target: Target, config: Config
+        self,
+        name: str,
+        shape: Shape,
+        builder: Callable[[Tile], Builder],
+        target: Target,
+        config: Config,
+        policy: Policy,
     ) -> None:
+        super().__init__(config.spill_threshold_for(name), target.register_bytes)
         entry = config.for_kernel(name)
         self._shape, self._builder, self._target = shape, builder, target
-        own = entry.spill_threshold_bytes
-        self._threshold = config.spill_threshold_bytes if own is None else own
-        self._modes = (
-            (entry.grf_mode,) if entry.grf_mode not in (None, "default") else ("default", target.grf_modes[-1])
-        )
-        self._may_change = shape.kind != "fixed" and (entry.policy or config.policy) != "spill"
+        self._first_mode = entry.grf_mode or "default"
+        self._last_mode = target.grf_modes[-1] if self._first_mode == "default" else self._first_mode
+        self._may_change = shape.kind != "fixed" and policy.varies_warps
         self._warps_pinned = bool(entry.num_warps or entry.sub_group_size)
-        #: In the first mode. None is a build that failed for lack of room.
-        self._tried: dict[Tile, Build | None] = {}
+        self._tiles: list[Tile] = []
 
-    def run(self, candidates: Sequence[Tile], wanted: int) -> Choice:
-        """Up to `wanted` candidates that do not spill, in their order; else the best that can be had."""
-        if len(candidates) == 1 and not self._may_change:
-            return Choice(candidates)
-        fitting: list[Tile] = []
-        for tile in candidates:
-            if len(fitting) < wanted and not self._doomed(tile) and self._fits(self._try(tile)):
-                fitting.append(tile)
-        if fitting:
-            return Choice(fitting, self._passed_over(fitting, len(candidates)))
-        start = min(self._tried, key=lambda tile: _spill(self._tried[tile]))
-        tile, fits = self._lighten(start) if self._may_change else (start, False)
-        if not fits:
-            tile, fits = self._best_in_last_mode()
-        if tile in candidates:
-            note = f"Of Inductor's {len(candidates)} configs, this one spills least." if len(candidates) > 1 else ""
-        else:
-            note = f"Inductor's best config ({start}) {_outcome(self._tried[start])}, so this one has {tile}."
-        return Choice([tile], note, overfused=self._may_change and not fits)
+    def choose(self, offered: Sequence[Tile], wanted: int) -> Choice:
+        """Up to `wanted` of Inductor's tiles that do not spill, in its order; else the best that can be had."""
+        if len(offered) == 1 and not self._may_change:
+            return Choice(offered)
+        self._tiles = [*offered, *self._lighter_than(min(offered, key=lambda tile: per_warp(tile, self._shape)))]
+        own = [Candidate(tile, self._first_mode) for tile in offered]
+        self.build(own[0])
+        self.run(_NO_LIMIT)
+        if not any(map(self.fits, own)):
+            return self._second_best(own)
+        for candidate in own:
+            if sum(map(self.fits, own)) < wanted and candidate not in self.tried and not self.is_ruled_out(candidate):
+                self.build(candidate)
+        fitting = [candidate.tile for candidate in own if self.fits(candidate)][:wanted]
+        notes = [] if self.fits(own[0]) else [f"Inductor's first config ({offered[0]}) {self._outcome(own[0])}."]
+        if len(fitting) > 1:
+            notes.append(f"{len(fitting)} of its {len(own)} configs are timed, and the fastest stays.")
+        return Choice(fitting, " ".join(notes))
 
-    def _doomed(self, tile: Tile) -> bool:
-        """Whether a tile that gives a warp no more to hold has spilled already."""
-        spilled = (other for other, build in self._tried.items() if not self._fits(build))
-        return self._may_change and any(
-            per_warp(other, self._shape) <= per_warp(tile, self._shape) for other in spilled
+    def candidates(self) -> list[Candidate]:
+        """A tile gets the larger register file only after it has been tried without."""
+        tried = sorted((each for each in self.tried if each.mode == self._first_mode), key=self._spill)
+        roomier = [Candidate(each.tile, self._last_mode) for each in tried]
+        return list(dict.fromkeys([*(Candidate(tile, self._first_mode) for tile in self._tiles), *roomier]))
+
+    def start(self, candidate: Candidate) -> Future[Build]:
+        return self._builder(candidate.tile).start(candidate.mode)
+
+    def registers(self, candidate: Candidate) -> int:
+        if candidate.mode.isdecimal():
+            return int(candidate.mode)
+        built = self.tried.get(candidate)
+        if isinstance(built, Build) and built.registers:
+            return built.registers
+        may_grow = candidate.mode == "auto" or self._target.variable_registers
+        return 256 if may_grow else int(self._target.grf_modes[0])
+
+    def data_per_warp(self, candidate: Candidate) -> float | None:
+        return per_warp(candidate.tile, self._shape) if self._may_change else None
+
+    def preference(self, candidate: Candidate) -> float:
+        return -self.candidates().index(candidate)
+
+    def is_fatal(self, candidate: Candidate, error: BuildError | LimitError) -> bool:
+        """Inductor passes over a template that does not build. If nothing does, loading the choice raises again."""
+        return isinstance(error, BuildError) and (
+            error.stopped or (self._shape.kind != "fixed" and not error.recoverable)
         )
 
-    def _lighten(self, tile: Tile) -> tuple[Tile, bool]:
-        while True:
-            build, step = self._tried[tile], tile
-            # A thread needs its register file plus its spill, and each halving should halve that.
-            excess = build.spill_bytes / (build.registers * self._target.register_bytes) if build else 3
-            for _ in range(math.ceil(math.log2(1 + excess))):
-                step = lighter(step, self._shape, self._target, warps_pinned=self._warps_pinned) or step
-                if step.lanes != tile.lanes or per_warp(step, self._shape) == step.lanes:
-                    break
-            if step == tile:
-                return tile, False
-            tile = step
-            if self._fits(self._try(tile)):
-                return tile, True
+    def _lighter_than(self, tile: Tile) -> list[Tile]:
+        step = lighter(tile, self._shape, self._target, warps_pinned=self._warps_pinned) if self._may_change else None
+        return [step, *self._lighter_than(step)] if step else []
 
-    def _best_in_last_mode(self) -> tuple[Tile, bool]:
-        spills = {tile: _spill(build) for tile, build in self._tried.items()}
-        for tile in sorted(spills, key=spills.__getitem__):
-            build = self._build(tile, self._modes[-1])
-            if self._fits(build):
-                return tile, True
-            spills[tile] = min(spills[tile], _spill(build))
-            if build and self._may_change:
-                break  # the others spill more
-        return min(spills, key=spills.__getitem__), False
+    def _second_best(self, own: Sequence[Candidate]) -> Choice:
+        best, least = self.best() or own[0], min(own, key=self._spill)
+        if best.tile in (candidate.tile for candidate in own):
+            note = f"Of Inductor's {len(own)} configs, this one spills least." if len(own) > 1 else ""
+        else:
+            note = f"Inductor's best config ({least.tile}) {self._outcome(least)}, so this one has {best.tile}."
+        return Choice([best.tile], note, overfused=self._may_change and not self.fits(best))
 
-    def _try(self, tile: Tile) -> Build | None:
-        self._tried[tile] = self._build(tile, self._modes[0])
-        return self._tried[tile]
+    def _spill(self, candidate: Candidate) -> float:
+        outcome = self.tried.get(candidate)
+        return outcome.spill_bytes if isinstance(outcome, Build) else math.inf
 
-    def _build(self, tile: Tile, mode: str) -> Build | None:
-        try:
-            return self._builder(tile)(mode)
-        except LimitError:
-            return None
-        except BuildError as error:
-            is_incurable = error.crashed or str(error.stage).startswith("Triton")
-            if error.stopped or (is_incurable and self._shape.kind != "fixed"):
-                raise
-            return None  # if nothing builds, loading the choice raises this again
-
-    def _fits(self, build: Build | None) -> bool:
-        return build is not None and build.spill_bytes <= self._threshold
-
-    def _passed_over(self, fitting: Sequence[Tile], candidates: int) -> str:
-        first = next(iter(self._tried))
-        notes = [f"Inductor's first config ({first}) {_outcome(self._tried[first])}."] if first not in fitting else []
-        if len(fitting) > 1:
-            notes.append(f"{len(fitting)} of its {candidates} configs are timed, and the fastest stays.")
-        return " ".join(notes)
-
-
-def _spill(build: Build | None) -> float:
-    return build.spill_bytes if build else math.inf
-
-
-def _outcome(build: Build | None) -> str:
-    return f"spills {build.spill_bytes} bytes" if build else "does not build"
+    def _outcome(self, candidate: Candidate) -> str:
+        spill = self._spill(candidate)
+        return f"spills {spill} bytes" if spill < math.inf else "does not build"

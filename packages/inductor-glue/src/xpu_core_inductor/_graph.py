@@ -14,7 +14,6 @@ import xpu_core
 from xpu_core import Runtime
 from xpu_core_inductor._builds import Builds
 from xpu_core_inductor._dry_run import dry_run
-from xpu_core_inductor._identity import key_of
 from xpu_core_inductor._inductor import options, patches
 from xpu_core_inductor._inductor.probe import require
 
@@ -33,7 +32,7 @@ class Graph:
         self._moving = threading.Lock()
         compile_fx = require("torch._inductor.compile_fx:compile_fx", "inner_compile", "config_patches")
         with self._activation() as runtime:
-            self._builds, self.key = Builds(runtime), key_of(runtime)
+            self._builds, self.key = Builds(runtime), runtime.cache_key
             # A hit in this cache would pass over `_compile_pass`, which puts the dry run in place.
             caching = {"enable_autograd_cache": False} if runtime.config.build_only else {}
             with self._compiling(), self._builds.attempt(), require("torch._functorch.config:patch")(caching):

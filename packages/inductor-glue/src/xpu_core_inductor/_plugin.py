@@ -1,4 +1,4 @@
-"""The hook that sends plain `torch.compile` our way while a runtime is active. It imports no part of PyTorch."""
+"""The hook that routes plain `torch.compile` to us while a runtime is active. It imports no part of PyTorch."""
 
 from __future__ import annotations
 

@@ -1,25 +1,19 @@
 """Fused Triton kernels for training language models."""
 
-from ._errors import InputError, InputTypeError, UnsupportedError
-from ._modules import (
-    GEGLUMLP,
-    CrossEntropyLoss,
-    FusedAddRMSNorm,
-    LayerNorm,
-    LinearCrossEntropyLoss,
-    RMSNorm,
-    RoPE,
-    Softmax,
-    SwiGLUMLP,
-)
-from ._ops.cross_entropy import cross_entropy
-from ._ops.glu import geglu, swiglu
-from ._ops.layer_norm import layer_norm
-from ._ops.linear_cross_entropy import linear_cross_entropy
-from ._ops.rms_norm import fused_add_rms_norm, rms_norm
-from ._ops.rope import rope
-from ._ops.softmax import softmax
-from ._patch.patch import PatchReport, patch
+from xpu_core_kernels import _old_pickles
+
+# Saved models name these two, so they stay here. Programs have no use for them.
+from xpu_core_kernels._hf.classes import new_patched_module as new_patched_module
+from xpu_core_kernels._hf.forwards import causal_lm_loss as causal_lm_loss
+from xpu_core_kernels._hf.patch import PatchReport, patch
+from xpu_core_kernels._lib.errors import InputError, InputTypeError, UnsupportedError
+from xpu_core_kernels._ops.activations.glu import GEGLUMLP, SwiGLUMLP, geglu, swiglu
+from xpu_core_kernels._ops.activations.softmax import Softmax, softmax
+from xpu_core_kernels._ops.embeddings.rope import RoPE, rope
+from xpu_core_kernels._ops.losses.cross_entropy import CrossEntropyLoss, cross_entropy
+from xpu_core_kernels._ops.losses.linear_cross_entropy import LinearCrossEntropyLoss, linear_cross_entropy
+from xpu_core_kernels._ops.norms.layer_norm import LayerNorm, layer_norm
+from xpu_core_kernels._ops.norms.rms_norm import FusedAddRMSNorm, RMSNorm, fused_add_rms_norm, rms_norm
 
 __all__ = [
     "GEGLUMLP",
@@ -46,3 +40,5 @@ __all__ = [
     "softmax",
     "swiglu",
 ]
+
+_old_pickles.register(globals())

@@ -7,8 +7,8 @@ import collections
 
 from rich.filesize import decimal
 
-from xpu_core._cache import Cache
-from xpu_core._plugins import load_plugins
+from xpu_core._build.cache import Cache
+from xpu_core._runtime.plugins import load_plugins
 
 _KINDS = {".program": "SPIR-V programs", ".native": "native builds", ".decision": "decisions", ".zip": "reproducers"}
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 import importlib.metadata
 
-from xpu_core._chips import KNOWN_TARGETS
 from xpu_core._cli.output import make_console
-from xpu_core._errors import MissingComponentError
-from xpu_core._plugins import load_plugins
+from xpu_core._model.chips import KNOWN_TARGETS
+from xpu_core._model.errors import MissingComponentError
 from xpu_core._report.table import plain
+from xpu_core._runtime.plugins import load_plugins
 
 
 def main(options: argparse.Namespace) -> int:

@@ -10,14 +10,14 @@ from typing import Any
 
 from rich.console import Console
 
-from xpu_core._activation import activate
 from xpu_core._cli.main import FAILED
 from xpu_core._cli.output import make_console
 from xpu_core._cli.progress import show_progress
-from xpu_core._devices import find_target
-from xpu_core._errors import MissingComponentError
+from xpu_core._model.errors import MissingComponentError
 from xpu_core._report.table import plain, render_table
-from xpu_core._runtime import Runtime
+from xpu_core._runtime.activation import activate
+from xpu_core._runtime.devices import find_target
+from xpu_core._runtime.runtime import Runtime
 
 _ROWS, _EPS = 8, 1e-6
 _TARGETS = ("bmg", "pvc")
@@ -48,7 +48,7 @@ def _with_a_target(runtime: Runtime, console: Console) -> Runtime:
     served = []
     for name in _TARGETS:
         try:
-            find_target(name, runtime._plugins, runtime.config, runtime._workers)
+            find_target(name, runtime._services)
         except MissingComponentError as error:
             console.print(
                 plain(f"For {name} there will be no spill report: that needs Intel's GPU compiler. {error}\n")

@@ -15,20 +15,21 @@ from typing import Any, Literal
 
 from rich.table import Column, Table
 
-from xpu_core._activation import activate
-from xpu_core._cache import Cache
-from xpu_core._chips import KNOWN_TARGETS
+from xpu_core._backends import KINDS
+from xpu_core._backends.protocol import Services
 from xpu_core._cli.main import FAILED
 from xpu_core._cli.output import make_console
 from xpu_core._config.model import Config
-from xpu_core._devices import NO_DRIVER, find_target, kind_of, torch_module
-from xpu_core._errors import XpuCoreError
-from xpu_core._plugins import Plugins, load_plugins
+from xpu_core._model.chips import KNOWN_TARGETS
+from xpu_core._model.errors import XpuCoreError
+from xpu_core._model.types import Device, Unavailable
+from xpu_core._plugins.manager import BUILT_IN, Plugins
 from xpu_core._report.model import KernelReport
 from xpu_core._report.table import plain
+from xpu_core._runtime.activation import activate
+from xpu_core._runtime.devices import NO_DRIVER, find_target
+from xpu_core._runtime.plugins import start_services
 from xpu_core._triton.installation import WHERE_TRITON_IS, cuda_triton_problem, distributions, intel_triton_problem
-from xpu_core._types import Device, Unavailable
-from xpu_core._workers.pool import Workers
 
 _EXTRAS = {"cpu": "driver", "l0": "driver", "inductor": "inductor", "kernels": "kernels"}
 _STYLES = {"ok": "green", "absent": "yellow", "broken": "bold red"}
@@ -87,10 +88,9 @@ def _uses_cuda() -> bool:
 
 def _examine() -> Iterator[Finding]:
     try:
-        plugins, config = load_plugins({})
-        cache = Cache(config.cache_dir, config.cache_max_bytes)
-        workers = Workers(config.workers, config.build_timeout_s, _cache=cache)
-        offers = plugins.devices(config, workers)
+        services = start_services({})
+        plugins, config, cache = services.plugins, services.config, services.cache
+        offers = plugins.devices(config, services.workers)
     except XpuCoreError as error:
         yield Finding("set-up", "broken", str(error))
         return
@@ -108,15 +108,15 @@ def _examine() -> Iterator[Finding]:
     if devices and all(need.status == "ok" for need in needs):
         for device in devices:
             yield _attempt(f"{device.torch_type}:{device.index}", _run_on, device)
-        yield from _targets(plugins, config, workers)
+        yield from _targets(services)
 
 
-def _targets(plugins: Plugins, config: Config, workers: Workers) -> Iterator[Finding]:
+def _targets(services: Services) -> Iterator[Finding]:
     """Each target's compiler. Unless the config names targets, each compiler is tried on one of them."""
-    tried = set()
+    config, tried = services.config, set()
     for name in config.target.split(",") if config.target else KNOWN_TARGETS:
         try:
-            compiler = find_target(name, plugins, config, workers).compiler_version
+            compiler = find_target(name, services).compiler_version
         except XpuCoreError as error:
             yield Finding(f"target {name}", "broken" if config.target else "absent", str(error))
             continue
@@ -135,14 +135,14 @@ def _torch() -> Finding:
 
 
 def _triton(devices: list[Device]) -> Finding:
-    on_cuda = any(device.torch_type == "cuda" for device in devices)
-    if problem := cuda_triton_problem() if on_cuda else intel_triton_problem():
+    asked_for = (kind for device in devices if not (kind := KINDS[device.torch_type]).automatic)
+    if problem := next((kind.triton_problem for kind in asked_for), intel_triton_problem)():
         return Finding("triton", "broken", str(problem))
     return Finding("triton", "ok", ", ".join(f"{name} {version}" for name, version in distributions().items()))
 
 
 def _plugins(plugins: Plugins, config: Config) -> Iterator[Finding]:
-    installed = [f"{name} {version}" for name, version in plugins.versions.items() if version != "built in"]
+    installed = [f"{name} {version}" for name, version in plugins.versions.items() if version != BUILT_IN]
     yield Finding("plugins", "ok", ", ".join(sorted(installed)) or "only those built in")
     for name, extra in _EXTRAS.items():
         if name not in plugins.versions:
@@ -172,9 +172,10 @@ def _try_a_kernel(**settings: Any) -> tuple[bool, KernelReport]:
 def _run_on(device: Device) -> str:
     if device.simulated:
         return f"{device.description} is simulated and executes nothing"
-    if device.kind == "gpu":
-        torch_module(device).set_device(device.index)
-    right, _ = _try_a_kernel(device=kind_of(device), target=None, build_only=False)
+    import torch
+
+    getattr(torch, device.torch_type).set_device(device.index)
+    right, _ = _try_a_kernel(device=KINDS[device.torch_type].setting, target=None, build_only=False)
     if not right:
         raise XpuCoreError(f"A kernel ran on {device.description} and gave a wrong result")
     return f"a kernel gave the right result on {device.description}"

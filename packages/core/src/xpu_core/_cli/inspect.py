@@ -6,11 +6,11 @@ import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
-from xpu_core import _spirv, _zebin
 from xpu_core._cli.main import WRONG_USAGE
 from xpu_core._cli.output import make_console
-from xpu_core._errors import FormatError
-from xpu_core._files import read_bytes
+from xpu_core._formats import spirv, zebin
+from xpu_core._formats.files import read_bytes
+from xpu_core._model.errors import FormatError
 from xpu_core._report.table import plain
 
 
@@ -26,18 +26,18 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _describe(path: Path) -> list[str]:
-    data = read_bytes(path, max(_spirv.MAX_BYTES, _zebin.MAX_BYTES))
+    data = read_bytes(path, max(spirv.MAX_BYTES, zebin.MAX_BYTES))
     try:
-        if data.startswith(_spirv.MAGIC):
-            return [f"{path}: SPIR-V", *_spirv_lines(_spirv.read_spirv(data))]
-        if data.startswith(_zebin.MAGIC):
-            return [f"{path}: zebin", *map(_zebin_line, _zebin.read_zebin(data))]
+        if data.startswith(spirv.MAGIC):
+            return [f"{path}: SPIR-V", *_spirv_lines(spirv.read_spirv(data))]
+        if data.startswith(zebin.MAGIC):
+            return [f"{path}: zebin", *map(_zebin_line, zebin.read_zebin(data))]
     except FormatError as error:
         raise FormatError(f"{path}: {error}") from None
     raise FormatError(f"{path} is neither SPIR-V nor a zebin. For the latter, use `ocloc --format zebin`")
 
 
-def _spirv_lines(module: _spirv.SpirvModule) -> Iterator[str]:
+def _spirv_lines(module: spirv.SpirvModule) -> Iterator[str]:
     yield f"  version {module.version}, {len(module.instructions)} instructions" + ", uses float64" * module.uses_fp64
     yield f"  extensions: {', '.join(module.extensions) or 'none'}"
     yield f"  imports: {', '.join(module.imports) or 'none'}"
@@ -46,7 +46,7 @@ def _spirv_lines(module: _spirv.SpirvModule) -> Iterator[str]:
         yield f"  kernel {entry.name}({', '.join(params)}), sub-group size {entry.sub_group_size or 'free'}"
 
 
-def _zebin_line(kernel: _zebin.ZebinKernel) -> str:
+def _zebin_line(kernel: zebin.ZebinKernel) -> str:
     return (
         f"  kernel {kernel.name}: {kernel.registers} registers, spills {kernel.spill_bytes} bytes, "
         f"sub-group size {kernel.sub_group_size}, {kernel.local_memory_bytes} bytes of static local memory"

@@ -9,15 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from xpu_core import __version__
-from xpu_core._errors import ConfigError, FormatError, XpuCoreError
+from xpu_core._model.errors import ConfigError, FormatError, XpuCoreError
+from xpu_core._report.options import byte_count
 
 FAILED, WRONG_USAGE, SPILLS = 1, 2, 3
-
-
-def byte_count(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of bytes, 0 or more")
-    return int(text)
 
 
 def _add_outputs(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +43,9 @@ def make_parser() -> argparse.ArgumentParser:
     run.usage = "xpu-core run [OPTIONS] (SCRIPT | -m MODULE) [ARGS...]"
     run.add_argument("--device", metavar="auto|gpu|cpu|cuda", help="where kernels run")
     run.add_argument("--target", action="append", metavar="GPU", help="a GPU to build for, such as bmg; repeatable")
-    run.add_argument("--policy", metavar="spill|fit|measure", help="how register modes are chosen")
+    run.add_argument(
+        "--policy", metavar="NAME", help="how register modes are chosen: spill, fit, measure or a plugin's"
+    )
     run.add_argument("--tuning-file", metavar="FILE", help="take decisions from this file")
     run.add_argument("--build-only", action="store_true", default=None, help="launch nothing: results are undefined")
     _add_outputs(run)

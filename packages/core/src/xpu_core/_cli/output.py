@@ -9,11 +9,11 @@ from pathlib import Path
 
 from rich.console import Console
 
-from xpu_core._errors import ConfigError
+from xpu_core._formats.tuning import read_tuning
+from xpu_core._model.errors import ConfigError
 from xpu_core._report.gates import check_comparable, compiler_changes, failures_of
 from xpu_core._report.model import Report, check_report_path
 from xpu_core._report.table import plain, render_table
-from xpu_core._tuning import read_tuning
 
 
 def make_console(*, stderr: bool = False) -> Console:

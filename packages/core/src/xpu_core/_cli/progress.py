@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from xpu_core._report.table import plain
-from xpu_core._runtime import Runtime
+from xpu_core._runtime.runtime import Runtime
 
 
 class _Spinner:

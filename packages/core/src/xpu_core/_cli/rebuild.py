@@ -5,10 +5,11 @@ from __future__ import annotations
 import argparse
 import re
 
-from xpu_core._activation import activate
-from xpu_core._errors import FormatError
-from xpu_core._reproducers import read_reproducer
-from xpu_core._types import Program
+from xpu_core._backends.native import NativeCompiler
+from xpu_core._build.reproducers import read_reproducer
+from xpu_core._model.errors import FormatError
+from xpu_core._model.types import Program
+from xpu_core._runtime.activation import activate
 
 
 def main(options: argparse.Namespace) -> int:
@@ -22,7 +23,7 @@ def main(options: argparse.Namespace) -> int:
                 from xpu_core._triton.source import compiler_variables
 
                 # The file may be a stranger's, so it does not get to set this machine's variables.
-                run_stages(request | {"variables": compiler_variables()}, content, runtime._workers)
+                run_stages(request | {"variables": compiler_variables()}, content, runtime._services.workers)
     except (KeyError, TypeError) as error:
         raise FormatError(f"The settings in {options.file} are damaged: {error!r}") from None
     print("It builds.")
@@ -40,5 +41,5 @@ def _build_native(spirv: bytes, name: str, target: str, mode: str, flags: str) -
         program = Program(
             name=name, spirv=spirv, params=(), num_warps=1, sub_group_size=32, local_memory_bytes=0, build_flags=flags
         )
-        found = next(candidate for candidate in runtime._targets(runtime.device) if candidate.name == target)
-        runtime._toolchain.native.compile(program, found, mode)
+        found = next(candidate for candidate in runtime._targets() if candidate.name == target)
+        NativeCompiler(runtime._services).compile(program, found, mode)

@@ -10,11 +10,11 @@ import sys
 import traceback
 from pathlib import Path
 
-from xpu_core._activation import activate
 from xpu_core._cli.main import FAILED, SPILLS
 from xpu_core._cli.output import Output, make_console
 from xpu_core._cli.progress import show_progress
-from xpu_core._errors import ConfigError
+from xpu_core._model.errors import ConfigError
+from xpu_core._runtime.activation import activate
 
 _SETTINGS = ("device", "target", "policy", "tuning_file", "build_only")
 

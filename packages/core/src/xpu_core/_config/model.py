@@ -8,11 +8,21 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import platformdirs
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, StringConstraints
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    ValidationInfo,
+)
 
-from xpu_core._chips import target_name
-from xpu_core._errors import ConfigError
-from xpu_core._variants import normalise_mode
+from xpu_core._formats.fields import PowerOfTwo
+from xpu_core._model.chips import target_name
+from xpu_core._model.errors import ConfigError
+from xpu_core._model.modes import normalise_mode
 
 Section = TypeVar("Section", bound=BaseModel)
 
@@ -32,15 +42,16 @@ def _join_targets(value: Any) -> Any:
     return value
 
 
-def _power_of_two(value: int) -> int:
-    if value < 1 or value & (value - 1):
-        raise ValueError("must be a power of two")
-    return value
+def _known_policy(name: str, info: ValidationInfo) -> str:
+    """Plugins bring the policies, so the names are known only once those are loaded."""
+    if (known := (info.context or {}).get("policies")) and name not in known:
+        *others, last = map(repr, known)
+        raise ValueError(f"Input should be {', '.join(others)} or {last}")
+    return name
 
 
 GrfMode = Annotated[str, BeforeValidator(normalise_mode)]
-PowerOfTwo = Annotated[int, AfterValidator(_power_of_two)]
-_Policy = Annotated[Literal["spill", "fit", "measure"], BeforeValidator(_lower)]
+_Policy = Annotated[str, BeforeValidator(_lower), AfterValidator(_known_policy)]
 _Bytes = Annotated[int, Field(ge=0)]
 _UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 _TargetNames = Annotated[str, StringConstraints(pattern=r"^[a-z0-9][\w.-]*(,[a-z0-9][\w.-]*)*$")]
@@ -83,6 +94,11 @@ class Config(BaseModel):
         """The first entry of `kernels` whose shell-style pattern matches the name, or an empty one."""
         matches = (entry for pattern, entry in self.kernels.items() if fnmatch.fnmatchcase(name, pattern))
         return next(matches, KernelConfig())
+
+    def spill_threshold_for(self, name: str) -> int:
+        """The largest spill, in bytes, that is accepted of the kernel with this name."""
+        own = self.for_kernel(name).spill_threshold_bytes
+        return self.spill_threshold_bytes if own is None else own
 
     def section(self, name: str, model: type[Section]) -> Section:
         """The section that a plugin added with `xpu_config_sections`."""

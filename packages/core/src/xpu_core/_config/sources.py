@@ -12,8 +12,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
 
 from xpu_core._config.model import Config
-from xpu_core._errors import ConfigError, FormatError
-from xpu_core._files import MAX_TEXT_BYTES, explain, nearest, read_bytes, tidy_keys
+from xpu_core._formats.files import MAX_TEXT_BYTES, explain, nearest, read_bytes, tidy_keys
+from xpu_core._model.errors import ConfigError, FormatError
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -25,7 +25,10 @@ _PATH_KEYS = ("cache_dir", "tuning_file")
 
 
 def load_config(
-    arguments: Mapping[str, Any], sections: Mapping[str, type[BaseModel]] | None = None, disabled: Sequence[str] = ()
+    arguments: Mapping[str, Any],
+    sections: Mapping[str, type[BaseModel]] | None = None,
+    disabled: Sequence[str] = (),
+    policies: Sequence[str] = (),
 ) -> Config:
     """Read and validate all sources.
 
@@ -47,7 +50,7 @@ def load_config(
         values = {key: value for key, value in tidy_keys(values, model).items() if matters(key)}
         merged = merge_settings(merged, values)
         try:
-            config = model.model_validate(merged)
+            config = model.model_validate(merged, context={"policies": policies})
         except ValidationError as error:
             raise ConfigError(f"Wrong setting in {origin}: {explain(error, model)}") from None
     return config

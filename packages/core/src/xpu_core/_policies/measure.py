@@ -5,37 +5,27 @@ from __future__ import annotations
 import contextlib
 import statistics
 
-from xpu_core._config.model import Config
-from xpu_core._errors import LimitError, XpuCoreError
-from xpu_core._hookspecs import hookimpl
+from xpu_core import Builder, Config, GrfChoice, Kernel, LimitError, Policy, Target, Variant, hookimpl
 from xpu_core._policies import fit
-from xpu_core._policies.common import later_build
-from xpu_core._targets import Target
-from xpu_core._trials import Trials
-from xpu_core._types import GrfChoice, Kernel
-from xpu_core._variants import Variant
+from xpu_core._policies.common import try_build
 
 _LEAST_GAIN = 0.02
 
 
-class NeedsLaunchError(XpuCoreError):
-    """The decision waits for the kernel's first launch, which has the arguments to time it on."""
-
-
 @hookimpl
-def xpu_select_grf(kernel: Kernel, target: Target, build: Trials, config: Config) -> GrfChoice:
-    if build.timer is None:
-        raise NeedsLaunchError
+def xpu_policies() -> dict[str, Policy]:
+    return {"measure": Policy(choose, timed=True)}
+
+
+def choose(kernel: Kernel, target: Target, build: Builder, config: Config) -> GrfChoice:
     candidates = _candidates(kernel, target, build, config)
-    artifacts = [build.artifact(variant) for variant in candidates]
-    samples = artifacts[0].lowered.unrepeatable or build.timer(artifacts)
+    samples = build.time(candidates)
     if isinstance(samples, str):
-        fitted = fit.xpu_select_grf(kernel, target, build, config)
+        fitted = fit.choose(kernel, target, build, config)
         return GrfChoice(
             fitted.mode, f"not timed, as {samples}; {fitted.reason}", fitted.num_warps, fitted.sub_group_size
         )
     medians = [statistics.median(times) for times in samples]
-    build.times_ms.update(zip(candidates, medians, strict=True))
     index = fastest_beyond_noise(samples)
     best = candidates[index]
     if index:
@@ -52,10 +42,10 @@ def fastest_beyond_noise(samples: list[list[float]]) -> int:
     return min(clear, key=lambda index: quartiles[index][1], default=0)
 
 
-def _candidates(kernel: Kernel, target: Target, build: Trials, config: Config) -> list[Variant]:
+def _candidates(kernel: Kernel, target: Target, build: Builder, config: Config) -> list[Variant]:
     """The kernel as written, what `fit` tries, then their neighbours, as far as they build and the budget goes."""
-    search = fit.Search(kernel, target, build, config)
-    start, fitted = search.start, search.run()
+    search = fit.VariantSearch(kernel, target, build, config)
+    start, fitted = search.as_written, search.fit()
     wanted = [start, fitted, *search.tried]
     neighbours = []
     if not build.warps_pinned:
@@ -70,4 +60,4 @@ def _candidates(kernel: Kernel, target: Target, build: Trials, config: Config) -
     wanted = list(dict.fromkeys(wanted))[: config.max_trials]
     for variant in wanted:
         build.start(*variant)
-    return [variant for variant in wanted if later_build(build, *variant)]
+    return [variant for variant in wanted if try_build(build, *variant)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from xpu_core._errors import ConfigError
+from xpu_core._model.errors import ConfigError
 from xpu_core._report.model import KernelReport, Report
 
 

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
-from xpu_core._errors import ConfigError
-from xpu_core._files import read_versioned_json, write_text
+from xpu_core._formats.files import read_versioned_json, write_text
+from xpu_core._formats.tuning import TunedKernel, save_tuning
+from xpu_core._model.errors import ConfigError
 
 SUFFIXES = (".json", ".html")
 
@@ -92,13 +93,13 @@ class Report(BaseModel):
         else:
             from xpu_core._report.page import render_page
 
-            write_text(path, render_page(self))
+            write_text(path, render_page(self, summary(self), compilers(self)))
 
     def save_tuning(self, path: str | os.PathLike[str]) -> None:
         """Add the decisions to a tuning file. Its entries for other kernels, targets and compilers stay."""
-        from xpu_core._tuning import save_tuning
-
-        save_tuning(self.kernels, Path(path))
+        fields = set(TunedKernel.model_fields)
+        decided = [kernel for kernel in self.kernels if kernel.decided_by not in ("none", "triton")]
+        save_tuning([TunedKernel(**k.model_dump(include=fields), grf_mode=k.mode) for k in decided], Path(path))
 
 
 def check_report_path(path: Path) -> Path:
@@ -125,3 +126,33 @@ def merge_reports(reports: Iterable[Report]) -> Report:
     kernels = merge_kernels(kernel for report in reports for kernel in report.kernels)
     notes = tuple(dict.fromkeys(note for report in reports for note in report.notes))
     return first.model_copy(update={"kernels": kernels, "notes": notes})
+
+
+def summary(report: Report) -> str:
+    tuned = [kernel for kernel in report.kernels if kernel.spill_bytes is not None]
+    builds = sum(kernel.builds for kernel in report.kernels)
+    counts = f"{_count(len(report.kernels), 'kernel')}, {_count(builds, 'build')}"
+    if not tuned:
+        return (
+            f"{counts}. Name a target, such as bmg, to see registers and spills."
+            if report.kernels
+            else "No kernel ran."
+        )
+    before = [kernel.default_spill_bytes for kernel in tuned if kernel.default_spill_bytes]
+    after = [kernel.spill_bytes for kernel in tuned if kernel.spill_bytes]
+    return (
+        f"{counts}. Spilling as written: {len(before)} ({sum(before)} bytes). Now: {len(after)} ({sum(after)} bytes)."
+    )
+
+
+def compilers(report: Report) -> list[str]:
+    """A line for each GPU compiler, with the targets that it built for."""
+    targets: dict[str, dict[str, None]] = {}
+    for kernel in report.kernels:
+        if kernel.compiler and kernel.spill_bytes is not None:
+            targets.setdefault(kernel.compiler, {})[kernel.target] = None
+    return [f"Compiler for {', '.join(names)}: {compiler}" for compiler, names in targets.items()]
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from importlib import resources
+from typing import Any
 
 import jinja2
 
-from xpu_core._report.model import Report
-from xpu_core._report.table import compilers, figure, summary
+from xpu_core._report.figures import figure
 
 
-def render_page(report: Report) -> str:
+def render_page(report: Any, summary: str, compilers: list[str]) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters["figure"] = figure
     template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
@@ -19,8 +19,8 @@ def render_page(report: Report) -> str:
     charted.sort(key=lambda pair: (-(pair[1].spill_bytes or 0), -(pair[1].default_spill_bytes or 0)))
     return template.render(
         report=report,
-        summary=summary(report),
-        compilers=compilers(report),
+        summary=summary,
+        compilers=compilers,
         targets=list(dict.fromkeys(kernel.target for kernel in report.kernels)),
         kernels=kernels,
         charted=charted,

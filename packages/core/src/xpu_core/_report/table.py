@@ -9,46 +9,13 @@ from rich.console import Group
 from rich.table import Column, Table
 from rich.text import Text
 
-from xpu_core._report.model import KernelReport, Report, TrialReport
+from xpu_core._report.figures import figure
+from xpu_core._report.model import KernelReport, Report, TrialReport, compilers, summary
 
 
 def plain(text: object, style: str = "") -> Text:
     """Text that is never read as markup, with no control character left for the terminal to obey."""
     return Text("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(text)), style)
-
-
-def figure(value: float | None, form: str = "{:g}") -> str:
-    return "-" if value is None else form.format(value)
-
-
-def summary(report: Report) -> str:
-    tuned = [kernel for kernel in report.kernels if kernel.spill_bytes is not None]
-    builds = sum(kernel.builds for kernel in report.kernels)
-    counts = f"{_count(len(report.kernels), 'kernel')}, {_count(builds, 'build')}"
-    if not tuned:
-        return (
-            f"{counts}. Name a target, such as bmg, to see registers and spills."
-            if report.kernels
-            else "No kernel ran."
-        )
-    before = [kernel.default_spill_bytes for kernel in tuned if kernel.default_spill_bytes]
-    after = [kernel.spill_bytes for kernel in tuned if kernel.spill_bytes]
-    return (
-        f"{counts}. Spilling as written: {len(before)} ({sum(before)} bytes). Now: {len(after)} ({sum(after)} bytes)."
-    )
-
-
-def compilers(report: Report) -> list[str]:
-    """A line for each GPU compiler, with the targets that it built for."""
-    targets: dict[str, dict[str, None]] = {}
-    for kernel in report.kernels:
-        if kernel.compiler and kernel.spill_bytes is not None:
-            targets.setdefault(kernel.compiler, {})[kernel.target] = None
-    return [f"Compiler for {', '.join(names)}: {compiler}" for compiler, names in targets.items()]
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def render_table(report: Report, *, details: bool = False) -> Group:

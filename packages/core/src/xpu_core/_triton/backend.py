@@ -19,15 +19,15 @@ from triton.backends import backends
 from triton.backends.compiler import GPUTarget
 from triton.compiler import compiler
 
-from xpu_core._cache import key_of
-from xpu_core._chips import describe_target
-from xpu_core._triton import llir, ttir
+from xpu_core._build.keys import key_of
+from xpu_core._model.chips import describe_target
+from xpu_core._model.modes import normalise_mode
 from xpu_core._triton.capabilities import describe_arch
-from xpu_core._triton.misfit import understood
-from xpu_core._variants import normalise_mode
+from xpu_core._triton.compatibility import understood
+from xpu_core._triton.ir import llir, rewrites
 
 SUB_GROUP_OPTIONS = ("threads_per_warp", "warp_size")
-#: A key of ours in a target's dictionary: the arguments of `ttir.rewrite`, for Triton's own `compile`.
+#: A key of ours in a target's dictionary: the arguments of `rewrites.rewrite`, for Triton's own `compile`.
 REWRITE = "xpu_core_rewrite"
 _OLD_WORDS = {"128": "small", "256": "large"}
 _GRF_FLAG = re.compile(r"\S*-GRF-\S*")
@@ -44,6 +44,12 @@ def build_flags(mode: str, others: str = "") -> str:
 
 def flags_without_mode(flags: str) -> str:
     return " ".join(_GRF_FLAG.sub("", flags).split())
+
+
+def with_both_sub_group_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A sub-group size that is given under one of its names, under both."""
+    lanes = next((options[name] for name in SUB_GROUP_OPTIONS if options.get(name)), None)
+    return {**options, **dict.fromkeys(SUB_GROUP_OPTIONS if lanes else (), lanes)}
 
 
 def gpu_target(arch: Mapping[str, Any]) -> Any:
@@ -109,12 +115,9 @@ def backend_class() -> Any:
             return key_of("xpu-core", repr(self.target.arch))
 
         def parse_options(self, opts: Mapping[str, Any]) -> Any:
-            given = dict(opts)
+            given = with_both_sub_group_options(opts)
             mode = given.get("grf_mode")
             given["grf_mode"] = "default" if mode is None or isinstance(mode, tuple) else normalise_mode(mode)
-            lanes = next((given[name] for name in SUB_GROUP_OPTIONS if given.get(name)), None)
-            if lanes is not None:
-                given.update(dict.fromkeys(SUB_GROUP_OPTIONS, lanes))
             options = super().parse_options(given)
             lanes = getattr(options, SUB_GROUP_OPTIONS[0], None) or getattr(options, SUB_GROUP_OPTIONS[1])
             # Triton accepts as a launch keyword whatever the options object has.
@@ -157,7 +160,7 @@ def _without_predicated_io(stage: Callable[..., Any], module: Any, metadata: Any
 
 def _after_rewriting(stage: Callable[..., Any], how: Mapping[str, Any], module: Any, metadata: Any) -> Any:
     text = str(module)
-    rewritten = ttir.rewrite(text, **how)
+    rewritten = rewrites.rewrite(text, **how)
     return stage(module if rewritten == text else parse_module(rewritten, module.context), metadata)
 
 

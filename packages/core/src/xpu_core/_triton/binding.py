@@ -1,110 +1,180 @@
-"""`bind`: a kernel that is looked up once."""
+"""Launch functions that are written out for one kernel: loops over its arguments would cost more than the launch."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
-from xpu_core._activation import active
-from xpu_core._devices import stream_getter
-from xpu_core._errors import ArgumentError, MissingComponentError
+import triton
 
-# Written out for each kernel: loops over its arguments would cost more than the launch.
-_TEMPLATE = """
+from xpu_core._model.errors import ArgumentError
+from xpu_core._triton import jit, nvidia
+from xpu_core._triton.conventions import Signature
+
+_MISMATCH = (AttributeError, LookupError, TypeError, ValueError)
+_FUNCTION = """
 def launch(grid, /, *args, stream=None):
     try:
         [{names}] = args
         x, y, z = (grid[0], 1, 1) if len(grid) == 1 else (*grid, 1) if len(grid) == 2 else grid
-        fits = {guard}
-    except (AttributeError, LookupError, TypeError, ValueError):
-        fits = False
-    if not fits:
-        refuse(grid, args)
-    send(x, y, z, current_stream(index) if stream is None else stream, {values})
+    except MISMATCH:
+        return otherwise(grid, args, stream)
+    {first}{cases}
+    return otherwise(grid, args, stream)
 """
+_CASE = """
+    try:
+        fits = {guard}
+    except MISMATCH:
+        fits = False
+    if fits:
+        return {send}(x, y, z, current_stream(index) if stream is None else stream, {values})"""
+_INTEGER_RANGES = {"i32": (-(2**31), 2**31), "i64": (-(2**63), 2**63), "u64": (0, 2**64)}
 
 
-def bind(kernel: Any, /, *args: Any, **kwargs: Any) -> Callable[..., None]:
-    """Compile a `@triton.jit` kernel for arguments like these, and return the cheapest way to launch it.
+class _Guard(NamedTuple):
+    """Python that holds for any value that may take an example's place, and its meaning."""
 
-    Give what `kernel[grid](...)` takes; nothing is launched. The result is `launch(grid, *args, stream=None)`, where
-    `args` are those that are not `tl.constexpr`. Triton compiles in what it sees of its arguments (a tensor's dtype, a
-    None, a 1, a multiple of 16), so an argument that differs in that raises `ArgumentError`. Launch hooks do not fire.
-    """
-    runtime = active()
-    if runtime is None:
-        raise MissingComponentError("bind() needs an active runtime. Call xpu_core.activate() first")
-    if not hasattr(kernel, "params"):
-        raise ArgumentError(f"bind() takes a plain @triton.jit function, not {type(kernel).__name__}. Try its .fn")
-    from xpu_core._triton.conventions import Signature
+    test: str
+    assumption: str
+    argument: str = ""
 
+
+class _LaunchFunction:
+    """One function with a case for each build of a kernel. Its arguments are those that are not `tl.constexpr`."""
+
+    def __init__(self, kernel: Any, otherwise: Callable[[Any, Sequence[Any], Any], None], first: str = "") -> None:
+        driver = triton.runtime.driver.active
+        self.passed = {param.num: param.name for param in kernel.params if not param.is_constexpr}
+        self.scope: dict[str, Any] = {
+            "MISMATCH": _MISMATCH,
+            "current_stream": driver.get_current_stream,
+            "index": driver.get_current_device(),
+            "has_launch_hooks": jit.has_launch_hooks,
+            "otherwise": otherwise,
+        }
+        self._kernel, self._first, self._cases = kernel, first, ""
+        self.function = self._compile()
+
+    def add(self, compiled: Any, args: Sequence[Any], kwargs: Mapping[str, Any], *, exact: bool) -> list[_Guard]:
+        """Serve arguments like these with `compiled`. With `exact`, not those for which Triton has a better build."""
+        kernel, signature = self._kernel, Signature(compiled.src)
+        bound = kernel.signature.bind(*args, **{name: kwargs[name] for name in kernel.arg_names if name in kwargs})
+        bound.apply_defaults()
+        examples = list(bound.arguments.values())
+        guards = [
+            guard._replace(argument=name)
+            for number, name in self.passed.items()
+            for guard in self._guards(f"a{number}", (number,), examples[number], signature, exact)
+        ]
+        send, values = self._call(compiled, signature, examples)
+        self._constant(compiled.run)  # it keeps the kernel loaded
+        tests = " and ".join(f"({guard.test})" for guard in guards)
+        self._cases += _CASE.format(guard=tests or "True", send=self._constant(send), values=", ".join(values))
+        self.function.__code__ = self._compile().__code__
+        return guards
+
+    def _compile(self) -> Any:
+        names = ", ".join(f"a{number}" for number in self.passed)
+        source = _FUNCTION.format(names=names, first=self._first, cases=self._cases)
+        exec(compile(source, f"<launch of {self._kernel.__name__}>", "exec"), self.scope)
+        return self.scope["launch"]
+
+    def _constant(self, value: Any) -> str:
+        self.scope[name := f"c{len(self.scope)}"] = value
+        return name
+
+    def _call(self, compiled: Any, signature: Signature, examples: Sequence[Any]) -> tuple[Any, list[str]]:
+        """The innermost function that launches the build, and its arguments after the grid and the stream."""
+        if launcher := getattr(compiled.run, "launcher", None):
+            return launcher, signature.expressions()
+        values = [f"a{n}" if n in self.passed else self._constant(example) for n, example in enumerate(examples)]
+        is_flat = all(expression[1:].isdecimal() for expression in signature.expressions())
+        native = nvidia.native_launch(compiled, len(values)) if is_flat else None
+        send, fixed = native or (compiled.run, (compiled.function, compiled.packed_metadata, None, None, None))
+        for number in self.passed:
+            if getattr(examples[number], "is_cuda", False):  # given a tensor, the launcher asks CUDA where it is
+                values[number] = f"a{number}.data_ptr() if getattr(a{number}, 'is_cuda', False) else a{number}"
+        return send, [*map(self._constant, fixed), *values]
+
+    def _guards(
+        self, value: str, path: tuple[int, ...], example: Any, signature: Signature, exact: bool
+    ) -> Iterator[_Guard]:
+        constant = self._constant
+        if example is None:
+            yield _Guard(f"{value} is None", "is None")
+        elif path in signature.constants:
+            same = constant(example)
+            yield _Guard(f"type({value}) is type({same}) and {value} == {same}", f"is {example!r}")
+        elif isinstance(example, tuple):
+            yield _Guard(f"len({value}) == {len(example)}", f"has {len(example)} items")
+            for index, item in enumerate(example):
+                yield from self._guards(f"{value}[{index}]", (*path, index), item, signature, exact)
+        elif hasattr(example, "block_shape"):
+            yield _Guard(f"{value}.base.dtype == {constant(example.base.dtype)}", f"describes {example.base.dtype}")
+            shape = example.block_shape
+            yield _Guard(f"{value}.block_shape == {constant(shape)}", f"has blocks of {shape}")
+        elif hasattr(example, "data_ptr"):
+            dtype = example.dtype
+            yield _Guard(f"{value} is not None and {value}.dtype == {constant(dtype)}", f"is a tensor of {dtype}")
+            if path in signature.aligned:
+                yield _Guard(f"not {value}.data_ptr() & 15", "starts at a multiple of 16 bytes")
+            elif exact and example.data_ptr() & 15:
+                yield _Guard(f"{value}.data_ptr() & 15", "is unaligned")
+        else:
+            if path in signature.aligned:
+                yield _Guard(f"not {value} & 15", "is a multiple of 16")
+            if exact and not self._kernel.params[path[0]].annotation:  # Triton then takes the type from the value
+                yield _Guard(f"type({value}) is {constant(type(example))}", f"is a {type(example).__name__}")
+                if type(example) is int:
+                    low, high = next(span for span in _INTEGER_RANGES.values() if span[0] <= example < span[1])
+                    yield _Guard(f"{low} <= {value} < {high}", "fits its width")
+
+
+def bind(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., None]:
     compiled = kernel.run(*args, grid=(1,), warmup=True, **kwargs)
-    signature, device = Signature(compiled.src), runtime.device
-    examples = kernel.signature.bind(*args, **{name: kwargs[name] for name in kernel.arg_names if name in kwargs})
-    examples.apply_defaults()
-    passed = {param.num: param.name for param in kernel.params if not param.is_constexpr}
-    scope: dict[str, Any] = {"current_stream": stream_getter(device), "index": device.index}
-    guards = [
-        (name, *guard)
-        for number, name in passed.items()
-        for guard in _guards(f"a{number}", (number,), examples.arguments[name], signature, scope)
-    ]
 
-    def refuse(grid: Any, given: Sequence[Any]) -> NoReturn:
-        what = f"The bound kernel {compiled.name}"
+    def refuse(grid: Any, given: Sequence[Any], stream: Any) -> NoReturn:
+        what, passed = f"The bound kernel {compiled.name}", launch.passed
         if len(given) != len(passed):
             raise ArgumentError(f"{what} takes a grid and {', '.join(passed.values())}, but got {len(given)} arguments")
-        values = {f"a{number}": value for number, value in zip(passed, given, strict=True)}
-        for name, test, assumption in guards:
-            if not _holds(test, scope | values):
+        scope = launch.scope | {f"a{number}": value for number, value in zip(passed, given, strict=True)}
+        for test, assumption, name in guards:
+            if not _holds(test, scope):
                 raise ArgumentError(f"{what} was compiled for an argument {name} that {assumption}. Bind it again")
         raise ArgumentError(f"{what} needs a grid of 1 to 3 integers, not {grid!r}")
 
-    # `run` keeps the kernel loaded. One that is still to be measured, or is CUDA's, has no launcher of ours.
-    scope |= {"refuse": refuse, "run": compiled.run, "send": getattr(compiled.run, "launcher", None)}
-    values = signature.expressions()
-    if scope["send"] is None:
-        scope["send"] = lambda x, y, z, stream, *all_values: compiled[x, y, z](*all_values, stream=stream)
-        scope |= {f"a{number}": value for number, value in enumerate(examples.arguments.values())}
-        values = [f"a{param.num}" for param in kernel.params]
-    source = _TEMPLATE.format(
-        names=", ".join(f"a{number}" for number in passed),
-        guard=" and ".join(f"({test})" for _, test, _ in guards) or "True",
-        values=", ".join(values),
-    )
-    exec(compile(source, f"<bound {compiled.name}>", "exec"), scope)
-    return scope["launch"]  # type: ignore[no-any-return]
+    launch = _LaunchFunction(kernel, refuse)
+    guards = launch.add(compiled, args, kwargs, exact=False)
+    return launch.function  # type: ignore[no-any-return]
 
 
-def _guards(
-    value: str, path: tuple[int, ...], example: Any, signature: Any, scope: dict[str, Any]
-) -> Iterator[tuple[str, str]]:
-    """Python expressions that hold for any value that may take the place of `example`, each with its meaning."""
+def dispatcher(kernel: Any, constants: Mapping[str, Any]) -> Callable[..., None]:
+    if not isinstance(kernel, triton.JITFunction):  # Triton's interpreter, which builds nothing
+        names = [name for name in kernel.arg_names if name not in constants]
+        return lambda grid, *args: kernel[grid](**dict(zip(names, args, strict=False)), **constants)
+    served: list[Any] = []
+    lock = threading.Lock()
 
-    def constant(item: Any) -> str:
-        scope[name := f"c{len(scope)}"] = item
-        return name
+    def ask_triton(grid: Any, args: Sequence[Any], stream: Any) -> None:
+        names = launch.passed.values()
+        if len(args) != len(names) or stream is not None:
+            raise ArgumentError(f"The dispatcher of {kernel.__name__} takes a grid and {', '.join(names)}, and no more")
+        kwargs = dict(zip(names, args, strict=True)) | dict(constants)
+        compiled = kernel[grid](**kwargs)
+        with lock:
+            if compiled is not None and not any(compiled is known for known in served):
+                served.append(compiled)
+                launch.add(compiled, (), kwargs, exact=True)
 
-    if path in signature.constants:
-        same = constant(example)
-        yield f"type({value}) is type({same}) and {value} == {same}", f"is {example!r}"
-    elif isinstance(example, tuple):
-        yield f"len({value}) == {len(example)}", f"has {len(example)} items"
-        for index, item in enumerate(example):
-            yield from _guards(f"{value}[{index}]", (*path, index), item, signature, scope)
-    elif hasattr(example, "block_shape"):
-        yield f"{value}.base.dtype == {constant(example.base.dtype)}", f"describes {example.base.dtype}"
-        yield f"{value}.block_shape == {constant(example.block_shape)}", f"has blocks of {example.block_shape}"
-    elif hasattr(example, "data_ptr"):
-        yield f"{value}.dtype == {constant(example.dtype)}", f"is a tensor of {example.dtype}"
-        if path in signature.aligned:
-            yield f"not {value}.data_ptr() & 15", "starts at a multiple of 16 bytes"
-    elif path in signature.aligned:
-        yield f"not {value} & 15", "is a multiple of 16"
+    first = "if stream is not None or has_launch_hooks(): return otherwise(grid, args, stream)"
+    launch = _LaunchFunction(kernel, ask_triton, first)
+    return launch.function  # type: ignore[no-any-return]
 
 
 def _holds(test: str, scope: dict[str, Any]) -> bool:
     try:
         return bool(eval(test, scope))
-    except (AttributeError, LookupError, TypeError, ValueError):
+    except _MISMATCH:
         return False

@@ -1,4 +1,4 @@
-"""Kernels that go the stock way on an Intel GPU: Intel's own backend builds them, and its driver launches them."""
+"""Kernels that are left to Triton on an Intel GPU: Intel's own backend builds them, and its driver launches them."""
 
 from __future__ import annotations
 
@@ -8,48 +8,48 @@ from typing import Any
 
 import triton
 
+from xpu_core._formats.zebin import read_zebin
+from xpu_core._model.modes import normalise_mode
+from xpu_core._model.targets import Target
 from xpu_core._report.model import KernelReport
-from xpu_core._targets import Target
-from xpu_core._triton import watchers
-from xpu_core._triton.backend import SUB_GROUP_OPTIONS, intels_own_backend, mode_for_triton, stock_compile
+from xpu_core._triton import debug_hooks
+from xpu_core._triton.backend import intels_own_backend, mode_for_triton, stock_compile, with_both_sub_group_options
 from xpu_core._triton.source import location_of
 from xpu_core._triton.stock import intel_driver
-from xpu_core._variants import normalise_mode
-from xpu_core._zebin import read_zebin
 
 
-def reason_for(target: Any, options: Mapping[str, Any]) -> str | None:
-    """Why a call of `triton.compile` is one that only Triton can serve, if it is."""
-    if options.get("generate_native_code"):  # AOTInductor, cpp_wrapper and Inductor's static launcher
-        return "its caller asks for Triton's own native code, to load by itself"
-    if is_foreign(target):
-        return "its caller names another GPU"
-    return None
+class Bypass:
+    def reason_for_all(self) -> str | None:
+        variable = debug_hooks.variable_for_stock()
+        return variable and f"{variable} is set"
+
+    def reason_for(self, target: Any, options: Mapping[str, Any]) -> str | None:
+        """Why a call of `triton.compile` is one that only Triton can serve, if it is."""
+        if options.get("generate_native_code"):  # AOTInductor, cpp_wrapper and Inductor's static launcher
+            return "its caller asks for Triton's own native code, to load by itself"
+        if _is_foreign(target):
+            return "its caller names another GPU"
+        return None
+
+    def compile(
+        self, src: Any, named: Any, options: Mapping[str, Any], own: Target, origin: str, reason: str
+    ) -> tuple[Any, KernelReport]:
+        """The kernel and its record. `named` is the caller's `GPUTarget`, if any, and `own` the device's target."""
+        options, is_foreign = with_both_sub_group_options(options), _is_foreign(named)
+        if isinstance(mode := options.get("grf_mode"), str | int):
+            options["grf_mode"] = mode_for_triton(normalise_mode(mode))
+        with intels_own_backend():
+            kernel = stock_compile(src, named if is_foreign else intel_driver().get_current_target(), options)
+        return kernel, _record_of(kernel, own, origin, reason, here=not is_foreign)
 
 
-def reason_for_all() -> str | None:
-    variable = watchers.variable_for_stock()
-    return variable and f"{variable} is set"
-
-
-def is_foreign(target: Any) -> bool:
+def _is_foreign(target: Any) -> bool:
     """Whether a caller's `GPUTarget` is for another GPU than the current one."""
     current, named = triton.runtime.driver.active.get_current_target().arch, target.arch if target else {}
     return any(key in named and named[key] != current.get(key) for key in ("name", "architecture"))
 
 
-def compile_stock(src: Any, target: Any, options: Mapping[str, Any]) -> Any:
-    """`target` is None for the current device. Options may have any spelling that xpu-core takes."""
-    options = dict(options)
-    if lanes := next((options[name] for name in SUB_GROUP_OPTIONS if options.get(name)), None):
-        options |= dict.fromkeys(SUB_GROUP_OPTIONS, lanes)
-    if isinstance(mode := options.get("grf_mode"), str | int):
-        options["grf_mode"] = mode_for_triton(normalise_mode(mode))
-    with intels_own_backend():
-        return stock_compile(src, target or intel_driver().get_current_target(), options)
-
-
-def record_of(kernel: Any, target: Target, origin: str, reason: str, *, here: bool) -> KernelReport:
+def _record_of(kernel: Any, target: Target, origin: str, reason: str, *, here: bool) -> KernelReport:
     """The kernel's entry in the report. Without native code to read, one that is for this device is loaded."""
     registers = spill_bytes = None
     if "zebin" in kernel.asm:

@@ -7,7 +7,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from xpu_core._targets import Target
+from xpu_core._model.chips import triton_name
+from xpu_core._model.targets import Target
 
 _MMA = "has_subgroup_matrix_multiply_accumulate"
 #: What follows from the driver's version, such as predicated loads and bfloat16 arithmetic, is left to Triton.
@@ -35,11 +36,11 @@ _EXTENSIONS = {
 
 def describe_arch(target: Target) -> dict[str, Any]:
     """It has no `device_id`, with which newer Tritons would compile C++ to question the driver."""
-    features, arch, version = target.features, target.name.replace("-", "_"), target.driver_version
+    features, arch, version = target.features, triton_name(target.name), target.driver_version
     if "bf16" not in features:  # for a current driver Triton writes bfloat16 types, which Intel's compiler then refuses
         version = ""
-    if target.kind == "intel":
-        arch = os.environ.get("TRITON_INTEL_DEVICE_ARCH") or {"ptl": "ptl_h"}.get(arch, arch)
+    if target.is_gpu:
+        arch = os.environ.get("TRITON_INTEL_DEVICE_ARCH") or arch
         if named := os.environ.get("TRITON_INTEL_DEVICE_EXTENSIONS", "").split():
             features = features - _EXTENSIONS.keys() | {name for name in _EXTENSIONS if _EXTENSIONS[name] in named}
     return {

@@ -11,16 +11,15 @@ from triton.compiler import compiler
 from triton.runtime import errors
 from triton.runtime.errors import OutOfResources
 
-from xpu_core._errors import BuildError, LimitError
-from xpu_core._native import overflows_scratch
-from xpu_core._targets import Target
+from xpu_core._formats.zebin import MAGIC as ZEBIN_MAGIC
+from xpu_core._model.errors import BuildError, LimitError, overflows_scratch
+from xpu_core._model.targets import Target
+from xpu_core._model.types import Build
 from xpu_core._triton.backend import build_flags, gpu_target
 from xpu_core._triton.capabilities import describe_arch
+from xpu_core._triton.debug_hooks import knob
 from xpu_core._triton.lowering import Lowered
 from xpu_core._triton.source import Source
-from xpu_core._triton.watchers import knob
-from xpu_core._types import Build
-from xpu_core._zebin import MAGIC as ZEBIN_MAGIC
 
 
 @functools.cache

@@ -7,11 +7,11 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from xpu_core._errors import ArgumentError
-from xpu_core._spirv import EntryPoint
+from xpu_core._formats.spirv import EntryPoint
+from xpu_core._model.errors import ArgumentError
+from xpu_core._model.types import Param
 from xpu_core._triton import descriptors
-from xpu_core._triton.misfit import unknown_triton
-from xpu_core._types import Param
+from xpu_core._triton.compatibility import unknown_triton
 
 # Grid (3), stream, function, metadata, launch metadata, enter hook, exit hook.
 _LEADING = 9

@@ -6,7 +6,7 @@ import dataclasses
 import re
 from collections.abc import Iterator
 
-from xpu_core._triton.misfit import unknown_triton
+from xpu_core._triton.compatibility import unknown_triton
 
 #: The one-bit parameters, by the descriptor's field. Each came with a version of Triton.
 _FLAGS = {"padding": '.padding == "nan"', "round_f32_to_tf32": ".round_f32_to_tf32"}

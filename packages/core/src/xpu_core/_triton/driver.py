@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 from triton.backends.driver import DriverBase
 
-from xpu_core._devices import stream_getter, torch_module
+from xpu_core._model.targets import Target
 from xpu_core._triton.backend import gpu_target
 from xpu_core._triton.capabilities import describe_arch
 from xpu_core._triton.stock import has_intel_utils, intel_driver, intel_utils
-
-if TYPE_CHECKING:
-    from xpu_core._runtime import Runtime
 
 GPU_CACHE_FLUSH_BYTES = 256 << 20
 
@@ -43,20 +41,13 @@ class _HostInterface:
 
 
 class _Utils:
-    """The active driver's `utils`. On an Intel GPU these are Intel's own, which are compiled on first use."""
+    """The active driver's `utils`."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-
-    def __getattr__(self, name: str) -> Any:
-        _require_intel_gpu(self._runtime, name)
-        return getattr(intel_utils(), name)
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
 
     def get_device_properties(self, index: object = None) -> dict[str, Any]:
-        device = self._runtime.device
-        if device.torch_type == "xpu" and has_intel_utils():
-            return intel_utils().get_device_properties(device.index if index is None else index)  # type: ignore[no-any-return]
-        target = self._runtime.target or device.target
+        target = self._driver.current_target()
         return {
             "max_shared_mem": target.local_memory_bytes,
             "multiprocessor_count": target.cores,
@@ -65,49 +56,44 @@ class _Utils:
         }
 
     def wait(self) -> None:
-        if self._runtime.device.kind != "cpu":
-            torch_module(self._runtime.device).synchronize()
+        self._driver.get_device_interface().synchronize()
 
 
-def _require_intel_gpu(runtime: Runtime, name: str) -> None:
-    if name.startswith("_") or runtime.device.torch_type != "xpu":
-        raise AttributeError(f"xpu-core's driver for Triton has no {name} on this device")
+class _IntelUtils(_Utils):
+    """Intel's own, which are compiled on first use, answer what they can."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(intel_utils(), _public(name))
+
+    def get_device_properties(self, index: object = None) -> dict[str, Any]:
+        if not has_intel_utils():
+            return super().get_device_properties(index)
+        index = self._driver.get_current_device() if index is None else index
+        return intel_utils().get_device_properties(index)  # type: ignore[no-any-return]
+
+
+def _public(name: str) -> str:
+    if name.startswith("_"):
+        raise AttributeError(f"xpu-core's driver for Triton has no {name}")
+    return name
 
 
 class Driver(DriverBase):  # type: ignore[misc]
-    """Answers Triton's questions about the device. On an Intel GPU, Intel's driver answers all others."""
+    """Answers Triton's questions about the device, from the target that kernels are tuned for."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-        self.utils = _Utils(runtime)
-        self.get_current_device = runtime._current_index
-        self.get_current_stream = stream_getter(runtime.device)
+    get_current_stream: Callable[[int], int]
+    _benchmark_cache_bytes: int
 
-    def __getattr__(self, name: str) -> Any:
-        _require_intel_gpu(self._runtime, name)
-        return getattr(intel_driver(), name)
+    def __init__(self, current_index: Callable[[], int], current_target: Callable[[], Target]) -> None:
+        self.get_current_device, self.current_target = current_index, current_target
+        self.utils = _Utils(self)
 
     @classmethod
     def is_active(cls) -> bool:
         return True
 
     def get_current_target(self) -> Any:
-        device = self._runtime.device
-        arch = describe_arch(self._runtime.target or device.target)
-        if device.torch_type == "xpu":  # libraries read PyTorch's name and ids here
-            told = torch_module(device).get_device_capability(device.index)
-            arch = told | arch | {"name": told["name"]}
-        return gpu_target(arch)
-
-    def get_active_torch_device(self) -> Any:
-        import torch
-
-        device = self._runtime.device
-        return torch.device("cpu") if device.kind == "cpu" else torch.device(device.torch_type, device.index)
-
-    def get_device_interface(self) -> Any:
-        device = self._runtime.device
-        return _HostInterface if device.kind == "cpu" else torch_module(device)
+        return gpu_target(describe_arch(self.current_target()))
 
     def map_python_to_cpp_type(self, ty: str) -> str:
         from triton.backends.intel.driver import ty_to_cpp
@@ -122,8 +108,52 @@ class Driver(DriverBase):  # type: ignore[misc]
     def get_empty_cache_for_benchmark(self) -> Any:
         import torch
 
-        size = 1 << 20 if self._runtime.device.kind == "cpu" else GPU_CACHE_FLUSH_BYTES
-        return torch.empty(size, dtype=torch.uint8, device=self.get_active_torch_device())
+        return torch.empty(self._benchmark_cache_bytes, dtype=torch.uint8, device=self.get_active_torch_device())
 
     def clear_cache(self, cache: Any) -> None:
         cache.zero_()
+
+
+class HostDriver(Driver):
+    _benchmark_cache_bytes = 1 << 20
+    get_current_stream = staticmethod(lambda index: 0)
+
+    def get_active_torch_device(self) -> Any:
+        import torch
+
+        return torch.device("cpu")
+
+    def get_device_interface(self) -> Any:
+        return _HostInterface
+
+
+class IntelGpuDriver(Driver):
+    """Intel's own driver answers what this one does not."""
+
+    _benchmark_cache_bytes = GPU_CACHE_FLUSH_BYTES
+
+    def __init__(self, current_index: Callable[[], int], current_target: Callable[[], Target]) -> None:
+        import torch
+
+        super().__init__(current_index, current_target)
+        self.utils = _IntelUtils(self)
+        raw = getattr(torch._C, "_xpu_getCurrentRawStream", None)
+        self.get_current_stream = raw or (lambda index: torch.xpu.current_stream(index).sycl_queue)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(intel_driver(), _public(name))
+
+    def get_current_target(self) -> Any:
+        told = self.get_device_interface().get_device_capability(self.get_current_device())
+        # Libraries read PyTorch's name and ids here.
+        return gpu_target(told | describe_arch(self.current_target()) | {"name": told["name"]})
+
+    def get_active_torch_device(self) -> Any:
+        import torch
+
+        return torch.device("xpu", self.get_current_device())
+
+    def get_device_interface(self) -> Any:
+        import torch
+
+        return torch.xpu

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib.metadata
 import importlib.util
 import shlex
@@ -10,8 +9,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from xpu_core._cache import key_of
-from xpu_core._errors import MissingComponentError
+from xpu_core._build.keys import code_of
 
 _INTEL = ("triton-xpu", "pytorch-triton-xpu")
 _OTHERS = ("triton", "pytorch-triton", "triton-rocm", "pytorch-triton-rocm", "triton-windows")
@@ -90,16 +88,7 @@ def _replacing(installed: dict[str, str], requirement: str) -> tuple[tuple[str, 
     return (can_be_had, ("uninstall", "--yes", *installed), install) if installed else (install,)
 
 
-def require_intel_triton() -> None:
-    if problem := intel_triton_problem():
-        raise MissingComponentError(str(problem))
-
-
-@functools.cache
-def triton_identity() -> str:
-    """Changes when Triton's compiler does. It reads sizes and times, as hashing 400 MB would slow every start."""
-    folder = _folder()
-    assert folder is not None
-    patterns = ("_C/libtriton*", "compiler/*.py", "language/**/*.py", "backends/intel/*.py", "backends/intel/lib/*")
-    files = sorted(path for pattern in patterns for path in folder.glob(pattern))
-    return key_of([(path.name, (status := path.stat()).st_size, status.st_mtime_ns) for path in files])
+def triton_code() -> str:
+    """Changes when Triton's compiler does."""
+    compiler = ("__init__.py", "_C/libtriton*", "compiler/*.py", "language/**/*.py")
+    return code_of("triton", *compiler, "backends/*/*.py", "backends/intel/lib/*")

@@ -28,17 +28,21 @@ def compiled_kernels(function: Any, device: int) -> dict[str, Any]:
     return function.cache[device] if caches is None else caches[device][0]  # type: ignore[no-any-return]
 
 
+def has_launch_hooks() -> bool:
+    if _knobs is None:
+        return bool(CompiledKernel.launch_enter_hook or CompiledKernel.launch_exit_hook)
+    enter, leave = _knobs.runtime.launch_enter_hook, _knobs.runtime.launch_exit_hook
+    # An unused hook is None, or later a chain with no calls.
+    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
+
+
 def launch_settings() -> Hashable | None:
     """The process-wide settings that pick a specialisation, or None while a hook wants to see every launch."""
+    if has_launch_hooks():
+        return None
     if _knobs is None:
-        if CompiledKernel.launch_enter_hook or CompiledKernel.launch_exit_hook:
-            return None
         return os.environ.get("TRITON_DEBUG", "")
     runtime = _knobs.runtime
-    enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook
-    # An unused hook is None, or later a chain with no calls.
-    if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
-        return None
     if getattr(runtime, "add_stages_inspection_hook", None):
         return None
     return runtime.debug, getattr(_knobs.compilation, "instrumentation_mode", "")

@@ -10,24 +10,25 @@ from typing import Any, Literal
 
 from triton.errors import TritonError
 
-from xpu_core import __version__
-from xpu_core._cache import Cache, Entry, key_of
-from xpu_core._errors import BuildError, XpuCoreError
-from xpu_core._reproducers import save_reproducer
-from xpu_core._spirv import read_spirv
-from xpu_core._targets import Target
-from xpu_core._triton import ttir
+from xpu_core._build.cache import Cache, Entry
+from xpu_core._build.keys import code_of, key_of
+from xpu_core._build.reproducers import save_reproducer
+from xpu_core._build.workers.pool import Workers
+from xpu_core._formats.spirv import read_spirv
+from xpu_core._model.errors import BuildError, XpuCoreError
+from xpu_core._model.targets import Target
+from xpu_core._model.types import Param, Program
+from xpu_core._model.variants import Variant
+from xpu_core._triton import stages
 from xpu_core._triton.backend import flags_without_mode, spirv_depends_on_mode
 from xpu_core._triton.capabilities import describe_arch, with_stock_features
-from xpu_core._triton.misfit import unknown_triton
+from xpu_core._triton.compatibility import unknown_triton
+from xpu_core._triton.ir import rewrites
+from xpu_core._triton.ir.analysis import Analysis
 from xpu_core._triton.source import Source, compiler_variables
 from xpu_core._triton.stages import STAGE_MARK, summarise
-from xpu_core._types import Param, Program
-from xpu_core._variants import Variant
-from xpu_core._workers.pool import Workers
 
-_LOWER = "xpu_core._triton.stages:lower"
-_REVISION = 5  # raise it when a change here or in the stages alters the result
+_LOWER = f"{stages.__name__}:{stages.lower.__name__}"
 _GPU_ONLY = re.compile(r"matrix_mad|MatrixMultiply|2d_?block|2DBlock|GenISA|__builtin_IB|Predicated", re.IGNORECASE)
 #: The SPIR-V extensions that Intel's CPU runtime takes, or that the CPU device removes.
 _PORTABLE_EXTENSIONS = frozenset(
@@ -47,7 +48,7 @@ _PORTABLE_EXTENSIONS = frozenset(
     }
 )
 
-#: What becomes of `tl.device_assert`. See `ttir.make_asserts_uniform`.
+#: What becomes of `tl.device_assert`. See `rewrites.make_asserts_uniform`.
 Asserts = Literal["keep", "drop", "uniform"]
 
 
@@ -59,14 +60,11 @@ class Lowered:
     key: str
     metadata: dict[str, Any]
     packed_texts: bytes
-    digest: str
+    analysis: Analysis
     has_asserts: bool
     uses_fp64: bool
     #: Has instructions that only a GPU runs, such as matrix, block or predicated ones.
     gpu_only: bool
-    warp_bound: str | None
-    unrepeatable: str | None
-    live_bytes: int
     #: Triton failed with the target's newest features, so this was made without them.
     stock_features: bool = False
 
@@ -88,8 +86,8 @@ def run_stages(request: dict[str, Any], text: bytes, workers: Workers) -> tuple[
     try:
         facts, data, _ = workers.run(_LOWER, request, text, env=_worker_environment(request["variables"]))
     except BuildError as error:
-        stages = re.findall(rf"^{STAGE_MARK}(\w+)$", error.log, re.MULTILINE)
-        error.stage = f"Triton, stage {stages[-1]}" if stages else "Triton"
+        begun = re.findall(rf"^{STAGE_MARK}(\w+)$", error.log, re.MULTILINE)
+        error.stage = f"Triton, stage {begun[-1]}" if begun else "Triton"
         error.log = re.sub(rf"^{STAGE_MARK}\w+\n", "", error.log, flags=re.MULTILINE)
         raise
     if "surprise" in facts:
@@ -101,7 +99,7 @@ def compile_in_process(
     source: Source, target: Target, variant: Variant, asserts: Asserts, *, stock_features: bool = False
 ) -> Any:
     """Triton's own `CompiledKernel` for a variant. An editor sees one compilation, whatever modes are tried."""
-    if source.editor or target.kind != "intel":
+    if source.editor or not target.is_gpu:
         variant = variant._replace(mode=source.kernel.grf_mode)
     if source.editor or stock_features:  # a missing extension would end the process
         target = with_stock_features(target)
@@ -123,9 +121,11 @@ def _rewrite(target: Target, asserts: Asserts) -> dict[str, Any]:
 def lower(
     source: Source, target: Target, variant: Variant, asserts: Asserts, cache: Cache, workers: Workers
 ) -> Lowered:
-    if not spirv_depends_on_mode() or target.kind != "intel":
+    if not spirv_depends_on_mode() or not target.is_gpu:
         variant = variant._replace(mode="default")
-    key = key_of(__version__, _REVISION, source.key, describe_arch(target), variant, asserts)
+    key = key_of(
+        code_of(__package__), code_of(read_spirv.__module__), source.key, describe_arch(target), variant, asserts
+    )
 
     def make() -> Entry:
         try:
@@ -137,7 +137,7 @@ def lower(
         return facts | {"stock_features": True}, data
 
     def make_for(target: Target) -> Entry:
-        text = ttir.rewrite(source.front_end(target, variant), **_rewrite(target, asserts)).encode()
+        text = rewrites.rewrite(source.front_end(target, variant), **_rewrite(target, asserts)).encode()
         request = {
             "arch": describe_arch(target),
             "options": source.options_for(variant),
@@ -166,10 +166,11 @@ def lower(
         local_memory_bytes=metadata["shared"],
         build_flags=flags_without_mode(metadata.get("build_flags", "")),
     )
-    plain = ("metadata", "digest", "has_asserts", "uses_fp64", "gpu_only", "warp_bound", "unrepeatable", "live_bytes")
+    plain = ("metadata", "has_asserts", "uses_fp64", "gpu_only")
     return Lowered(
         program=program,
         key=key,
+        analysis=Analysis(**facts["analysis"]),
         packed_texts=data[facts["spirv_bytes"] :],
         stock_features="stock_features" in facts,
         **{name: facts[name] for name in plain},

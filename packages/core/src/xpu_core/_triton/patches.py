@@ -1,14 +1,16 @@
-"""Every change that an active runtime makes to Triton, and its undoing."""
+"""Every change that xpu-core makes to Triton, and its undoing. Each says what in Triton calls for it."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
+import os
 import threading
 import weakref
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
 
 import triton
 import triton.testing
@@ -16,69 +18,140 @@ from triton.backends import backends
 from triton.compiler import compiler
 from triton.runtime.jit import JITFunction
 
-from xpu_core._activation import active
 from xpu_core._triton import jit
 from xpu_core._triton.backend import backend_class, spirv_depends_on_mode, stock_compile
 from xpu_core._triton.driver import Driver, HostEvent
 from xpu_core._triton.warm import WarmCalls
 
-if TYPE_CHECKING:
-    from xpu_core._runtime import Runtime
+#: Takes the `src`, `target` and `options` of `triton.compile`.
+Compile = Callable[[Any, Any, Any], Any]
 
-_stock_run = JITFunction.run
+_stock_run, _stock_parse = JITFunction.run, JITFunction.parse
 _OWNER = "_xpu_core_patches"
 _WARM = "_xpu_core_warm_calls"
 _JIT_STATE = (*jit.DRIVER_STATE, _OWNER, _WARM)
+#: For each active runtime: whether a source and a target are its own, and its `compile`.
+_routes: list[tuple[Callable[[Any, Any], bool], Compile]] = []
+_parse_locks: dict[int, threading.RLock] = {}
+_silenced: set[int] = set()
+_silencing = threading.Lock()
+
+
+@contextlib.contextmanager
+def with_intel_backend(compile_: Compile, driver: Driver) -> Iterator[None]:
+    """Intel's backend and driver compile C++ and need a GPU before they answer anything, so ours take their place."""
+    spirv_depends_on_mode()  # refuses a backend that xpu-core does not understand
+    is_plain = jit.has_plain_specialisation(backend_class())
+
+    def new_warm_calls() -> WarmCalls | None:
+        return WarmCalls(_stock_run, driver.get_current_device, driver.get_current_stream) if is_plain else None
+
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(_routing(lambda src, target: not target or target.backend == "xpu", compile_))
+        undo.enter_context(_JitState(new_warm_calls).installed())
+        undo.callback(backends.__setitem__, "intel", backends["intel"])
+        backends["intel"] = dataclasses.replace(backends["intel"], compiler=backend_class(), driver=type(driver))
+        drivers = triton.runtime.driver
+        undo.callback(vars(drivers).update, dict(vars(drivers)))  # reading `active` could start a driver
+        drivers.set_active(driver)
+        yield
+
+
+@contextlib.contextmanager
+def with_cuda_backend(compile_: Compile) -> Iterator[None]:
+    """Triton's backend and driver stay, and files of IR are left to them."""
+
+    def is_ours(src: Any, target: Any) -> bool:
+        return isinstance(src, compiler.ASTSource) and (not target or target.backend == "cuda")
+
+    with _routing(is_ours, compile_), _JitState(lambda: None).installed():
+        yield
+
+
+def with_host_events() -> contextlib.AbstractContextManager[None]:
+    """Intel's `do_bench` takes its events from `torch.xpu`, where other Tritons ask the driver."""
+    has_own = hasattr(triton.testing, "Event")
+    return _replaced(triton.testing, "Event", HostEvent) if has_own else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def without_prints(backend: ModuleType) -> Iterator[None]:
+    """NVIDIA's backend prints a kernel's whole PTX when ptxas refuses it, as it may a trial's cap.
+
+    Redirecting standard output would silence the user's other threads, so the module gets a `print` of its own.
+    """
+
+    def print_unless_silenced(*values: object, **options: Any) -> None:
+        if threading.get_ident() not in _silenced:
+            print(*values, **options)
+
+    with _silencing:
+        _silenced.add(threading.get_ident())
+        vars(backend)["print"] = print_unless_silenced
+    try:
+        yield
+    finally:
+        with _silencing:
+            _silenced.remove(threading.get_ident())
+            if not _silenced:
+                del vars(backend)["print"]
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    saved = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, saved)
+
+
+@contextlib.contextmanager
+def _routing(is_ours: Callable[[Any, Any], bool], compile_: Compile) -> Iterator[None]:
+    """Triton has no hook that can answer a compilation with another variant, so `compile` itself is replaced."""
+    with contextlib.ExitStack() as undo:
+        for module in (triton, triton.compiler, compiler):
+            undo.enter_context(_replaced(module, "compile", _compile))
+        owner = next(base for base in JITFunction.__mro__ if "parse" in vars(base))
+        undo.enter_context(_replaced(owner, "parse", _parse))
+        _routes.append((is_ours, compile_))
+        undo.callback(_routes.pop)
+        yield
 
 
 @functools.wraps(stock_compile)
 def _compile(src: Any, target: Any = None, options: Any = None, **private: Any) -> Any:
     """Callers may keep this function after the runtime has closed, so it looks for the runtime each time."""
-    runtime = active()
-    ours = "cuda" if runtime and runtime.device.torch_type == "cuda" else "xpu"
-    is_cuda_file = ours == "cuda" and not isinstance(src, compiler.ASTSource)
-    if runtime is None or is_cuda_file or (target is not None and target.backend != ours):
-        return stock_compile(src, target, options, **private)
-    return runtime._compile_for(src, target, options)
+    for is_ours, compile_ in _routes[-1:]:
+        if is_ours(src, target):
+            return compile_(src, target, options)
+    return stock_compile(src, target, options, **private)
 
 
-class Patches:
-    """One runtime's hold on Triton. Kernels that it compiled are kept apart from those of any other driver."""
+@functools.wraps(_stock_parse)
+def _parse(function: Any) -> Any:
+    """One thread parses a kernel at a time. Trial builds do so on threads, while Inductor defines the next kernel.
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-        self._undo = contextlib.ExitStack()
+    In some releases of Python 3.11 and 3.12, two parses at once end in a SystemError: python/cpython#106905.
+    """
+    with _parse_locks.setdefault(os.getpid(), threading.RLock()):  # a forked child gets a lock that nobody holds
+        return _stock_parse(function)
+
+
+class _JitState:
+    """Keeps the kernels of one runtime apart from those of any other driver.
+
+    A `JITFunction` caches its kernels and its backend by device index alone, so they would outlive a change of driver.
+    """
+
+    def __init__(self, new_warm_calls: Callable[[], WarmCalls | None]) -> None:
+        self._new_warm_calls = new_warm_calls
         self._lock = threading.Lock()
         self._adopted: dict[int, tuple[weakref.ref[Any], dict[str, Any]]] = {}
-        self._new_warm_calls: Callable[[], WarmCalls | None] = lambda: None
 
-    def apply(self) -> None:
-        for module in (triton, triton.compiler, compiler):
-            self._set(module, "compile", _compile)
-        self._set(JITFunction, "run", self._make_run())
-        self._undo.callback(self._release_all)
-        if self._runtime.device.torch_type == "cuda":
-            return
-        spirv_depends_on_mode()  # refuses a backend that xpu-core does not understand
-        self._undo.callback(backends.__setitem__, "intel", backends["intel"])
-        backends["intel"] = dataclasses.replace(backends["intel"], compiler=backend_class(), driver=Driver)
-        drivers = triton.runtime.driver
-        self._undo.callback(vars(drivers).update, dict(vars(drivers)))  # reading `active` could start a driver
-        driver = Driver(self._runtime)
-        drivers.set_active(driver)
-        if jit.has_plain_specialisation(backend_class()):
-            self._new_warm_calls = lambda: WarmCalls(_stock_run, driver.get_current_device, driver.get_current_stream)
-        if self._runtime.device.kind == "cpu" and hasattr(triton.testing, "Event"):
-            self._set(triton.testing, "Event", HostEvent)  # Intel's do_bench would ask torch.xpu for one
-
-    def remove(self) -> None:
-        self._undo.close()
-
-    def _set(self, owner: Any, name: str, value: Any) -> None:
-        self._undo.callback(setattr, owner, name, getattr(owner, name))
-        setattr(owner, name, value)
-
-    def _make_run(self) -> Callable[..., Any]:
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
         @functools.wraps(_stock_run)
         def run(function: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
             state = function.__dict__
@@ -88,7 +161,11 @@ class Patches:
                 return _stock_run(function, *args, grid=grid, warmup=warmup, **kwargs)
             return state[_WARM].run(function, grid, args, kwargs)
 
-        return run
+        with _replaced(JITFunction, "run", run):
+            try:
+                yield
+            finally:
+                self._release_all()
 
     def _adopt(self, function: Any) -> None:
         """Set aside what the function compiled under another driver."""

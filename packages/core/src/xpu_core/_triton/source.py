@@ -6,7 +6,6 @@ import functools
 import inspect
 import os
 import threading
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,10 +14,12 @@ from typing import Any
 from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.compiler import compiler
 
-from xpu_core._cache import key_of
-from xpu_core._errors import ConfigError
-from xpu_core._targets import Target
-from xpu_core._triton import watchers
+from xpu_core._build.keys import key_of, unique_key
+from xpu_core._model.errors import ConfigError
+from xpu_core._model.targets import Target
+from xpu_core._model.types import Kernel
+from xpu_core._model.variants import Variant
+from xpu_core._triton import debug_hooks
 from xpu_core._triton.backend import (
     REWRITE,
     SUB_GROUP_OPTIONS,
@@ -28,12 +29,10 @@ from xpu_core._triton.backend import (
     stock_compile,
 )
 from xpu_core._triton.capabilities import describe_arch
+from xpu_core._triton.compatibility import understood
 from xpu_core._triton.conventions import Signature
-from xpu_core._triton.installation import triton_identity
-from xpu_core._triton.misfit import understood
+from xpu_core._triton.installation import triton_code
 from xpu_core._triton.stages import new_context
-from xpu_core._types import Kernel
-from xpu_core._variants import Variant
 
 _VARIANT_OPTIONS = ("grf_mode", "num_warps", *SUB_GROUP_OPTIONS)
 
@@ -41,8 +40,8 @@ _VARIANT_OPTIONS = ("grf_mode", "num_warps", *SUB_GROUP_OPTIONS)
 _locks: dict[int, threading.RLock] = {}
 
 
-def _parsing() -> threading.RLock:
-    """`ast.parse` is not safe from two threads before Python 3.11.9. A forked child gets a lock that nobody holds."""
+def _front_end_lock() -> threading.RLock:
+    """Triton's front end is not safe from two threads. A forked child gets a lock that nobody holds."""
     return _locks.setdefault(os.getpid(), threading.RLock())
 
 
@@ -72,7 +71,7 @@ class Source:
         self.signature = Signature(_as_function(self.src) if is_file else src)
         self.variables = compiler_variables()
         #: What may change the IR that Triton's stages work on. Such a kernel is not cached, and keeps its warps.
-        self.editor = "an IR file" if is_file else watchers.editor(self.options, backend)
+        self.editor = "an IR file" if is_file else debug_hooks.editor(self.options, backend)
         #: Why its warps must stay, where that is known without a look at its code.
         self.warps_pinned = self.editor and f"{self.editor} decides its code"
         #: Triton's own compilations, by target and what they were given.
@@ -97,13 +96,13 @@ class Source:
     def key(self) -> str:
         """Covers all that goes into the compiler, apart from the variant and the target."""
         if self.editor:
-            return uuid.uuid4().hex
-        with _parsing(), understood():
+            return unique_key()
+        with _front_end_lock(), understood():
             own = self.src.hash()  # also collects the global values
             # Triton's own hash leaves out the values of globals, and which parameter a constant belongs to.
             used_globals = sorted((name, repr(value)) for (name, _), (value, _) in self.src.fn.used_global_vals.items())
         options = {name: repr(value) for name, value in self.options.items() if name not in _VARIANT_OPTIONS}
-        return key_of(triton_identity(), own, self.signature.describe(), used_globals, options, self.variables)
+        return key_of(triton_code(), own, self.signature.describe(), used_globals, options, self.variables)
 
     @property
     def language(self) -> str:
@@ -118,7 +117,7 @@ class Source:
         if self.src is not self._given:
             return str(self.src.src)
         key = key_of(target.name, variant[1:])
-        with _parsing(), understood():
+        with _front_end_lock(), understood():
             if key not in self._front_ends:
                 backend = backend_class()(gpu_target(describe_arch(target)))
                 self._front_ends[key] = self.run_front_end(backend, self.options_for(variant))
@@ -144,7 +143,7 @@ class Source:
     def compile_in_process(self, target: Target, variant: Variant, rewrite: Mapping[str, Any]) -> Any:
         """Triton's own `CompiledKernel`, from its own `compile` with all its dumps and hooks. It is never loaded."""
         key = key_of(target, variant, rewrite)
-        with _parsing():
+        with _front_end_lock():
             if key not in self._compiled:
                 arch = describe_arch(target) | {REWRITE: dict(rewrite)}
                 given = self.src if self.src is self._given else os.fspath(self._given)

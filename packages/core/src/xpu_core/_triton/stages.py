@@ -8,19 +8,19 @@ import sys
 import tempfile
 import zlib
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 from triton._C.libtriton import ir
 from triton.backends import compiler as base
 
-from xpu_core._triton import ttir
 from xpu_core._triton.backend import backend_class, gpu_target, parse_module
-from xpu_core._triton.misfit import SURPRISES
+from xpu_core._triton.compatibility import SURPRISES
+from xpu_core._triton.ir import rewrites
+from xpu_core._triton.ir.analysis import analyse
 
 #: Printed before each stage, so that the log of a dead worker says where it was.
 STAGE_MARK = "xpu-core stage: "
-# In a kernel with no such load, each element needs an address and a mask of its own beside its value.
-_WIDE_LOAD = re.compile(r"load <(?!1 )\d+ x \w+>, ptr addrspace\(1\)|<(?!1 )\d+ x \w+> @\S*Predicated_?Load")
 _WARPS = re.compile(r'"\w+\.num-warps" = (\d+)')
 
 
@@ -69,11 +69,8 @@ def summarise(metadata: Mapping[str, Any], texts: Mapping[str, str], spirv: byte
     facts = {
         "metadata": metadata,
         "spirv_bytes": len(spirv),
-        "asserts": ttir.has_asserts(inlined),
-        "digest": ttir.digest(inlined),
-        "warp_bound": ttir.why_warp_bound(inlined, metadata["num_warps"]),
-        "unrepeatable": ttir.why_unrepeatable(inlined),
-        "live_bytes": ttir.peak_live_bytes(inlined) * (1 if _WIDE_LOAD.search(texts.get("llir", "")) else 2),
+        "asserts": rewrites.has_asserts(inlined),
+        "analysis": asdict(analyse(inlined, metadata["num_warps"], texts.get("llir", ""))),
     }
     return facts, spirv + zlib.compress(json.dumps(texts).encode(), 1)
 

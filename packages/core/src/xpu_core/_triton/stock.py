@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 
 from triton.compiler.compiler import CompiledKernel
 
-from xpu_core._errors import ArgumentError, LaunchError, MissingComponentError
-from xpu_core._spirv import MAGIC
+from xpu_core._formats.spirv import MAGIC
+from xpu_core._model.errors import ArgumentError, LaunchError, MissingComponentError
+from xpu_core._model.types import Device, Program
 from xpu_core._triton.backend import build_flags
-from xpu_core._triton.misfit import unknown_triton
-from xpu_core._types import Device, Program
+from xpu_core._triton.compatibility import unknown_triton
 
 #: The parameters of `load_binary`, by their number.
 _LOAD_FORMS = {

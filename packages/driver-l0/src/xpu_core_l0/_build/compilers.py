@@ -45,7 +45,6 @@ _ENVIRONMENT: dict[str, str | None] = {
 _UNSET_IF_SIMULATED = dict.fromkeys(("ZE_AFFINITY_MASK", "CreateMultipleRootDevices"))
 #: Every driver that has Level Zero can simulate these, so they need no ocloc to vouch for them.
 _OLDEST_SIMULATED = ("pvc", "dg2")
-_REVISION = "1"  # raise it when the worker's description of a GPU changes
 
 
 def knowing(name: str, settings: Settings) -> Iterator[Stack]:
@@ -118,7 +117,9 @@ def _offer(stack: Stack, target: Target, settings: Settings, workers: Workers) -
     """The target as this compiler and its driver see it, or why they cannot serve."""
     refusal = ocloc.refusal(stack, target.name)
     if not refusal:  # this places a name that core does not know
-        target = replace(describe_target(ocloc.ip_version(stack, target.name)), name=target.name)
+        target = replace(
+            describe_target(ocloc.ip_version(stack, target.name)), name=target.name, ocloc_name=target.ocloc_name
+        )
     if settings.builder != "ocloc":
         simulated = _simulated(stack, target, workers)
         if isinstance(simulated, Target):
@@ -179,8 +180,7 @@ def _stack_of(target: Target, settings: Settings) -> Stack:
 
 
 def _describe(stack: Stack, target: Target, workers: Workers) -> Mapping[str, Any]:
-    key = f"{_REVISION} {target.compiler}"
-    reply = workers.run(f"{_WORKER}:describe", _which(target), cache_key=key, **_process(stack, target))
+    reply = workers.run(f"{_WORKER}:describe", _which(target), cache_key=target.compiler, **_process(stack, target))
     return reply.values  # type: ignore[no-any-return]
 
 

@@ -8,15 +8,14 @@ import re
 import subprocess
 import tempfile
 
+from xpu_core import describe_target
 from xpu_core_l0._build.stack import Stack, fingerprint
 
-#: Depending on its version, ocloc takes `dg2` for no GPU or for three.
-_NAMES = {"dg2": "acm-g10"}
 _TIMEOUT_S = 30
 
 
 def device_name(target: str) -> str:
-    return _NAMES.get(target, target)
+    return describe_target(target).ocloc_name or target
 
 
 def command(stack: Stack) -> list[str]:

@@ -7,7 +7,6 @@ import functools
 import io
 import os
 import re
-import struct
 import subprocess
 import tempfile
 from collections.abc import Mapping
@@ -18,6 +17,7 @@ from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import SymbolTableSection
 
 from xpu_core import BuildError, describe_target, read_zebin
+from xpu_core_l0._build.empty_kernel import EMPTY_KERNEL
 from xpu_core_l0._ze import device, loader
 from xpu_core_l0._ze.handle import Context
 from xpu_core_l0._ze.module import Kernel, Module
@@ -29,21 +29,6 @@ if TYPE_CHECKING:
 _ZEBIN_FLAG = "-cl-intel-allow-zebin"
 #: Other undefined symbols are values that the driver patches in.
 _BUILT_IN_PREFIXES = ("_Z", "__spirv_", "__builtin_", "__imf_", "__devicelib_")
-_EMPTY_KERNEL = struct.pack("<5I", 0x07230203, 0x10000, 0, 5, 0) + b"".join(
-    struct.pack(f"<2H{len(operands)}I", opcode, 1 + len(operands), *operands)
-    for opcode, *operands in (
-        (17, 4),  # OpCapability Addresses
-        (17, 6),  # OpCapability Kernel
-        (14, 2, 2),  # OpMemoryModel Physical64 OpenCL
-        (15, 6, 1, ord("k")),  # OpEntryPoint Kernel %1 "k"
-        (19, 2),  # %2 = OpTypeVoid
-        (33, 3, 2),  # %3 = OpTypeFunction %2
-        (54, 2, 1, 0, 3),  # %1 = OpFunction %2 None %3
-        (248, 4),  # %4 = OpLabel
-        (253,),  # OpReturn
-        (56,),  # OpFunctionEnd
-    )
-)
 
 
 def describe(request: Mapping[str, Any], data: bytes) -> Reply:
@@ -52,7 +37,7 @@ def describe(request: Mapping[str, Any], data: bytes) -> Reply:
     threads = []
     for size in gpu.register_sizes if gpu.variable_registers else ():
         flags = f"-ze-exp-register-file-size {size}"
-        with Module(context.handle, gpu.handle, _EMPTY_KERNEL, spirv_flags=flags) as module:
+        with Module(context.handle, gpu.handle, EMPTY_KERNEL, spirv_flags=flags) as module:
             threads += [(size, int(count)) for count in re.findall(rb"eu_thread_count: *(\d+)", module.native_binary())]
     return {"gpu": dataclasses.asdict(gpu), "threads": threads}, b""
 

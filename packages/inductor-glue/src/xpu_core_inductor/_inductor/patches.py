@@ -10,7 +10,6 @@ import copy
 import dataclasses
 import functools
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -25,7 +24,6 @@ _INDUCTOR_BACKEND = "torch:_TorchCompileInductorWrapper"
 _DEFINE_USER_KERNEL = "torch._inductor.codegen.wrapper:PythonWrapperCodegen.define_user_defined_triton_kernel"
 _INTEL_OPTIONS = {"grf_mode": str, "threads_per_warp": int, "warp_size": int}
 _MARK = "_xpu_core_stock"
-_parsing = threading.RLock()
 
 
 class Compiler(Protocol):
@@ -80,7 +78,10 @@ def is_routing() -> bool:
 
 @contextlib.contextmanager
 def routing(compile_plain: Callable[..., Any]) -> Iterator[None]:
-    """Hand the default backend's graphs to `compile_plain(graph, inputs, inductor_options, compile_stock)`."""
+    """Hand the default backend's graphs to `compile_plain(graph, inputs, inductor_options, compile_stock)`.
+
+    `torch.compile` has no setting for its default backend: it makes Inductor's wrapper itself.
+    """
     stock = _stock(f"{_INDUCTOR_BACKEND}.__call__")
 
     @_in_place_of(stock)
@@ -143,7 +144,6 @@ def compiling(compiler: Compiler, runtime: Runtime, key: str) -> Iterator[None]:
             f"{_ASYNC_COMPILE}.wait": _waiting(compiler),
             "torch._inductor.codegen.triton:async_compile": _EarlyStart(compiler),
             _DEFINE_USER_KERNEL: _keeping_intel_options(),
-            "ast:parse": _parsing_in_turn(),
         }
         if runtime.device.kind == "cpu":
             undo.enter_context(triton_on_cpu())
@@ -154,24 +154,13 @@ def compiling(compiler: Compiler, runtime: Runtime, key: str) -> Iterator[None]:
         yield
 
 
-def _parsing_in_turn() -> Callable[..., Any]:
-    """Inductor parses code while Triton does on our threads, which early releases of Python 3.11 and 3.12 get wrong."""
-    stock = _stock("ast:parse")
-
-    @_in_place_of(stock)
-    def parse(*args: Any, **kwargs: Any) -> Any:
-        with _parsing:
-            return stock(*args, **kwargs)
-
-    return parse
-
-
 def _tag(key: str) -> str:
     own = require("torch.compiler.config:cache_key_tag").partition("+xpu-core-")[0]
     return f"{own}+xpu-core-{key}"
 
 
 def _adopting(compiler: Compiler) -> Callable[..., Any]:
+    """Inductor's heuristics name their autotuner's class themselves, so it is taken over once it is made."""
     stock = _stock(f"{_HEURISTICS}:cached_autotune", "configs", "triton_meta")
 
     @_in_place_of(stock)
@@ -183,6 +172,7 @@ def _adopting(compiler: Compiler) -> Callable[..., Any]:
 
 
 def _waiting(compiler: Compiler) -> Callable[..., None]:
+    """`AsyncCompile` builds in its own process pool, which no runtime reaches, and waits only for its own futures."""
     stock = _stock(f"{_ASYNC_COMPILE}.wait", "scope")
 
     @_in_place_of(stock)

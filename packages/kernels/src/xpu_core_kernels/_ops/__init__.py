@@ -1,1 +1,1 @@
-"""One module for each op: its checks, launches and gradient."""
+"""The ops, by kind. Each has its formula, kernels, tiles, launches, operator, function and module in one place."""

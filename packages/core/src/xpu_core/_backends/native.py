@@ -1,0 +1,84 @@
+"""From SPIR-V to native code: the `xpu_compile` hook, behind the cache and the checks on its answer."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Callable
+
+from xpu_core._backends.protocol import Services
+from xpu_core._build.cache import Entry
+from xpu_core._build.keys import code_of, key_of
+from xpu_core._build.reproducers import save_reproducer
+from xpu_core._model.errors import BuildError, MissingComponentError, overflows_scratch
+from xpu_core._model.targets import Target
+from xpu_core._model.types import Build, NativeCode, Program
+
+_SCRATCH_LIMIT_BYTES = 256 * 1024
+
+
+class NativeCompiler:
+    def __init__(self, services: Services) -> None:
+        self._plugins, self._config = services.plugins, services.config
+        self._cache, self._workers = services.cache, services.workers
+        compilers = self._plugins.implementing("xpu_compile")
+        self.key = key_of(code_of(__name__), self._plugins.key_of(compilers, self._config))
+
+    def build(self, name: str, program: Program, target: Target, mode: str, on_miss: Callable[[], None]) -> Build:
+        """`on_miss` is called just before a compiler really runs."""
+
+        def make() -> Entry:
+            on_miss()
+            began = time.perf_counter()
+            try:
+                code = self.compile(program, target, mode)
+            except BuildError as error:
+                error.stage = f"native code for {target.name}" + f", grf_mode {mode}" * target.is_gpu
+                request = {"name": program.name, "target": target.name, "mode": mode, "compiler": target.compiler}
+                request |= {"flags": program.build_flags}
+                save_reproducer(error, name, self._cache, "kernel.spv", program.spirv, request)
+                raise
+            return [code.registers, code.spill_bytes, round(time.perf_counter() - began, 3)], code.binary
+
+        key = key_of(self.key, program.spirv, program.name, program.build_flags, target, mode)
+        (registers, spill_bytes, seconds), binary = self._cache.fetch("native", key, make)
+        return Build(
+            program=program,
+            binary=binary,
+            mode=mode,
+            registers=registers,
+            spill_bytes=spill_bytes,
+            occupancy=target.occupancy(registers, program.num_warps, program.local_memory_bytes),
+            build_seconds=seconds,
+        )
+
+    def compile(self, program: Program, target: Target, mode: str) -> NativeCode:
+        """One uncached build."""
+        try:
+            code = self._plugins.compile(program, target, mode, self._config, self._workers)
+            if code and target.is_gpu and code.spill_bytes > _SCRATCH_LIMIT_BYTES:
+                # Older compilers let this through, and the GPU could not run it.
+                raise BuildError(f"scratch of {code.spill_bytes} bytes exceeds the limit", log=code.log)
+        except BuildError as error:
+            if overflows_scratch(error):
+                error.cause = _scratch_advice(error)
+            raise
+        if code is None:
+            raise MissingComponentError(f'No plugin builds for {target.name}. Run: pip install "xpu-core[driver]"')
+        if not code.binary:
+            raise BuildError("the compiler gave an empty binary. Try smaller blocks or more warps", log=code.log)
+        if target.is_gpu and mode != "auto" and code.registers != int(mode):
+            cause = f"the compiler used {code.registers} registers where {mode} were asked for. Use another grf_mode"
+            raise BuildError(cause, log=code.log)
+        return code
+
+
+def _scratch_advice(error: BuildError) -> str:
+    lines = [line for line in f"{error.cause}\n{error.log}".splitlines() if "scratch" in line.lower()]
+    sizes = [int(number.replace(",", "")) for number in re.findall(r"\b\d[\d,]{4,}\b", " ".join(lines))]
+    limit = min(sizes) if len(set(sizes)) > 1 else _SCRATCH_LIMIT_BYTES
+    need = f"{max(sizes)} bytes" if sizes and max(sizes) > limit else "more"
+    return (
+        f"its spills exceed a thread's scratch space: it needs {need}, and the limit is {limit} bytes. "
+        f"Use a smaller tile or more warps. ({error.cause})"
+    )

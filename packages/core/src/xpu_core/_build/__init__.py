@@ -1,0 +1,1 @@
+"""What every build goes through: the cache and its keys, and the worker processes."""

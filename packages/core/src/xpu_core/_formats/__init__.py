@@ -1,0 +1,1 @@
+"""SPIR-V, zebin and the files that users keep."""

@@ -1,0 +1,121 @@
+"""Intel's GPU families and the names that people give them. A driver's or a compiler's answer wins over this table."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+
+from xpu_core._model.targets import Target
+
+
+@dataclass(frozen=True)
+class Chip:
+    target: Target
+    #: The first two numbers of each of its IP versions.
+    ip_versions: tuple[tuple[int, int], ...]
+    #: A pattern for its code name and its products, as `_squeezed` spells them.
+    products: str
+    #: Ranges of PCI ids, for drivers that are too old to tell an IP version.
+    pci_ids: tuple[tuple[int, int], ...] = ()
+    #: What Intel's Triton calls it, where that is not the target's name.
+    triton_name: str = ""
+
+
+_XE_HPG = Target(
+    name="dg2",
+    cores=32,
+    engines_per_core=16,
+    register_bytes=32,
+    sub_group_sizes=(8, 16, 32),
+    local_memory_bytes=64 * 1024,
+    has_fp64=False,
+    features=frozenset({"dpas", "bf16"}),
+)
+_XE2 = Target(name="bmg", cores=20, features=frozenset({"dpas", "dpas_tf32", "block_io", "bf16"}))
+_XE3 = replace(_XE2, threads_by_registers=((32, 10), (64, 10), (96, 10), (128, 8), (160, 6), (192, 5), (256, 4)))
+_XE3P = replace(
+    _XE2,
+    threads_by_registers=((32, 8), (64, 8), (96, 8), (128, 8), (160, 6), (192, 5), (256, 4), (512, 4)),
+    local_memory_bytes=384 * 1024,
+    features=_XE2.features | {"dpas_fp8", "dpas_scaled", "fp8", "fp4", "prefetch_256"},
+)
+_PLAIN = replace(_XE2, features=frozenset())
+_CHIPS = (
+    Chip(
+        replace(_XE2, name="pvc", cores=64),
+        ((12, 60), (12, 61)),
+        r"pontevecchio|max(1\d{3}[a-z]*|series)",
+        ((0x0BD0, 0x0BDB), (0x0B69, 0x0B6E)),
+    ),
+    Chip(
+        replace(_XE_HPG, ocloc_name="acm-g10"),  # depending on its version, ocloc takes `dg2` for no GPU or for three
+        ((12, 55), (12, 56), (12, 57)),
+        r"alchemist|(pro)?a(\d{2,3}[aem]?|series)|flex1[47]0v?",
+        ((0x4F80, 0x4F88), (0x5690, 0x56C2)),
+    ),
+    Chip(
+        replace(_XE_HPG, name="mtl", cores=8, has_fp64=True, features=frozenset()),
+        ((12, 70), (12, 71)),
+        r"meteorlake[hu]?|arrowlake[su]|coreultra[579](1\d\d[hu]l?|2\d\d(k|t|u|hx)?)",
+        ((0x7D40, 0x7D45), (0x7D55, 0x7D55), (0x7DD5, 0x7DD5)),
+    ),
+    Chip(
+        replace(_XE_HPG, name="arl-h", cores=8, has_fp64=True),
+        ((12, 74),),
+        r"arrowlakeh?|1[34]0t|coreultra[579]2\d\dh",
+    ),
+    Chip(replace(_XE2, name="lnl", cores=8), ((20, 4),), r"lunarlake|1[34]0v|coreultra[579]2\d\dv"),
+    Chip(_XE2, ((20, 1), (20, 2)), r"battlemage|(pro)?b([57]\d0|[5-7]\d|series)"),
+    Chip(
+        replace(_XE3, name="ptl", cores=12),
+        ((30, 0), (30, 1)),
+        r"pantherlake|(pro)?b3\d0|coreultrax?[579]3\d\dh?",
+        triton_name="ptl_h",
+    ),
+    Chip(replace(_XE3, name="wcl", cores=2), ((30, 3),), r"wildcatlake"),
+    Chip(replace(_XE3, name="nvl-s", cores=2), ((30, 4),), r"novalakes?"),
+    Chip(replace(_XE3P, name="cri", cores=32), ((35, 11),), r"crescentisland"),
+)
+KNOWN_TARGETS = {chip.target.name: chip.target for chip in _CHIPS}
+_BY_IP_VERSION = {version: chip.target for chip in _CHIPS for version in chip.ip_versions}
+
+
+def _squeezed(name: str) -> str:
+    """`Intel(R) Arc(TM) B580 Graphics` is `b580`."""
+    return re.sub(r"\(r\)|\(tm\)|intel|arc|data.?center|gpu|graphics|processor|[\W_]", "", name.lower())
+
+
+def target_name(name: str) -> str:
+    """The family's name for a product or a code name. Any other name stays, in lower case and with no spaces."""
+    squeezed = _squeezed(name)
+    for chip in _CHIPS:
+        if squeezed == _squeezed(chip.target.name) or re.fullmatch(chip.products, squeezed):
+            return chip.target.name
+    return "-".join(name.lower().split())
+
+
+def triton_name(name: str) -> str:
+    """What Intel's Triton calls a target."""
+    known = (chip.triton_name for chip in _CHIPS if chip.target.name == name)
+    return next(known, "") or name.replace("-", "_")
+
+
+def describe_target(name: str) -> Target:
+    """The usual limits of an Intel GPU family, with no compiler attached.
+
+    `name` is a family (`bmg`), a product (`Arc B580`), a code name (`Lunar Lake`), an IP version (`20.1.0`) or a PCI
+    id. A suffix such as `-g21` is ignored for the look-up. An IP version that is newer than this table gets the limits
+    of the one before it, and any other unknown name those of `bmg` with no optional features.
+    """
+    name = target_name(name)
+    if numbers := re.fullmatch(r"(\d+)\.(\d+)(\.\d+)?", name):
+        version = int(numbers[1]), int(numbers[2])
+        if version in _BY_IP_VERSION:
+            return _BY_IP_VERSION[version]
+        before = max((known for known in _BY_IP_VERSION if known < version), default=None)
+        return replace(_BY_IP_VERSION[before] if before else _PLAIN, name=name, ocloc_name="")
+    if re.fullmatch(r"0x[0-9a-f]+", name):
+        known = (chip.target for chip in _CHIPS for first, last in chip.pci_ids if first <= int(name, 16) <= last)
+        return next(known, replace(_PLAIN, name=name))
+    family = KNOWN_TARGETS.get(re.split("[-_]", name)[0], _PLAIN)
+    return KNOWN_TARGETS.get(name) or replace(family, name=name, ocloc_name="")

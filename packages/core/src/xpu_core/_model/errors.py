@@ -1,0 +1,90 @@
+"""Every error that xpu-core raises. Each message names the cause and the remedy."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+
+class XpuCoreError(RuntimeError):
+    """The base of all errors from xpu-core and its plugins."""
+
+
+class ConfigError(XpuCoreError, ValueError):
+    """A setting or a kernel option is unknown or has a wrong value."""
+
+
+class FormatError(XpuCoreError, ValueError):
+    """A SPIR-V, zebin, report or tuning file cannot be read."""
+
+
+class LimitError(XpuCoreError, ValueError):
+    """A kernel or a launch asks for more than the target has: warps, registers, local memory, fp64, grid size."""
+
+
+class PluginError(XpuCoreError):
+    """A plugin failed to load, misspelt a hook or gave an impossible answer."""
+
+
+class MissingComponentError(XpuCoreError):
+    """A package, a library or a device that the request needs is absent."""
+
+
+class CacheError(XpuCoreError):
+    """The cache folder is unsafe to use."""
+
+
+class LaunchError(XpuCoreError):
+    """A driver refused to load or run a kernel."""
+
+
+class ArgumentError(LaunchError, TypeError):
+    """The arguments of a launch do not fit the kernel."""
+
+
+class DeviceAssertError(LaunchError):
+    """A `tl.device_assert` failed."""
+
+
+class BuildError(XpuCoreError):
+    """A compiler refused a kernel, crashed or ran out of time.
+
+    A driver gives the cause and the log. Core fills in `kernel`, `stage` and `reproducer`.
+    `crashed` is true where the compiler died. `stopped` is true where something else ended it: the time limit, Ctrl-C
+    or a kill.
+    """
+
+    _LOG_LINES_SHOWN = 30
+    _LOG_COLUMNS_SHOWN = 400
+
+    def __init__(self, cause: str, *, log: str = "", crashed: bool = False, stopped: bool = False) -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.log = log
+        self.crashed = crashed
+        self.stopped = stopped
+        self.kernel: str | None = None
+        self.stage: str | None = None
+        self.reproducer: Path | None = None
+
+    @property
+    def recoverable(self) -> bool:
+        """Whether the native compiler refused this variant, so that one with more registers or warps might build."""
+        return not (self.crashed or self.stopped or str(self.stage).startswith("Triton"))
+
+    def __str__(self) -> str:
+        lines = [f"Kernel {self.kernel} failed to build ({self.stage}): {self.cause}" if self.kernel else self.cause]
+        log = self.log.strip().splitlines()
+        if log:
+            lines.append("Compiler log:")
+            lines += [f"  {line[: self._LOG_COLUMNS_SHOWN]}" for line in log[: self._LOG_LINES_SHOWN]]
+        if len(log) > self._LOG_LINES_SHOWN:
+            lines.append(f"  ... and {len(log) - self._LOG_LINES_SHOWN} more lines")
+        if self.reproducer:
+            lines.append(f"The compiler's input and its whole log are saved in {self.reproducer}")
+        return "\n".join(lines)
+
+
+def overflows_scratch(error: BuildError) -> bool:
+    """Whether the compiler gave up because the kernel spills more than a thread's scratch space holds."""
+    return bool(re.search(r"scratch[^\n]*exceed|exceed[^\n]*scratch", f"{error.cause}\n{error.log}", re.IGNORECASE))

@@ -1,0 +1,30 @@
+"""The pytest options. Without one of them, this imports nothing more and does nothing."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import pytest
+
+from xpu_core._report.options import byte_count
+
+_OPTIONS = ("xpu_target", "xpu_policy", "xpu_max_spill", "xpu_baseline", "xpu_report")
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("xpu-core", "Triton kernels on Intel GPUs").addoption
+    add("--xpu-target", action="append", metavar="GPU", help="build kernels for this GPU, such as pvc; repeatable")
+    add("--xpu-policy", metavar="NAME", help="spill, fit, measure or a plugin's")
+    add("--xpu-max-spill", type=byte_count, metavar="BYTES", help="fail a test whose kernel spills more")
+    add("--xpu-baseline", type=Path, metavar="FILE", help="fail a test whose kernel is worse than in this JSON report")
+    add("--xpu-report", type=Path, action="append", metavar="FILE", help="write a .json or .html report")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A conftest may import kernels, and `triton.autotune` asks for the driver at that moment."""
+    options = early_config.known_args_namespace
+    if any(getattr(options, name, None) is not None for name in _OPTIONS):
+        from xpu_core._pytest.session import start
+
+        start(early_config, options)

@@ -1,0 +1,1 @@
+"""Activation, and the pipeline from a kernel's source to its launcher."""

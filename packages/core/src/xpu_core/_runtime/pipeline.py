@@ -1,0 +1,122 @@
+"""One kernel from source to launcher: choose its variant for each target, load it, tell the observers."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from xpu_core._backends.protocol import Artifact, Backend
+from xpu_core._config.model import Config
+from xpu_core._model.errors import ConfigError
+from xpu_core._model.targets import Target
+from xpu_core._model.types import Device
+from xpu_core._report.model import KernelReport
+from xpu_core._runtime.record import make_record
+from xpu_core._select.selection import Decision, NeedsLaunchError, Selector
+from xpu_core._select.trials import Trials
+
+if TYPE_CHECKING:
+    from xpu_core._triton.source import Source
+
+
+def refuse_timing_without_hardware(policy: str, device: Device, targets: Sequence[Target], config: Config) -> None:
+    absent = [target.name for target in targets if target != device.target]
+    if device.simulated or absent or config.build_only:
+        what = f"{absent[0]} is not here" if absent else "nothing runs on a simulated device or with build_only"
+        raise ConfigError(f"The {policy} policy times kernels on the real target, but {what}. Use the fit policy")
+
+
+class Pipeline:
+    """One specialisation on one device. The backend's first target decides what runs."""
+
+    def __init__(
+        self,
+        source: Source,
+        device: Device,
+        *,
+        backend: Backend[Any],
+        selector: Selector,
+        config: Config,
+        on_build: Callable[[str], None],
+        on_ready: Callable[[KernelReport], None],
+    ) -> None:
+        self._source, self._device, self._backend, self._selector = source, device, backend, selector
+        self._config, self._on_build, self._on_ready = config, on_build, on_ready
+        entry = config.for_kernel(source.kernel.name)
+        self.trials = [
+            Trials(backend, source, target, entry, functools.partial(self._building, target))
+            for target in backend.targets(device)
+        ]
+        self._lock = threading.RLock()
+        self._kernel: Any = None
+        self._device_builds = 0
+        self._note = ""
+
+    def compile(self, note: str) -> Any:
+        """The `CompiledKernel`, made on the first call."""
+        with self._lock:
+            if self._kernel is None:
+                self._note = note
+                kernel = self._backend.new_kernel(self._source, self._device)
+                name, policy = self._selector.policy_for(self._source.kernel.name, self._source.kernel.origin)
+                if policy.timed:
+                    refuse_timing_without_hardware(name, self._device, [t.target for t in self.trials], self._config)
+                try:
+                    self._complete(kernel)
+                except NeedsLaunchError:
+                    self._wait_for_launch(kernel)
+                self._kernel = kernel
+            return self._kernel
+
+    def _complete(self, kernel: Any) -> None:
+        for trials in self.trials:
+            trials.forget_failures()
+        decisions = [self._selector.decide(trials) for trials in self.trials]
+        chosen = self.trials[0].artifact(decisions[0].variant)
+        self._backend.load(kernel, self._source, chosen, self._device, self._count_device_build)
+        self._announce(decisions)
+
+    def _announce(self, decisions: Sequence[Decision]) -> None:
+        for trials, decision in zip(self.trials, decisions, strict=True):
+            device_builds = self._device_builds if trials is self.trials[0] else 0
+            self._on_ready(make_record(trials, decision, device_builds, self._note))
+
+    def _wait_for_launch(self, kernel: Any) -> None:
+        """Stand in for `kernel.run` until a launch brings arguments on which to time the candidates."""
+        trials = self.trials[0]
+
+        def run(*args: Any) -> None:
+            with self._lock:
+                if kernel.run is run:
+                    if not all(args[:3]):
+                        return  # an empty grid
+                    trials.timer = functools.partial(self._time, args)
+                    try:
+                        self._complete(kernel)
+                    finally:
+                        trials.timer = None
+            kernel.run(*args)
+
+        own = trials.variant(self._config.for_kernel(self._source.kernel.name).grf_mode or self._source.kernel.grf_mode)
+        self._backend.describe_unbuilt(kernel, self._source, trials.target, own)
+        kernel.run = run
+
+    def _time(self, args: tuple[Any, ...], artifacts: Sequence[Artifact]) -> list[list[float]] | str:
+        from xpu_core._select.timing import time_launches
+
+        flat: list[Any] = []
+        self._source.signature.make_run(lambda *values: flat.extend(values), hooks=False)(*args)
+        grid_and_stream, values = flat[:4], flat[4:]
+        with self._backend.launchers(self._source, artifacts, self._device) as launchers:
+            launches = [functools.partial(launcher, *grid_and_stream) for launcher in launchers]
+            is_pointer = [param.type == "ptr" for param in artifacts[0].build.program.params if not param.hidden]
+            return time_launches(launches, values, is_pointer, self._device, self._backend)
+
+    def _building(self, target: Target) -> None:
+        self._on_build(f"{self._source.kernel.name} for {target.name}")
+
+    def _count_device_build(self) -> None:
+        self._device_builds += 1
+        self._building(self._device.target)

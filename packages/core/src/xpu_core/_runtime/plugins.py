@@ -1,0 +1,30 @@
+"""Loading the plugins and the config, each of which needs the other."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from xpu_core import _policies
+from xpu_core._backends import KINDS
+from xpu_core._backends.protocol import Services
+from xpu_core._build.cache import Cache
+from xpu_core._build.workers.pool import Workers
+from xpu_core._config.model import Config
+from xpu_core._config.sources import load_config
+from xpu_core._plugins.manager import Plugins
+
+
+def load_plugins(settings: Mapping[str, Any], extra: Iterable[object] = ()) -> tuple[Plugins, Config]:
+    """Load the plugins that the config allows, then the config with their sections and policies."""
+    disabled = load_config(settings).disable_plugins
+    of_devices = {name: module for kind in reversed(KINDS.values()) for name, module in kind.plugins.items()}
+    plugins = Plugins(of_devices | _policies.PLUGINS, disabled, extra)
+    policies = list({**_policies.PLUGINS, **plugins.policies})  # a built-in one that is switched off can be named
+    return plugins, load_config(settings, plugins.config_sections(), disabled, policies)
+
+
+def start_services(settings: Mapping[str, Any], extra: Iterable[object] = ()) -> Services:
+    plugins, config = load_plugins(settings, extra)
+    cache = Cache(config.cache_dir, config.cache_max_bytes)
+    return Services(plugins, config, cache, Workers(config.workers, config.build_timeout_s, _cache=cache))

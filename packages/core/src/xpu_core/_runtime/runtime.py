@@ -1,0 +1,216 @@
+"""The object that `activate()` returns."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from xpu_core._build.keys import code_of, key_of
+from xpu_core._config.model import Config
+from xpu_core._config.sources import merge_settings
+from xpu_core._model.errors import BuildError, LimitError
+from xpu_core._model.targets import Target
+from xpu_core._model.types import Builder, Device
+from xpu_core._plugins.hookspecs import Policy
+from xpu_core._report.model import KernelReport, Report, merge_kernels
+from xpu_core._runtime import stack
+from xpu_core._runtime.devices import open_backend
+from xpu_core._runtime.logging import debug_logging
+from xpu_core._runtime.pipeline import Pipeline, refuse_timing_without_hardware
+from xpu_core._runtime.plugins import start_services
+from xpu_core._select.selection import Selector
+from xpu_core._triton.compatibility import UnknownTritonError
+from xpu_core._triton.installation import triton_code
+
+#: Settings that cannot change a kernel.
+_NOT_IN_KEYS = {"build_timeout_s", "cache_dir", "cache_max_bytes", "debug", "device", "workers"}
+
+
+class Runtime:
+    """A config, its plugins and a device, in charge of Triton until `close()`. Get one from `activate()`."""
+
+    config: Config
+
+    def __init__(self, settings: Mapping[str, Any], plugins: tuple[object, ...], outer: Runtime | None) -> None:
+        self._outer = outer
+        self._settings: Mapping[str, Any] = merge_settings(outer._settings, settings) if outer else settings
+        self._extra_plugins: tuple[object, ...] = (*outer._extra_plugins, *plugins) if outer else plugins
+        self._services = start_services(self._settings, self._extra_plugins)
+        self.config = self._services.config
+        self._backend = open_backend(self._services)
+        self._selector = Selector(self._services, self._backend.key)
+        self._pipelines: dict[object, Pipeline] = {}
+        self._records: list[KernelReport] = []
+        self._notes: dict[str, None] = {}
+        self._undo = contextlib.ExitStack()
+        #: Told what is being built, then None. The command line shows it.
+        self._progress: Callable[[str | None], None] = outer._progress if outer else lambda what: None
+
+    @property
+    def device(self) -> Device:
+        """Where kernels run. Of several GPUs, it is the one that PyTorch has made current."""
+        return self._backend.devices[self._backend.current_index()]
+
+    @property
+    def target(self) -> Target | None:
+        """The GPU for which the running variants are chosen, or None on the CPU device with no target."""
+        target = self._targets()[0]
+        return target if target.is_gpu else None
+
+    @functools.cached_property
+    def cache_key(self) -> str:
+        """For a plugin's own cache. It changes with the device, the target, the settings, Triton and all plugins' code.
+
+        Objects that were passed to `activate()` do not count.
+        """
+        plugins, settings = self._services.plugins, self.config.model_dump(mode="json", exclude=_NOT_IN_KEYS)
+        code = (code_of("xpu_core"), triton_code(), plugins.key_of(plugins.versions, self.config))
+        return key_of(code, self.device.driver, self.device.target, self.target, settings)
+
+    def policy_for(self, kernel_name: str, origin: str = "user") -> Policy:
+        """The policy that the config gives a kernel."""
+        return self._selector.policy_for(kernel_name, origin)[1]
+
+    def report(self) -> Report:
+        """The decisions so far, those of activations inside this one included."""
+        target = self.target
+        return Report(
+            device=self.device.kind,
+            target=target.name if target else None,
+            kernels=merge_kernels(self._records),
+            notes=(*self._notes, *filter(None, [self._services.cache.problem])),
+        )
+
+    def note(self, text: str) -> None:
+        """Add a sentence to the report's `notes`."""
+        for runtime in self._and_outer():
+            runtime._notes[text] = None
+
+    def compile(
+        self,
+        src: Any,
+        options: Mapping[str, Any] | None = None,
+        *,
+        origin: str = "user",
+        note: str = "",
+        warps_pinned: str | None = None,
+    ) -> Any:
+        """What `triton.compile` does while active: choose, build and load, and return a `CompiledKernel`.
+
+        `src` is an `ASTSource` or the path of an IR file. `origin` picks the default policy, and `note` goes into the
+        report. `warps_pinned` is a reason for which no policy may change the kernel's warps.
+        """
+        bypass = self._backend.bypass
+        reason = bypass and bypass.reason_for_all()
+        if not bypass or not reason:
+            try:
+                with self._compiling():
+                    return self._pipeline(src, options, origin, warps_pinned).compile(note)
+            except UnknownTritonError as error:
+                if not bypass:
+                    raise
+                reason = str(error)[0].lower() + str(error)[1:]
+        return self._announced(*bypass.compile(src, None, options or {}, self.device.target, origin, reason))
+
+    def builder(
+        self,
+        src: Any,
+        options: Mapping[str, Any] | None = None,
+        *,
+        origin: str = "user",
+        warps_pinned: str | None = None,
+    ) -> Builder:
+        """Trial builds of a kernel, as a policy has them. Nothing is loaded, and nothing reported until `compile`."""
+        return self._pipeline(src, options, origin, warps_pinned).trials[0]
+
+    def close(self) -> None:
+        """Put Triton back as it was. Kernels that a caller still holds keep working."""
+        with stack.lock:
+            while self in stack.runtimes:  # those that were activated inside it close first
+                try:
+                    stack.runtimes[-1]._detach()
+                finally:
+                    stack.runtimes.pop()
+
+    def __enter__(self) -> Runtime:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        target = self.target
+        return f"<xpu_core.Runtime on {self.device.description}, target {target.name if target else None}>"
+
+    def _attach(self) -> None:
+        plugins, name = self._services.plugins, self.config.policy or ""
+        if name in plugins.policies and plugins.policies[name].timed:
+            refuse_timing_without_hardware(name, self.device, self._targets(), self.config)
+        if self.config.debug:
+            self._undo.enter_context(debug_logging())
+        self._undo.enter_context(self._backend.attach(self._compile_for))
+        plugins.activate(self, self._undo)
+
+    def _detach(self) -> None:
+        self._pipelines.clear()
+        self._undo.close()
+
+    def _targets(self) -> list[Target]:
+        return self._backend.targets(self.device)
+
+    def _gpu_names(self) -> list[str]:
+        """The targets for which there will be spill figures."""
+        return [target.name for target in self._targets() if target.is_gpu]
+
+    def _compile_for(self, src: Any, target: Any, options: Mapping[str, Any] | None) -> Any:
+        """`triton.compile`, whose caller may name a target and ask for files that only Triton makes."""
+        bypass = self._backend.bypass
+        if bypass and (reason := bypass.reason_for(target, options or {})):
+            return self._announced(*bypass.compile(src, target, options or {}, self.device.target, "user", reason))
+        return self.compile(src, options)
+
+    def _announced(self, kernel: Any, record: KernelReport) -> Any:
+        self._announce(record)
+        return kernel
+
+    def _pipeline(self, src: Any, options: Mapping[str, Any] | None, origin: str, warps_pinned: str | None) -> Pipeline:
+        from xpu_core._triton.debug_hooks import is_observed
+
+        device, source = self.device, self._backend.source(src, options, origin)
+        source.warps_pinned = source.warps_pinned or warps_pinned
+        pipeline = Pipeline(
+            source,
+            device,
+            backend=self._backend,
+            selector=self._selector,
+            config=self.config,
+            on_build=lambda what: self._progress(what),
+            on_ready=self._announce,
+        )
+        if source.editor or is_observed():  # they expect to see every call of `compile`
+            return pipeline
+        return self._pipelines.setdefault((source.key, source.kernel, warps_pinned, device.index), pipeline)
+
+    @contextlib.contextmanager
+    def _compiling(self) -> Iterator[None]:
+        from xpu_core._triton.compiled import skippable
+
+        try:
+            yield
+        except (LimitError, BuildError) as error:
+            raise skippable(error).with_traceback(error.__traceback__) from error.__cause__
+        except (KeyboardInterrupt, SystemExit):
+            self._services.workers._interrupt()
+            raise
+        finally:
+            self._progress(None)
+
+    def _announce(self, record: KernelReport) -> None:
+        for runtime in self._and_outer():
+            runtime._records.append(record)
+        self._services.plugins.kernel_ready(record)
+
+    def _and_outer(self) -> list[Runtime]:
+        return [self, *(self._outer._and_outer() if self._outer else ())]

@@ -1,0 +1,1 @@
+"""Choosing a kernel's variant: trial builds, the spill search, timing and tuning files."""

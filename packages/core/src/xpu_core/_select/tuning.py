@@ -1,0 +1,57 @@
+"""Whether a tuning file's entry still holds for a kernel."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+
+from xpu_core._formats.tuning import TunedKernel, read_tuning
+from xpu_core._model.errors import BuildError, ConfigError, LimitError
+from xpu_core._model.types import Kernel
+from xpu_core._select.trials import Trials
+
+_log = logging.getLogger("xpu_core")
+
+
+class Tuning:
+    """The tuning file of a runtime, if it has one."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._entries: dict[tuple[str, str, str], list[TunedKernel]] = {}
+        for entry in read_tuning(path) if path else ():
+            self._entries.setdefault(entry.identity, []).append(entry)
+
+    def look_up(self, trials: Trials, kernel: Kernel) -> tuple[TunedKernel | None, list[str]]:
+        """The entry that holds for this kernel, built; or why its entries do not."""
+        notes = []
+        entries = self._entries.get((kernel.name, kernel.signature, trials.target.name), [])
+        for entry in [entry for entry in entries if entry.compiler == trials.target.compiler_version] or entries:
+            reason = _why_stale(entry, trials, kernel)
+            if reason is None:
+                return entry, []
+            notes.append(f"The tuning file's entry is stale and was ignored: {reason}.")
+            _log.info("%s: %s", kernel.name, notes[-1])
+        return None, notes
+
+
+def _why_stale(entry: TunedKernel, trials: Trials, kernel: Kernel) -> str | None:
+    if entry.compiler != trials.target.compiler_version:
+        return f"it was made with the compiler {entry.compiler}, and this is {trials.target.compiler_version}"
+    try:
+        variant = trials.variant(entry.grf_mode, entry.num_warps, entry.sub_group_size)
+        if kernel.grf_mode != "default" and variant.mode != trials.variant(kernel.grf_mode).mode:
+            return f"grf_mode is now set to {kernel.grf_mode}"
+        if trials.config_pins_warps and variant[1:] != (kernel.num_warps, kernel.sub_group_size):
+            return "the config now sets other warps"
+        if trials.source.warps_pinned and variant[1:] != (kernel.num_warps, kernel.sub_group_size):
+            return f"its warps must stay, as {trials.source.warps_pinned}"
+        if trials.analysis(variant).digest != entry.code:
+            return "the kernel's code, or Triton's reading of it, has changed"
+        spill_bytes = trials(*variant).spill_bytes
+    except (ConfigError, LimitError) as error:
+        return str(error)
+    except BuildError as error:
+        return f"its variant no longer builds ({error.cause})"
+    if spill_bytes > (entry.spill_bytes or 0):
+        return f"its variant now spills {spill_bytes} bytes, not {entry.spill_bytes}"
+    return None

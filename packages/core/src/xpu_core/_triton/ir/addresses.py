@@ -1,0 +1,70 @@
+"""What is known of a value in the IR: which arguments it may point into, and its offset as a sum of terms."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, eq=False)
+class Symbol:
+    """A scalar whose value is unknown."""
+
+    #: The counters of the loops that it may change with. A counter is itself a symbol: 0, 1, 2 and so on.
+    loops: frozenset[Symbol] = frozenset()
+
+
+@dataclass(frozen=True)
+class Affine:
+    """Each element is the sum of `coefficient * symbol` over `terms`, plus some number from `low` to `high`."""
+
+    terms: Mapping[Symbol, int] = field(default_factory=dict)
+    low: int = 0
+    high: int = 0
+
+    @property
+    def constant(self) -> int | None:
+        return self.low if not self.terms and self.low == self.high else None
+
+    def __add__(self, other: Affine) -> Affine:
+        sums = {each: self.terms.get(each, 0) + other.terms.get(each, 0) for each in {*self.terms, *other.terms}}
+        return Affine({each: n for each, n in sums.items() if n}, self.low + other.low, self.high + other.high)
+
+    def __mul__(self, factor: int) -> Affine:
+        low, high = sorted((self.low * factor, self.high * factor))
+        return Affine({each: n * factor for each, n in self.terms.items() if factor}, low, high)
+
+    def __sub__(self, other: Affine) -> Affine:
+        return self + other * -1
+
+
+@dataclass(frozen=True)
+class Value:
+    #: The pointer arguments that it may point into. `ANYWHERE` stands for all memory.
+    buffers: frozenset[str] = frozenset()
+    #: None where its elements follow no known rule.
+    offset: Affine | None = None
+    #: The counters of the loops that it may change with.
+    loops: frozenset[Symbol] = frozenset()
+
+
+ANYWHERE = "*"
+
+
+def may_overlap(earlier: Value, later: Value, back_edges: frozenset[Symbol] | None) -> bool:
+    """Whether two accesses may touch one address.
+
+    `back_edges` are the counters of the loops that went round between them. With None, offsets are not looked at.
+    """
+    if not (earlier.buffers & later.buffers or ANYWHERE in earlier.buffers | later.buffers):
+        return False
+    first, second = earlier.offset, later.offset
+    if back_edges is None or first is None or second is None or first.terms != second.terms:
+        return True
+    changing = [each for each in first.terms if each in back_edges or each.loops & back_edges]
+    if not back_edges:
+        return first.low <= second.high and second.low <= first.high
+    if len(back_edges) > 1 or changing != list(back_edges):
+        return True
+    step = first.terms[changing[0]]  # the later access has moved on by this, once or more
+    return second.low + step <= first.high if step > 0 else second.high + step >= first.low

@@ -1,0 +1,107 @@
+"""Triton IR as a tree of operations, regions and blocks, read from MLIR's printed form.
+
+The printer gives each operation one line, with a region's `{` at the end of a line and its `}` at the start of one.
+Text that does not keep to that raises `UnreadableError`.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+VALUE = r"%[\w.$-]+(?:#\d+)?"
+_OPERATION = re.compile(r'(?:(?P<results>%[^=]*?) = )?"?(?P<name>[a-z_]\w*(?:\.\w+)*)"?(?P<rest>(?![\w.]).*)')
+_STRING = re.compile(r'(?<=[ (\[])"(?:[^"\\]|\\.)*"(?!\()')
+_ASSIGNMENT = re.compile(rf"({VALUE}) = ({VALUE})")
+_DECLARATION = re.compile(rf"({VALUE}): ([^%]*)")
+
+
+class UnreadableError(ValueError):
+    """The IR has a form or an operation that is not known here."""
+
+
+@dataclass(eq=False)
+class Block:
+    label: str = ""
+    #: The type of each argument as text, by name. It is empty where the printed form does not give it.
+    arguments: dict[str, str] = field(default_factory=dict)
+    operations: list[Operation] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Operation:
+    name: str
+    results: list[str]
+    operands: list[str]
+    #: All that follows the name, with attributes and types but no strings or locations.
+    text: str
+    regions: list[list[Block]] = field(default_factory=list)
+
+    def walk(self) -> Iterator[Operation]:
+        yield self
+        for region in self.regions:
+            for block in region:
+                for operation in block.operations:
+                    yield from operation.walk()
+
+
+def parse(ir: str) -> Operation:
+    """The module."""
+    top = Block()
+    open_operations: list[Operation] = []
+    for raw in ir.splitlines():
+        line = _without_locations(_STRING.sub('""', raw.strip())).strip()
+        if not line or raw.startswith(("#", "!", "//")):  # aliases and comments
+            continue
+        if line.startswith(("}", "^")) and not open_operations:
+            raise UnreadableError(f"a stray {line[0]}")
+        if line.startswith("}"):
+            if line.endswith("{"):
+                open_operations[-1].regions.append([Block()])
+            else:
+                open_operations.pop().text += line
+        elif line.startswith("^"):
+            _start_block(open_operations[-1].regions[-1], line.partition("//")[0])
+        else:
+            operation = _operation(line)
+            (open_operations[-1].regions[-1][-1] if open_operations else top).operations.append(operation)
+            if operation.regions:
+                open_operations.append(operation)
+    if open_operations or [operation.name for operation in top.operations] != ["module"]:
+        raise UnreadableError("no single, whole module")
+    return top.operations[0]
+
+
+def _without_locations(line: str) -> str:
+    kept, at = [], 0
+    while (start := line.find(" loc(", at)) >= 0:
+        kept.append(line[at:start])
+        depth, at = 1, start + len(" loc(")
+        while depth and at < len(line):
+            depth += {"(": 1, ")": -1}.get(line[at], 0)
+            at += 1
+    return "".join([*kept, line[at:]])
+
+
+def _start_block(region: list[Block], line: str) -> None:
+    if region[-1].operations or region[-1].label:
+        region.append(Block())
+    region[-1].label = re.split(r"[(:]", line)[0]
+    region[-1].arguments = dict(_DECLARATION.findall(line))
+
+
+def _operation(line: str) -> Operation:
+    found = _OPERATION.fullmatch(line)
+    if found is None:
+        raise UnreadableError(f"the line {line[:60]!r}")
+    results: list[str] = []
+    for name, count in re.findall(rf"({VALUE})(?::(\d+))?", found["results"] or ""):
+        results += [f"{name}#{index}" for index in range(int(count))] if count else [name]
+    text = found["rest"]
+    if not text.endswith("{"):
+        return Operation(found["name"], results, re.findall(VALUE, text), text)
+    # The first block's arguments are printed here: as `%name: type` by a function, and as `%name = %value` by a loop.
+    arguments = dict(_DECLARATION.findall(text)) | {name: "" for name, _ in _ASSIGNMENT.findall(text)}
+    operands = [value for value in re.findall(VALUE, text) if value not in arguments]
+    return Operation(found["name"], results, operands, text, [[Block(arguments=arguments)]])

@@ -1,0 +1,82 @@
+"""Triton's own backend and launcher for NVIDIA GPUs."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import triton
+from triton.compiler import compiler
+from triton.runtime.errors import OutOfResources
+
+from xpu_core._model.errors import BuildError, LimitError
+from xpu_core._triton.backend import stock_compile
+from xpu_core._triton.patches import without_prints
+from xpu_core._triton.source import Source
+
+
+class KernelProxy:
+    """Stands for Triton's own `CompiledKernel`, which a timed policy can replace after the first launch."""
+
+    def __init__(self) -> None:
+        self.chosen: Any = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.chosen, name)
+
+    def __getitem__(self, grid: Sequence[int]) -> Any:
+        return compiler.CompiledKernel.__getitem__(self, (*grid, 1, 1)[:3])
+
+
+def current_backend() -> Any:
+    return compiler.make_backend(triton.runtime.driver.active.get_current_target())
+
+
+def compile_quietly(source: Source, options: Mapping[str, Any], stage: str) -> Any:
+    try:
+        with without_prints(sys.modules[type(current_backend()).__module__]):
+            return stock_compile(source.src, None, options)
+    except triton.CompilationError:
+        raise
+    except Exception as cause:
+        lines = str(cause).strip().splitlines() or [repr(cause)]
+        error = BuildError(next((line for line in lines if "fatal" in line), lines[0]), log=str(cause))
+        error.kernel, error.stage = source.kernel.name, stage
+        raise error from cause
+
+
+def load(kernel: Any, what: str) -> None:
+    try:
+        kernel._init_handles()
+    except OutOfResources as error:
+        raise LimitError(f"{what}: {error}") from None
+
+
+def run_of(kernel: Any) -> Callable[..., None]:
+    """The kernel's `run`, for a caller whose function and metadata may be those of an earlier variant."""
+    launch, function, metadata = kernel.run, kernel.function, kernel.packed_metadata
+
+    def run(x: int, y: int, z: int, stream: int, _function: object, _metadata: object, *rest: Any) -> None:
+        launch(x, y, z, stream, function, metadata, *rest)
+
+    return run
+
+
+def native_launch(kernel: Any, count: int) -> tuple[Callable[..., None], tuple[object, ...]] | None:
+    """`launch` and `fixed`, for `launch(x, y, z, stream, *fixed, *arguments)` with `count` plain arguments.
+
+    Triton wraps its native launcher in Python. That can be left out if a dry run shows that it only adds flags.
+    """
+    run = kernel.run
+    if not inspect.isbuiltin(getattr(run, "launch", None)):
+        return None
+    seen: list[object] = []
+    dry, values = copy.copy(run), range(16, 16 + count)
+    dry.launch = lambda *args: seen.extend(args)
+    dry(1, 2, 3, 0, kernel.function, kernel.packed_metadata, None, None, None, *values)
+    fixed = tuple(seen[4 : len(seen) - count])
+    only_flags = all(each is None or isinstance(each, int) or each is kernel.packed_metadata for each in fixed)
+    return (run.launch, fixed) if only_flags and seen == [1, 2, 3, 0, *fixed, *values] else None

@@ -1,0 +1,1 @@
+"""Losses. They share their kernels."""

@@ -1,0 +1,309 @@
+"""A linear layer and cross entropy, without holding all the logits.
+
+The work is cut by classes, not by tokens. Each row of the weight's gradient then comes from a single matrix product, as
+in PyTorch, and only the far smaller gradient of the input is summed over chunks, in float32. Gradients are computed in
+the backward pass from the true incoming gradient, so loss scaling and `reduction="none"` need nothing special.
+
+The backward pass needs each chunk's logits again. The first chunks wait in the memory that will become the weight's
+gradient ("borrowed"), the next in a buffer of limited size ("kept"), and the rest are computed a second time.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from xpu_core_kernels._lib import autocast
+from xpu_core_kernels._lib.checks import check_float, check_vector, last_size
+from xpu_core_kernels._lib.errors import InputError, InputTypeError
+from xpu_core_kernels._lib.layout import ceil_div
+from xpu_core_kernels._lib.operator import define, is_plain
+from xpu_core_kernels._lib.public import FORMULAS, formula_of, public
+from xpu_core_kernels._ops.losses import launch
+from xpu_core_kernels._ops.losses.launch import Labels
+from xpu_core_kernels._ops.losses.options import LossModule, LossOptions, Reduction, checked_labels
+
+CHUNK_CLASSES = 8192
+"""Wide enough for matrix products to run at full speed, and narrow enough to be one piece of a summary."""
+KEPT_BYTES = 768 * 2**20
+
+
+@public
+def linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    *,
+    bias: Tensor | None = None,
+    class_weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    low_memory: bool = False,
+) -> Tensor:
+    """`cross_entropy(linear(x, weight, bias), target, ...)`, with the classes last.
+
+    Args:
+        x: (..., hidden).
+        weight: (classes, hidden).
+        target: Class indices, in the shape of `x` without its last dimension.
+        bias: (classes,).
+        class_weight: The `weight` of `cross_entropy`, whose other options are the same here.
+        low_memory: Compute more logits twice, instead of keeping up to 768 MiB of them for the backward pass.
+    """
+    options = LossOptions(class_weight, ignore_index, reduction, label_smoothing, softcap, z_loss)
+    return linear_cross_entropy_with(x, weight, bias, target, options, low_memory)
+
+
+@public
+class LinearCrossEntropyLoss(LossModule):
+    """`linear_cross_entropy` with its options fixed. The layer's weight stays the model's, which may tie it."""
+
+    class_weight: Tensor | None
+
+    def __init__(
+        self,
+        class_weight: Tensor | None = None,
+        *,
+        ignore_index: int = -100,
+        reduction: Reduction = "mean",
+        label_smoothing: float = 0.0,
+        softcap: float | None = None,
+        z_loss: float = 0.0,
+        low_memory: bool = False,
+    ) -> None:
+        super().__init__(ignore_index, reduction, label_smoothing, softcap, z_loss)
+        self.register_buffer("class_weight", class_weight)
+        self.low_memory = low_memory
+
+    def forward(self, x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None = None) -> Tensor:
+        return linear_cross_entropy(
+            x, weight, target, bias=bias, class_weight=self.class_weight, low_memory=self.low_memory, **self._options()
+        )
+
+
+@formula_of("linear_cross_entropy")
+def _linear_cross_entropy_formula(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    *,
+    bias: Tensor | None = None,
+    class_weight: Tensor | None = None,
+    **options: Any,
+) -> Tensor:
+    logits = functional.linear(x, weight, bias).reshape(-1, weight.shape[0])
+    loss: Tensor = FORMULAS["cross_entropy"](logits, target.reshape(-1), weight=class_weight, **options)
+    return loss.reshape(target.shape) if loss.dim() else loss
+
+
+def linear_cross_entropy_with(
+    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: LossOptions, low_memory: bool
+) -> Tensor:
+    """`linear_cross_entropy` with its options in a bundle."""
+    op = "linear_cross_entropy"
+    check_float(op, "x", x)
+    check_float(op, "weight", weight, x)
+    hidden = last_size(op, "x", x)
+    if weight.dim() != 2 or weight.shape[1] != hidden:
+        raise InputError(
+            f"{op}: weight has shape {tuple(weight.shape)} and x has {tuple(x.shape)}; "
+            f"pass x first, then a weight of shape (classes, {hidden})."
+        )
+    classes = weight.shape[0]
+    check_vector(op, "bias", bias, classes, x)
+    labels = checked_labels(op, target, x.shape[:-1], classes, options, x)
+    if autocast.is_on(x):
+        dtype = torch.get_autocast_dtype(x.device.type)
+        x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+    for name, tensor in (("weight", weight), ("bias", bias)):
+        if tensor is not None and tensor.dtype != x.dtype:
+            raise InputTypeError(f"{op}: {name} is {tensor.dtype} but x is {x.dtype}; convert one, or use autocast.")
+
+    height = target.numel()
+    x = x.reshape(height, hidden).contiguous()  # cuBLAS reads out of bounds when rows lie 2**30 elements apart.
+    training = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, weight, bias))
+    keep = KEPT_BYTES // x.itemsize if training and not low_memory else 0
+    # A compiled graph may not reuse a saved tensor as an output, so only eager mode borrows.
+    borrow = training and is_plain(x, weight, bias) and weight.requires_grad and height * classes > keep
+    loss = _linear_cross_entropy_op(x, weight, bias, *labels, keep, borrow)
+    return loss.view(target.shape) if options.reduction == "none" else loss
+
+
+def _chunks(x: Tensor, classes: int, borrowed: Tensor, kept: Tensor) -> Iterator[tuple[slice, Tensor | None]]:
+    """Each chunk's classes, and where its logits wait between the passes, if anywhere."""
+    height, hidden = x.shape
+    # At this pitch a chunk's logits never start before its own rows of the weight's gradient, so writing those rows in
+    # order destroys only logits that have been used.
+    pitch = max(height, hidden)
+    borrowed = borrowed.view(-1)
+    used = 0
+    for first in range(0, classes, CHUNK_CLASSES):
+        width = min(CHUNK_CLASSES, classes - first)
+        size = height * width
+        if first * pitch + size <= borrowed.numel():
+            place = borrowed[first * pitch : first * pitch + size].view(height, width)
+        elif used + size <= kept.numel():
+            place = kept[used : used + size].view(height, width)
+            used += size
+        else:
+            place = None
+        yield slice(first, first + width), place
+
+
+def _project(x: Tensor, weight: Tensor, bias: Tensor | None, chunk: slice, out: Tensor) -> Tensor:
+    if bias is None:
+        return torch.mm(x, weight[chunk].t(), out=out)
+    return torch.addmm(bias[chunk], x, weight[chunk].t(), out=out)
+
+
+def _workspace(x: Tensor, classes: int) -> Tensor:
+    return x.new_empty(x.shape[0] * min(CHUNK_CLASSES, classes))
+
+
+def _matrix(workspace: Tensor, height: int, chunk: slice) -> Tensor:
+    width = chunk.stop - chunk.start
+    return workspace[: height * width].view(height, width)
+
+
+def _stores(x: Tensor, weight: Tensor, keep: int, borrow: bool) -> tuple[Tensor, Tensor]:
+    borrowed = weight.new_empty(weight.shape if borrow else 0)
+    return borrowed, x.new_empty(torch.sym_min(x.shape[0] * weight.shape[0], keep))
+
+
+def _allocate(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
+    return (*launch.new_results(Labels(*rest[:-2])), *_stores(x, weight, *rest[-2:]))
+
+
+def _forward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    class_weight: Tensor | None,
+    classes: int,
+    ignore_index: int,
+    smoothing: float,
+    softcap: float,
+    z_loss: float,
+    reduction: str,
+    dtype: torch.dtype,
+    keep: int,
+    borrow: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    labels = Labels(target, class_weight, classes, ignore_index, smoothing, softcap, z_loss, reduction, dtype)
+    borrowed, kept = _stores(x, weight, keep, borrow)
+    summary = launch.new_summary(target, ceil_div(classes, CHUNK_CLASSES))
+    workspace = _workspace(x, classes)
+    # Whole chunks may leave a gap at the end, and an operator's outputs have to repeat.
+    kept[max(len(kept) - len(workspace), 0) :].zero_()
+    for index, (chunk, place) in enumerate(_chunks(x, classes, borrowed, kept)):
+        logits = _project(x, weight, bias, chunk, _matrix(workspace, len(x), chunk) if place is None else place)
+        launch.scan(logits, labels, summary, index, chunk.start)
+    return (*launch.merge(summary, labels), borrowed, kept)
+
+
+def _allocate_gradients(
+    dloss: Tensor,
+    statistics: Tensor,
+    kept: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    *rest: Any,
+) -> tuple[Tensor, ...]:
+    shapes = (x.shape, weight.shape, weight.shape[:1])
+    return tuple(x.new_empty(shape if wanted else 0) for shape, wanted in zip(shapes, rest[-1], strict=True))
+
+
+def _gradients(
+    dloss: Tensor,
+    statistics: Tensor,
+    kept: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    class_weight: Tensor | None,
+    classes: int,
+    ignore_index: int,
+    smoothing: float,
+    softcap: float,
+    z_loss: float,
+    reduction: str,
+    dtype: torch.dtype,
+    wanted: list[bool],
+) -> tuple[Tensor, Tensor, Tensor]:
+    labels = Labels(target, class_weight, classes, ignore_index, smoothing, softcap, z_loss, reduction, dtype)
+    return _fill(dloss, statistics, x.new_empty(0), kept, x, weight, bias, labels, wanted)
+
+
+def _fill(
+    dloss: Tensor,
+    statistics: Tensor,
+    borrowed: Tensor,
+    kept: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Labels,
+    wanted: list[bool],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of x, weight and bias, each empty unless it is wanted. Uses up `borrowed`."""
+    want_x, want_weight, want_bias = wanted
+    dx = x.new_zeros(x.shape if want_x else 0, dtype=torch.float32)
+    dweight = borrowed if borrowed.numel() else weight.new_empty(weight.shape if want_weight else 0)
+    dbias = weight.new_empty(labels.classes if want_bias else 0)
+    workspace = _workspace(x, labels.classes)
+    for chunk, place in _chunks(x, labels.classes, borrowed, kept):
+        dlogits = _matrix(workspace, len(x), chunk)
+        logits = _project(x, weight, bias, chunk, dlogits) if place is None else place
+        launch.gradient(logits, labels, statistics, dloss, dlogits, chunk.start)
+        if want_x:
+            _accumulate(dx, dlogits, weight[chunk])
+        if want_weight:
+            torch.mm(dlogits.t(), x, out=dweight[chunk])
+        if want_bias:
+            torch.sum(dlogits, 0, out=dbias[chunk])
+    del workspace, dlogits, logits  # Makes room for the rounded copy of dx.
+    return dx.to(x.dtype), dweight, dbias
+
+
+def _accumulate(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """`total += a @ b`, for a float32 total."""
+    if a.dtype == total.dtype:
+        total.addmm_(a, b)
+    elif a.is_cuda and hasattr(torch.ops.aten.addmm, "dtype_out"):
+        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
+    else:
+        # Each term is rounded relative to its own size, so the error does not grow with their number.
+        total += torch.mm(a, b, out=a.new_empty(total.shape))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    statistics, borrowed, kept = output[1:]
+    ctx.save_for_backward(statistics, kept, *inputs[:5])
+    ctx.options = inputs[5:-2]
+    ctx.has_borrowed = inputs[-1]
+    ctx.borrowed = borrowed if ctx.has_borrowed else None
+
+
+def _backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
+    statistics, kept, x, weight, bias, target, class_weight = ctx.saved_tensors
+    labels = Labels(target, class_weight, *ctx.options)
+    wanted = list(ctx.needs_input_grad[:3])
+    borrowed, ctx.borrowed = ctx.borrowed, None
+    if borrowed is not None and is_plain(dloss):
+        grads = _fill(dloss, statistics, borrowed, kept, x, weight, bias, labels, wanted)
+    else:
+        # After borrowing, `kept` holds other chunks than it would alone, so a second backward pass starts afresh.
+        kept = kept[:0] if ctx.has_borrowed else kept
+        grads = _gradients_op(dloss, statistics, kept, x, weight, bias, *labels, wanted)
+    return tuple(grad if want else None for grad, want in zip(grads, wanted, strict=True))
+
+
+_gradients_op = define("linear_cross_entropy_backward", _gradients, _allocate_gradients, 8)
+_linear_cross_entropy_op = define("linear_cross_entropy", _forward, _allocate, 5, _save, _backward, first_only=True)

@@ -1,0 +1,84 @@
+"""The options that both cross entropies take, and their checks."""
+
+import math
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from xpu_core_kernels._lib import autocast
+from xpu_core_kernels._lib.checks import check_tensor, check_vector, number
+from xpu_core_kernels._lib.errors import InputError, InputTypeError, UnsupportedError
+from xpu_core_kernels._ops.losses.launch import Labels
+
+Reduction = Literal["mean", "sum", "none"]
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+class LossOptions(NamedTuple):
+    """As the caller gave them."""
+
+    class_weight: Tensor | None = None
+    ignore_index: int = -100
+    reduction: Reduction = "mean"
+    label_smoothing: float = 0.0
+    softcap: float | None = None
+    z_loss: float = 0.0
+    float32: bool = False
+    """Give a float32 loss whatever the logits are, as Transformers does."""
+
+
+def checked_labels(
+    op: str, target: Tensor, shape: tuple[int, ...], classes: int, options: LossOptions, like: Tensor
+) -> Labels:
+    """Check `target`, which must have `shape`, and the options, and put them as the kernels take them."""
+    check_tensor(op, "target", target, like)
+    if target.dtype not in _INTEGERS:
+        raise InputTypeError(f"{op}: target is {target.dtype}; pass integer class indices.")
+    if target.shape != shape:
+        raise InputError(f"{op}: target has shape {tuple(target.shape)}; pass one of shape {tuple(shape)}.")
+    if classes == 0:
+        raise InputError(f"{op}: there are no classes; pass at least one.")
+    class_weight = options.class_weight
+    check_vector(op, "the class weight", class_weight, classes, like)
+    if class_weight is not None and class_weight.requires_grad and torch.is_grad_enabled():
+        raise UnsupportedError(f"{op}: the class weight requires a gradient, which it has none of; pass it detached.")
+    if not isinstance(options.ignore_index, int):
+        raise InputTypeError(f"{op}: ignore_index is a {type(options.ignore_index).__name__}; pass an int.")
+    if options.reduction not in ("mean", "sum", "none"):
+        raise InputError(f'{op}: reduction is {options.reduction!r}; use "mean", "sum" or "none".')
+    smoothing = number(op, "label_smoothing", options.label_smoothing)
+    if not 0.0 <= smoothing <= 1.0:
+        raise InputError(f"{op}: label_smoothing is {smoothing}; pass a value from 0 to 1.")
+    softcap = 0.0 if options.softcap is None else number(op, "softcap", options.softcap)
+    if options.softcap is not None and not 0.0 < softcap < math.inf:
+        raise InputError(f"{op}: softcap is {softcap}; pass a positive finite value, or None.")
+    z_loss = number(op, "z_loss", options.z_loss)
+    class_weight = None if class_weight is None else class_weight.float()
+    if target.dim() != 1 or target.dtype != torch.int64:
+        target = target.reshape(-1).long()
+    dtype = torch.float32 if options.float32 or autocast.is_on(like) else like.dtype
+    return Labels(
+        target, class_weight, classes, options.ignore_index, smoothing, softcap, z_loss, options.reduction, dtype
+    )
+
+
+class LossModule(nn.Module):
+    def __init__(
+        self, ignore_index: int, reduction: Reduction, label_smoothing: float, softcap: float | None, z_loss: float
+    ) -> None:
+        super().__init__()
+        self.ignore_index = ignore_index
+        self.reduction = reduction
+        self.label_smoothing = label_smoothing
+        self.softcap = softcap
+        self.z_loss = z_loss
+
+    def _options(self) -> dict[str, Any]:
+        return {
+            "ignore_index": self.ignore_index,
+            "reduction": self.reduction,
+            "label_smoothing": self.label_smoothing,
+            "softcap": self.softcap,
+            "z_loss": self.z_loss,
+        }

@@ -1,0 +1,1 @@
+"""Norms. They share their kernels."""

@@ -1,0 +1,237 @@
+"""RMSNorm, alone and after a residual add."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from xpu_core_kernels._lib import autocast
+from xpu_core_kernels._lib.checks import check_float, check_vector, common_shape, last_size, number, promoted
+from xpu_core_kernels._lib.errors import InputError
+from xpu_core_kernels._lib.layout import empty_dense
+from xpu_core_kernels._lib.operator import define
+from xpu_core_kernels._lib.public import formula_of, public
+from xpu_core_kernels._ops.norms import launch
+
+CastingMode = Literal["llama", "gemma", "none"]
+
+
+@public
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float = 1e-6,
+    offset: float = 0.0,
+    casting_mode: CastingMode = "llama",
+    *,
+    in_place: bool = False,
+) -> Tensor:
+    """`x * rsqrt(mean(x**2) + eps) * (offset + weight)` over the last dimension.
+
+    Args:
+        x: Any shape with at least one dimension.
+        weight: One entry per column, or None for no scaling.
+        eps: Added to the mean square.
+        offset: Added to the weight. Gemma uses 1.
+        casting_mode: Sums are always taken in float32. "llama" rounds to the dtype of `x` before it applies the weight,
+            "gemma" after. "none" rounds once, to the dtype that `x * weight` has.
+        in_place: Let the backward pass overwrite the incoming gradient, which nothing else may then need.
+    """
+    check_float("rms_norm", "x", x)
+    check_vector("rms_norm", "weight", weight, last_size("rms_norm", "x", x), x)
+    dtype, round_first = _casting("rms_norm", casting_mode, x, x.dtype, weight)
+    eps, offset = number("rms_norm", "eps", eps), number("rms_norm", "offset", offset)
+    return _rms_norm_op(x, weight, eps, offset, round_first, dtype, in_place)
+
+
+@public
+def fused_add_rms_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    eps: float = 1e-6,
+    offset: float = 0.0,
+    casting_mode: CastingMode = "llama",
+    *,
+    in_place: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """`(rms_norm(x + residual, ...), x + residual)` in one pass. The other arguments are those of `rms_norm`."""
+    op = "fused_add_rms_norm"
+    check_float(op, "x", x)
+    check_float(op, "residual", residual, x)
+    sum_dtype = promoted(x, residual)
+    if x.shape != residual.shape:
+        shape = common_shape(op, "x and residual", x.shape, residual.shape)
+        x, residual = x.expand(shape), residual.expand(shape)
+    check_vector(op, "weight", weight, last_size(op, "x", x), x)
+    dtype, round_first = _casting(op, casting_mode, x, sum_dtype, weight)
+    eps, offset = number(op, "eps", eps), number(op, "offset", offset)
+    return _add_rms_norm_op(x, residual, weight, eps, offset, round_first, dtype, sum_dtype, in_place)
+
+
+class _RMSNormBase(nn.Module):
+    def __init__(
+        self,
+        hidden_size: int,
+        eps: float = 1e-6,
+        offset: float = 0.0,
+        casting_mode: CastingMode = "llama",
+        *,
+        elementwise_affine: bool = True,
+        in_place: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.hidden_size = hidden_size
+        self.eps = eps
+        self.offset = offset
+        self.casting_mode = casting_mode
+        self.in_place = in_place
+        self.weight = nn.Parameter(torch.empty(hidden_size, device=device, dtype=dtype)) if elementwise_affine else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Make `offset + weight` one."""
+        if self.weight is not None:
+            nn.init.constant_(self.weight, 1.0 - self.offset)
+
+    def extra_repr(self) -> str:
+        return f"{self.hidden_size}, eps={self.eps}, offset={self.offset}, casting_mode={self.casting_mode!r}"
+
+
+@public
+class RMSNorm(_RMSNormBase):
+    """`rms_norm` with a learnt `weight`."""
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return rms_norm(hidden_states, self.weight, self.eps, self.offset, self.casting_mode, in_place=self.in_place)
+
+
+@public
+class FusedAddRMSNorm(_RMSNormBase):
+    """`fused_add_rms_norm` with a learnt `weight`."""
+
+    def forward(self, hidden_states: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        return fused_add_rms_norm(
+            hidden_states, residual, self.weight, self.eps, self.offset, self.casting_mode, in_place=self.in_place
+        )
+
+
+@formula_of("rms_norm")
+def _rms_norm_formula(
+    x: Tensor, weight: Tensor | None, eps: float = 1e-6, offset: float = 0.0, casting_mode: str = "llama"
+) -> Tensor:
+    wide = x if casting_mode == "none" else x.to(torch.promote_types(x.dtype, torch.float32))
+    normed = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)
+    if casting_mode == "llama":
+        normed = normed.to(x.dtype)
+    if weight is not None:
+        scale = weight.to(wide.dtype) if casting_mode == "gemma" else weight
+        normed = normed * (offset + scale if offset else scale)
+    return normed.to(x.dtype) if casting_mode == "gemma" else normed
+
+
+@formula_of("fused_add_rms_norm")
+def _fused_add_rms_norm_formula(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    eps: float = 1e-6,
+    offset: float = 0.0,
+    casting_mode: str = "llama",
+) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return _rms_norm_formula(total, weight, eps, offset, casting_mode), total
+
+
+def _casting(op: str, mode: str, x: Tensor, dtype: torch.dtype, weight: Tensor | None) -> tuple[torch.dtype, bool]:
+    """The result's dtype for an input of `dtype`, and whether to round before the weight is applied."""
+    weighted = dtype if weight is None or weight.dtype == dtype else torch.float32
+    if mode == "llama":
+        return weighted, weight is not None and dtype != torch.float32
+    if mode == "gemma":
+        return dtype, False
+    if mode == "none":
+        return torch.float32 if autocast.widens(x) else weighted, False
+    raise InputError(f'{op}: casting_mode is {mode!r}; use "llama", "gemma" or "none".')
+
+
+def _allocate(
+    x: Tensor, weight: Tensor | None, eps: float, offset: float, round_first: bool, dtype: torch.dtype, in_place: bool
+) -> Tensor:
+    return empty_dense(x, dtype)
+
+
+def _forward(
+    x: Tensor, weight: Tensor | None, eps: float, offset: float, round_first: bool, dtype: torch.dtype, in_place: bool
+) -> Tensor:
+    y = empty_dense(x, dtype)
+    launch.forward(x, None, weight, None, y, None, None, eps, offset, round_first)
+    return y
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[0], inputs[1])
+    ctx.options = inputs[2:]
+
+
+def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight = ctx.saved_tensors
+    eps, offset, *_, in_place = ctx.options
+    dweight_dtype = weight.dtype if ctx.needs_input_grad[1] else None
+    return launch.gradients(dy, x, weight, None, None, eps, offset, dweight_dtype, None, in_place)[:2]
+
+
+def _allocate_with_sum(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    offset: float,
+    round_first: bool,
+    dtype: torch.dtype,
+    sum_dtype: torch.dtype,
+    in_place: bool,
+) -> tuple[Tensor, Tensor]:
+    return empty_dense(x, dtype), empty_dense(x, sum_dtype)
+
+
+def _forward_with_sum(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    offset: float,
+    round_first: bool,
+    dtype: torch.dtype,
+    sum_dtype: torch.dtype,
+    in_place: bool,
+) -> tuple[Tensor, Tensor]:
+    y, total = empty_dense(x, dtype), empty_dense(x, sum_dtype)
+    launch.forward(x, residual, weight, None, y, total, None, eps, offset, round_first)
+    return y, total
+
+
+def _save_with_sum(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(output[1], inputs[2])
+    ctx.options = inputs[3:]
+    ctx.set_materialize_grads(False)
+    if not (inputs[0].requires_grad or inputs[1].requires_grad):
+        ctx.mark_non_differentiable(output[1])
+
+
+def _backward_with_sum(ctx: Any, dy: Tensor | None, dsum: Tensor | None) -> tuple[Tensor | None, ...]:
+    if dy is None:
+        return dsum, dsum
+    total, weight = ctx.saved_tensors
+    eps, offset, *_, in_place = ctx.options
+    dweight_dtype = weight.dtype if ctx.needs_input_grad[2] else None
+    dx, dweight, _ = launch.gradients(dy, total, weight, dsum, None, eps, offset, dweight_dtype, None, in_place)
+    return dx, dx, dweight
+
+
+_rms_norm_op = define("rms_norm", _forward, _allocate, 2, _save, _backward)
+_add_rms_norm_op = define(
+    "fused_add_rms_norm", _forward_with_sum, _allocate_with_sum, 3, _save_with_sum, _backward_with_sum
+)

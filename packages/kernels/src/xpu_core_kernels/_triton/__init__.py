@@ -1,8 +1,0 @@
-"""The Triton kernels. Parameters come in the order that `Device.launch` takes: tensors, scalars, constants."""
-
-try:
-    import triton.language  # noqa: F401
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "The fused ops need Triton, which is not installed. Run: xpu-core doctor --fix", name="triton"
-    ) from error
