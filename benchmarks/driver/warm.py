@@ -90,7 +90,7 @@ class FromC:
     """`norm` loaded by hand, for loops in C."""
 
     def __init__(self):
-        here, stack, site, spy = (
+        here, stack, place, spy = (
             Path(__file__).parent,
             machine.current_stack().root / "usr",
             _devices.placement(),
@@ -102,7 +102,7 @@ class FromC:
         with xpu_core.activate(device="gpu", plugins=[spy]):
             kernels.norm[(8,)](*NORM, 1024)
         build = spy.loads[0][0]
-        module = Module(site.context, site.gpu.handle, build.binary)
+        module = Module(place.context, place.gpu.handle, build.binary)
         self._kernel, self._local_bytes = Kernel(module, "norm").handle, build.program.local_memory_bytes
         self._wrapped = _sycl.shim().wrap(queue, module.handle, self._kernel)
 

@@ -55,8 +55,7 @@ def _address(value: Any, device: Device) -> int:
     if not hasattr(value, "data_ptr"):
         raise TypeError(f"expected a tensor, an address or None, but got {type(value).__name__}")
     place = getattr(getattr(value, "device", None), "type", device.torch_type)
-    reaches_host = place == "cpu" and getattr(value, "is_pinned", bool)()
-    if place != device.torch_type and not reaches_host:
+    if place != device.torch_type and not (place == "cpu" and getattr(value, "is_pinned", bool)()):
         raise ValueError(
             f"the tensor is on {place}, but the kernel runs on {device.torch_type}. "
             f"Move it with .to({device.torch_type!r}), or activate another device"

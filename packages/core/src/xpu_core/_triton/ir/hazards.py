@@ -83,11 +83,13 @@ def why_warp_bound(ttir: str, num_warps: int) -> str | None:
         return str(hazard)
     except UnreadableError as error:
         return _not_understood(error)
+    except LookupError:
+        return _not_understood("an operation that lacks an operand, a region or an attribute")
     return None
 
 
-def _not_understood(error: UnreadableError) -> str:
-    return f"its IR has {error}, which xpu-core does not understand"
+def _not_understood(what: object) -> str:
+    return f"its IR has {what}, which xpu-core does not understand"
 
 
 def _first_reason(module: Operation, reasons: dict[str, str]) -> str | None:
