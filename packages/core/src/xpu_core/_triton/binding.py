@@ -68,7 +68,7 @@ class _LaunchFunction:
             for number, name in self.passed.items()
             for guard in self._guards(f"a{number}", (number,), examples[number], signature, exact)
         ]
-        send, values = self._call(compiled, signature, examples)
+        send, values = self._call(compiled, signature, examples, exact)
         self._constant(compiled.run)  # it keeps the kernel loaded
         tests = " and ".join(f"({guard.test})" for guard in guards)
         self._cases += _CASE.format(guard=tests or "True", send=self._constant(send), values=", ".join(values))
@@ -85,7 +85,7 @@ class _LaunchFunction:
         self.scope[name := f"c{len(self.scope)}"] = value
         return name
 
-    def _call(self, compiled: Any, signature: Signature, examples: Sequence[Any]) -> tuple[Any, list[str]]:
+    def _call(self, compiled: Any, signature: Signature, examples: Sequence[Any], exact: bool) -> tuple[Any, list[str]]:
         """The innermost function that launches the build, and its arguments after the grid and the stream."""
         if launcher := getattr(compiled.run, "launcher", None):
             return launcher, signature.expressions()
@@ -94,8 +94,8 @@ class _LaunchFunction:
         native = nvidia.native_launch(compiled, len(values)) if is_flat else None
         send, fixed = native or (compiled.run, (compiled.function, compiled.packed_metadata, None, None, None))
         for number in self.passed:
-            if getattr(examples[number], "is_cuda", False):  # given a tensor, the launcher asks CUDA where it is
-                values[number] = f"a{number}.data_ptr() if getattr(a{number}, 'is_cuda', False) else a{number}"
+            if exact and getattr(examples[number], "is_cuda", False):  # given a tensor, CUDA would be asked about it
+                values[number] = f"p{number} if a{number}.is_cuda else a{number}"
         return send, [*map(self._constant, fixed), *values]
 
     def _guards(
@@ -118,10 +118,11 @@ class _LaunchFunction:
         elif hasattr(example, "data_ptr"):
             dtype = example.dtype
             yield _Guard(f"{value} is not None and {value}.dtype == {constant(dtype)}", f"is a tensor of {dtype}")
-            if path in signature.aligned:
-                yield _Guard(f"not {value}.data_ptr() & 15", "starts at a multiple of 16 bytes")
-            elif exact and example.data_ptr() & 15:
-                yield _Guard(f"{value}.data_ptr() & 15", "is unaligned")
+            address = f"(p{path[0]} := {value}.data_ptr())"  # kept for the call
+            if path in signature.aligned or (exact and not example.data_ptr() & 15):
+                yield _Guard(f"not {address} & 15", "starts at a multiple of 16 bytes")
+            elif exact:
+                yield _Guard(f"{address} & 15", "is unaligned")
         else:
             if path in signature.aligned:
                 yield _Guard(f"not {value} & 15", "is a multiple of 16")

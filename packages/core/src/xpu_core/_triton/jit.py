@@ -28,12 +28,14 @@ def compiled_kernels(function: Any, device: int) -> dict[str, Any]:
     return function.cache[device] if caches is None else caches[device][0]  # type: ignore[no-any-return]
 
 
-def has_launch_hooks() -> bool:
+def has_launch_hooks() -> object:
+    """Something true if a hook wants to see every launch."""
     if _knobs is None:
-        return bool(CompiledKernel.launch_enter_hook or CompiledKernel.launch_exit_hook)
-    enter, leave = _knobs.runtime.launch_enter_hook, _knobs.runtime.launch_exit_hook
+        return CompiledKernel.launch_enter_hook or CompiledKernel.launch_exit_hook
+    runtime = _knobs.runtime
+    enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook
     # An unused hook is None, or later a chain with no calls.
-    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
+    return getattr(enter, "calls", enter) or getattr(leave, "calls", leave)
 
 
 def launch_settings() -> Hashable | None:
