@@ -1,25 +1,40 @@
-"""Seeded kernels that put reductions and scans under branches and loops, each with its twin in NumPy.
+"""Seeded kernels that put reductions, scans, dots and atomics under branches and loops, each with its twin in NumPy.
 
-Their arithmetic is on integers, so any order of a sum gives the same bits.
+Every value is a whole number, and floats are kept small, so any order of a sum gives the same bits.
+`python tests/cpu/generated.py FIRST END` runs a range of seeds.
 """
 
 import random
 import runpy
+import sys
+import tempfile
+from pathlib import Path
 
 import numpy
 import torch
 
+import xpu_core
+
+_INTEGERS = ("int8", "uint8", "int16", "int32", "uint32", "int64")
+#: The largest tile whose sums are exact.
+_FLOATS = {"bfloat16": 128, "float16": 1024, "float32": 2048, "float64": 2048}
 _HEAD = """
-def kernel(X, OUT, rows, width):
+def wrap(x):
+    return {wrap}
+
+{decorator}
+def kernel(X, W, OUT, TOTALS, rows, width):
     at = arange(0, {rows})[:, None] * {columns} + arange(0, {columns})[None, :]
     inside = at < width
-    a = load(X + at, inside, 0)
+    OUT = OUT + program_id(0) * width
+    a = load(X + program_id(0) + at, inside, 0)
     b = load(X + width + at, inside, 1)
-    s = load(X) * 0
+    s = wrap(load(X) * 0)
 """
 _TRITON = """
 import triton
-from triton.language import arange, load, store, where, static_range, sum, max, min, cumsum, xor_sum
+from triton.language import *
+from triton.language import atomic_add, atomic_max, atomic_xor, cast, max, min, sum
 
 @triton.jit"""
 
@@ -40,62 +55,125 @@ def _store(pointer, values, mask):
     pointer.memory[pointer.offsets[mask]] = values[mask]
 
 
+def _atomic(ufunc):
+    return lambda pointer, values, mask: ufunc.at(pointer.memory, pointer.offsets[mask], values[mask])
+
+
+def _cast(values, dtype):
+    """The twin holds every value as an int64."""
+    return numpy.asarray(values).astype(dtype if dtype in _INTEGERS else "int64").astype("int64")
+
+
 _NUMPY = {
+    **{name: name for name in (*_INTEGERS, *_FLOATS)},
     "arange": numpy.arange,
     "load": lambda pointer, mask=True, other=0: numpy.where(mask, pointer.memory[pointer.offsets], other),
     "store": _store,
     "where": numpy.where,
+    "cast": _cast,
     "static_range": range,
-    "sum": lambda values, axis=None: values.sum(axis, values.dtype),
+    "sum": numpy.sum,
     "max": numpy.max,
     "min": numpy.min,
-    "cumsum": lambda values, axis: values.cumsum(axis, values.dtype),
+    "cumsum": numpy.cumsum,
     "xor_sum": numpy.bitwise_xor.reduce,
+    "dot": numpy.matmul,
+    "atomic_add": _atomic(numpy.add),
+    "atomic_max": _atomic(numpy.maximum),
+    "atomic_xor": _atomic(numpy.bitwise_xor),
 }
 
 
-def _statements(rng, depth, may_return):
-    for _ in range(rng.randint(1, 3)):
-        to, other = rng.sample("ab", 2)
-        reduction, axis = rng.choice(("sum", "max", "min", "xor_sum")), rng.randrange(2)
-        simple = (
-            f"s += {rng.choice(('sum', 'max', 'min'))}({to})",
-            f"s += sum(load(X + {rng.randrange(3)} * width + at, inside, 0))",
-            f"{to} += {reduction}({other}, {axis})[{'None, :' if axis == 0 else ':, None'}]",
-            f"{to} += cumsum({other}, {axis})",
-            f"{to} = where({other} > s, {to} * 3, {other}) + s",
+class _Writer:
+    def __init__(self, rng):
+        self.rng, self.dtype = rng, rng.choice((*_INTEGERS, *_FLOATS, "int32", "float32"))
+        shapes = [(rows, columns) for rows in (1, 2, 4, 16) for columns in (2, 8, 16, 32, 128)] + [(16, 16)] * 3
+        self.rows, self.columns = rng.choice([s for s in shapes if s[0] * s[1] <= _FLOATS.get(self.dtype, 2048)])
+        self.atomic = rng.choice(("atomic_add", "atomic_max", "atomic_xor"))  # one kind, so that their order is free
+
+    def source(self, decorator):
+        wrap = (
+            f"cast((cast(x, int32) & 1023) % 3 - 1, {self.dtype})"
+            if self.dtype in _FLOATS
+            else f"cast(x, {self.dtype})"
         )
-        kind = rng.randrange(8) if depth else 0
-        if kind < 4:
-            yield rng.choice(simple)
-        elif kind == 4 and may_return:
-            yield from (f"if rows == {rng.randrange(6)}:", "    store(OUT + at, a, inside)", "    return")
-        else:
-            is_branch = rng.random() < 0.5
-            branches = (f"if rows > {rng.randrange(4)}:", f"if (s & {1 << rng.randrange(3)}) == 0:")
-            loops = (f"for i{depth} in range(rows):", f"for i{depth} in static_range(2):")
-            yield rng.choice(branches if is_branch else loops)
-            yield from (f"    {line}" for line in _statements(rng, depth - 1, False))
-            if is_branch and rng.random() < 0.4:
-                yield "else:"
-                yield from (f"    {line}" for line in _statements(rng, depth - 1, False))
+        head = _HEAD.format(wrap=wrap, decorator=decorator, rows=self.rows, columns=self.columns)
+        return head + "".join(f"    {line}\n" for line in self.body)
+
+    def write(self):
+        self.body = [*self._block(2, True), "if rows > 0:", "    store(OUT + at, wrap(a * 5 + b * 2 + s), inside)"]
+
+    def _statement(self):
+        rng, dtype = self.rng, self.dtype
+        (to, other), axis = rng.sample("ab", 2), rng.randrange(2)
+        reduction = rng.choice(("sum", "max", "min", "xor_sum")[: 3 if dtype in _FLOATS else 4])
+        choices = [
+            f"s = wrap(s + {rng.choice(('sum', 'max', 'min'))}({to}))",
+            f"s = wrap(s + sum(load(X + {rng.randrange(3)} * width + at, inside, 0)))",
+            f"{to} = wrap({to} + {reduction}({other}, {axis})[{'None, :' if axis == 0 else ':, None'}])",
+            f"{to} = wrap({to} + cumsum({other}, {axis}))",
+            f"{to} = wrap(where({other} > s, {to} * 3, {other}) + s)",
+            f"{self.atomic}(TOTALS + at % 7, cast({to}, int32) & 255, inside)",
+        ]
+        if self.rows == 16 and self.columns in (16, 32):
+            kind = rng.choice(("float16", "bfloat16", "float32", "int8")[: 3 + (self.columns == 32)])
+            square = f"arange(0, {self.columns})[:, None] * {self.columns} + arange(0, {self.columns})[None, :]"
+            product = f"dot(cast(cast({other}, int32) & 3, {kind}), cast(load(W + ({square})), {kind}))"
+            choices += [f"{to} = wrap(cast({product}, int32))"] * 3
+        return rng.choice(choices)
+
+    def _block(self, depth, may_return):
+        rng = self.rng
+        for _ in range(rng.randint(1, 3)):
+            kind = rng.randrange(9) if depth else 0
+            if kind < 4:
+                yield self._statement()
+            elif kind == 4 and may_return:
+                yield from (f"if rows == {rng.randrange(6)}:", "    store(OUT + at, a, inside)", "    return")
+            elif kind == 5:
+                turn = f"turn{depth}_{rng.randrange(10**6)}"
+                yield from (f"{turn} = rows * 1", f"while {turn} > 1:", f"    {turn} = {turn} - 2")
+                yield from self._indented(depth)
+            elif rng.random() < 0.5:
+                yield rng.choice((f"for i{depth} in range(rows):", f"for i{depth} in static_range(2):"))
+                yield from self._indented(depth)
+            else:
+                yield rng.choice(
+                    (f"if rows > {rng.randrange(4)}:", f"if (cast(s, int32) & {rng.choice((1, 2))}) == 0:")
+                )
+                yield from self._indented(depth)
+                if rng.random() < 0.4:
+                    yield from ("else:", *self._indented(depth))
+
+    def _indented(self, depth):
+        return [f"    {line}" for line in self._block(depth - 1, False)]
 
 
 def check(seed, folder):
-    rng = random.Random(seed)
-    shape = {"rows": rng.choice((1, 2, 4, 16)), "columns": rng.choice((2, 8, 32, 128))}
-    body = [*_statements(rng, 2, True), "if rows > 0:", "    store(OUT + at, a * 5 + b + s, inside)"]
-    source = _HEAD.format(**shape) + "".join(f"    {line}\n" for line in body)
-    (path := folder / f"kernel_{seed}.py").write_text(_TRITON + source)
+    rng, values = random.Random(seed), numpy.random.default_rng(seed)
+    (writer := _Writer(rng)).write()
+    (path := folder / f"kernel_{seed}.py").write_text(_TRITON + writer.source("@triton.jit"))
     kernel, twin = runpy.run_path(str(path))["kernel"], dict(_NUMPY)
-    exec(source, twin)
+    exec(writer.source(""), twin)
 
-    size, dtype = shape["rows"] * shape["columns"], rng.choice((numpy.int32, numpy.int64))
-    options = {"num_warps": rng.choice((1, 2, 4, 8)), "warp_size": rng.choice((16, 32))}
-    x, width = numpy.random.default_rng(seed).integers(-99, 99, 4 * size, dtype), size - rng.choice((0, size // 3))
+    size, dtype, programs = writer.rows * writer.columns, getattr(torch, writer.dtype), rng.choice((1, 3))
+    options = {"num_warps": rng.choice((1, 2, 4, 8, 16)), "warp_size": rng.choice((16, 32))}
+    largest, width = 1 if writer.dtype in _FLOATS else 99, size - rng.choice((0, size // 3))
+    x = _cast(values.integers(-largest, largest + 1, 4 * size + programs), writer.dtype)
+    w = values.integers(-2, 3, writer.columns**2)
     for rows in (2, 3, 5):
-        out, expected = numpy.zeros((2, size), dtype)
-        kernel[(1,)](torch.from_numpy(x), torch.from_numpy(out), rows, width, **options)
-        with numpy.errstate(over="ignore"):
-            twin["kernel"](_Pointer(x), _Pointer(expected), rows, width)
-        assert (out == expected).all(), f"seed {seed}, {options}, rows={rows}, width={width}:\n{source}"
+        expected = [numpy.zeros(count, "int64") for count in (programs * size, 7)]
+        outputs = [torch.zeros(programs * size, dtype=dtype), torch.zeros(7, dtype=torch.int32)]
+        kernel[(programs,)](torch.tensor(x).to(dtype), torch.tensor(w).int(), *outputs, rows, width, **options)
+        for program in range(programs):
+            twin["program_id"] = lambda axis, program=program: program
+            with numpy.errstate(over="ignore"):
+                twin["kernel"](*map(_Pointer, (x, w, *expected)), rows, width)
+        is_right = all((ours.long().numpy() == theirs).all() for ours, theirs in zip(outputs, expected, strict=True))
+        assert is_right, f"seed {seed}, {options}, rows={rows}, width={width}:\n{writer.source('')}"
+
+
+if __name__ == "__main__":
+    with xpu_core.activate(device="cpu"), tempfile.TemporaryDirectory() as scratch:
+        for number in range(*map(int, sys.argv[1:3])):
+            check(number, Path(scratch))
