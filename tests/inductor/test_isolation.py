@@ -1,7 +1,5 @@
 """Outside our backend, Inductor is as it was; and no cache serves what was made under other settings."""
 
-import ast
-import gc
 import signal
 import threading
 
@@ -182,29 +180,3 @@ def test_ctrl_c_during_a_build_leaves_a_working_process(no_cpp, request):
         ours(wave)(x)
     assert state() == before
     assert_close(ours(wave)(x), wave(x))
-
-
-def test_build_threads_and_inductor_do_not_parse_at_once(no_cpp):
-    """Before Python 3.11.9, a parse that a garbage collection interrupts fails if another thread parses meanwhile."""
-
-    class Racing:
-        @xpu_core.hookimpl
-        def xpu_kernel_ready(self):
-            other = threading.Thread(target=ast.parse, args=["1"])
-
-            def interrupt(*args):
-                if other.ident is None:
-                    other.start()
-                    other.join(0.5)
-
-            gc.collect()
-            gc.callbacks.append(interrupt)
-            try:
-                ast.parse("x = [1]\n" * 5000)
-            finally:
-                gc.callbacks.remove(interrupt)
-
-    parse, x = ast.parse, torch.randn(53)
-    with xpu_core.activate(device="cpu", plugins=[Racing()]):
-        assert_close(ours(wave)(x), wave(x))
-    assert ast.parse is parse

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -14,9 +15,9 @@ def gradients(tmp_path_factory):
     device = DEVICE if torch.get_device_module(DEVICE).device_count() > 1 else "cpu"
     path = tmp_path_factory.mktemp("ranks") / "gradients.pt"
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    subprocess.run(
-        [*torchrun, "--nproc-per-node=2", Path(__file__).with_name("train_rank.py"), device, path], check=True
-    )
+    tests = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
+    command = [*torchrun, "--nproc-per-node=2", Path(__file__).with_name("train_rank.py"), device, path]
+    subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": tests})
     return torch.load(path)
 
 

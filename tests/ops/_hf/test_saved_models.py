@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 import xpu_core_kernels
 from ops.helpers import DEVICE
@@ -21,6 +22,10 @@ def test_they_load_and_compute_what_they_did(path):
     stored = torch.load(path, weights_only=False)
     tokens = torch.arange(12, device=DEVICE).view(1, 12)
     for name, model in stored["models"].items():
+        # Transformers' attention has an attribute only where the package `kernels` is, and pickles do not travel.
+        fresh = transformers.AutoModelForCausalLM.from_config(model.config)
+        for module, twin in zip(model.modules(), fresh.modules(), strict=True):
+            vars(module).update({key: value for key, value in vars(twin).items() if key == "_kernel_funcs"})
         output = model.to(DEVICE).train()(input_ids=tokens, labels=tokens)
         assert output.logits is None  # the head is still fused
         torch.testing.assert_close(output.loss.item(), stored["losses"][name], rtol=1e-6, atol=0)

@@ -5,12 +5,12 @@ import sys
 
 import torch
 import torch.distributed as dist
-from models import batch, build
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import xpu_core_kernels
+from ops.models import batch, build
 
 
 def train(model, wrapped, inputs):

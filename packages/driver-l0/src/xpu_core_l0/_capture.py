@@ -23,6 +23,10 @@ class OnlyTritonLaunches(TorchDispatchMode):
         given = tree_leaves((args, kwargs))
         if not any(self._is_on_device(value) for value in given):
             return operator(*args, **kwargs)
+        with self:  # `contiguous` and `reshape` count as views, and may copy
+            result = operator.decompose(*args, **kwargs)
+        if result is not NotImplemented:
+            return result
         if operator.namespace != "aten":
             with self:  # what it calls in turn must be seen too
                 keys = torch.DispatchKeySet(getattr(torch.DispatchKey, self._device_type.upper()))
