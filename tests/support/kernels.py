@@ -1,5 +1,8 @@
 """Small kernels that many tests share."""
 
+import inspect
+from pathlib import Path
+
 import torch
 import triton
 import triton.language as tl
@@ -18,6 +21,13 @@ def norm(x, weight, out, width, eps, BLOCK: tl.constexpr):
     at, inside = tl.program_id(0) * width + columns, columns < width
     values, scale = tl.load(x + at, inside, 0.0), tl.load(weight + columns, inside)
     tl.store(out + at, values * tl.rsqrt(tl.sum(values * values) / width + eps) * scale, inside)
+
+
+def line_of(comment):
+    """`file:line` of the line of the calling test's file that ends in this comment."""
+    path = inspect.currentframe().f_back.f_code.co_filename
+    (number,) = [n for n, line in enumerate(Path(path).read_text().splitlines(), 1) if line.endswith(f"  # {comment}")]
+    return f"{path}:{number}"
 
 
 def run_add(**options):

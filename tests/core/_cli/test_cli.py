@@ -44,6 +44,21 @@ def test_the_demo_runs_without_the_gpu_compiler_and_says_what_a_report_needs():
     assert done.stdout.count("equals PyTorch") == 3
 
 
+def test_a_finding_ends_a_run_and_its_own_unbuilt_kernels_are_listed(tmp_path):
+    write_program(tmp_path / "own.py", "import triton\n@triton.jit\ndef unused(): pass")
+    program = """
+        import own, torch
+        from support.kernels import add
+        x = torch.ones(100, device="xpu")
+        add[(1,)](x, x, x, 101, 128)
+    """
+    arguments = ("--target", "pvc", "--emulate-xpu", "--check", "races", "--check", "bounds", "--autotune", "first")
+    done = command("run", *arguments, write_program(tmp_path / "main.py", program), check=False)
+    assert done.returncode == 1
+    assert "CheckError" in done.stderr
+    assert re.search(r"not built \(1\):\n  unused  .*own.py:3", done.stderr)
+
+
 def test_ligers_ops_match_pytorch_and_a_second_run_builds_nothing(tmp_path):
     reports = []
     for _ in range(2):

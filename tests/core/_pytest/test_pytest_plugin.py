@@ -1,6 +1,7 @@
 """The pytest plugin, on a small project of its own."""
 
 import json
+import re
 
 import pytest
 
@@ -61,6 +62,56 @@ def test_a_kernel_that_spills_outside_any_test_fails_the_run(run, tmp_path):
     done = run("--xpu-target=pvc", "--xpu-max-spill=0")
     assert done.returncode == 1
     assert "FAILED outside any test: norm" in done.stdout
+
+
+LIBRARY = """
+    import torch, triton, triton.language as tl
+
+    @triton.jit
+    def helper(x):
+        return x + 1
+
+    @triton.jit
+    def given(x):
+        return x
+
+    @triton.autotune([triton.Config({"BLOCK": 32}), triton.Config({"BLOCK": 64})], [])
+    @triton.jit
+    def fill(out, F: tl.constexpr, BLOCK: tl.constexpr):
+        tl.store(out + tl.arange(0, BLOCK), F(helper(0.0)))
+
+    def filled(size):
+        out = torch.zeros(size, device="xpu" if torch.xpu.is_available() else "meta")
+        fill[(1,)](out, given)
+        return out[0]
+"""
+
+
+def test_a_librarys_intel_branch_is_checked_a_finding_fails_one_test_and_unbuilt_kernels_are_listed(tmp_path):
+    write_program(tmp_path / "library.py", LIBRARY)
+    write_program(tmp_path / "never_imported.py", "import triton\n@triton.jit()\ndef forgotten(): pass")
+    (tmp_path / ".venv").mkdir()
+    write_program(tmp_path / ".venv" / "foreign.py", "import triton\n@triton.jit\ndef foreign(): pass")
+    tests = (f"def test_{size}(): assert filled({size}) == 1" for size in (16, 48, 64))
+    write_program(tmp_path / "test_library.py", "from library import filled", *tests)
+
+    def run(*arguments):
+        arguments = ("-m", "pytest", "-rf", "--xpu-target=pvc", "--xpu-emulate", "--xpu-report=r.json", *arguments)
+        output = python(*arguments, cwd=tmp_path, check=False).stdout
+        return output, re.findall(r"^FAILED test_library.py::test_(\d+) - (\S+)", output, re.MULTILINE)
+
+    output, failed = run("--xpu-check=bounds", "--xpu-autotune=all", "-n", "1")
+    assert [(size, error.startswith("xpu_core")) for size, error in failed] == [("16", True), ("48", True)]
+    assert "not built (1):\n  forgotten  never_imported.py:3\n" in output
+    assert [kernel["name"] for kernel in json.loads((tmp_path / "r.json").read_text())["unbuilt"]] == ["forgotten"]
+    output, failed = run("--xpu-build-only", "--xpu-autotune=first")
+    assert [error for _, error in failed] == ["assert"] * 3
+    assert "1 kernel," in output
+
+
+def test_a_slow_build_shows_itself_past_the_capture(run, tmp_path):
+    write_program(tmp_path / "conftest.py", "from xpu_core._runtime import progress; progress._FIRST_S = 0")
+    assert "xpu-core: still building norm" in run("--xpu-target=pvc", "-k", "narrow").stderr
 
 
 @pytest.mark.parametrize("arguments", [["--xpu-max-spill=0"], ["--xpu-target=pcv"]])

@@ -8,6 +8,7 @@ from ._model.chips import describe_target as describe_target
 from ._model.errors import ArgumentError as ArgumentError
 from ._model.errors import BuildError as BuildError
 from ._model.errors import CacheError as CacheError
+from ._model.errors import CheckError as CheckError
 from ._model.errors import ConfigError as ConfigError
 from ._model.errors import DeviceAssertError as DeviceAssertError
 from ._model.errors import FormatError as FormatError

@@ -35,6 +35,8 @@ class Services:
     config: Config
     cache: Cache
     workers: Workers
+    #: Adds a sentence to the report's notes.
+    note: Callable[[str], None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,5 +115,7 @@ class DeviceKind:
     triton_problem: Callable[[], Problem | None]
     #: From the devices and the targets that the config names.
     open: Callable[[Services, Sequence[Device], Sequence[Target]], Backend[Any]]
+    #: The settings that only this kind honours, and that must not be passed over in silence.
+    own_settings: tuple[str, ...] = ()
     #: The built-in plugins that it brings, by name.
     plugins: Mapping[str, ModuleType] = field(default_factory=dict)

@@ -15,7 +15,7 @@ from xpu_core._backends.protocol import Artifact, OnMiss, Services
 from xpu_core._build.keys import code_of, key_of
 from xpu_core._model.errors import BuildError, LimitError
 from xpu_core._model.targets import Target
-from xpu_core._model.types import Device
+from xpu_core._model.types import Device, Launcher
 from xpu_core._model.variants import Variant, check_variant
 from xpu_core._triton import debug_hooks, patches
 from xpu_core._triton.backend import backend_class, gpu_target
@@ -110,7 +110,7 @@ class SpirvBackend(abc.ABC):
         kernel.describe(self._lower(source, target, variant), target, None)
 
     def load(self, kernel: Any, source: Source, chosen: SpirvArtifact, device: Device, on_miss: OnMiss) -> None:
-        plugins, config = self._services.plugins, self._services.config
+        config = self._services.config
         self._show_to_observers(kernel, source, chosen)
         running = chosen if config.build_only else self._for_device(source, chosen, device, on_miss)
         kernel.describe(running.lowered, chosen.target, chosen.build if chosen.target.is_gpu else None)
@@ -118,7 +118,7 @@ class SpirvBackend(abc.ABC):
             kernel.run = source.signature.make_run(lambda *args: None)
             return
         kernel.tell("kernel_load_start_hook")
-        launcher = plugins.launch(source.kernel, running.build, device, config)
+        launcher = self._launcher(source, running, device)
         kernel.run = source.signature.make_run(launcher)
         weakref.finalize(kernel.run, launcher.close).atexit = False  # unloaded when nothing refers to `run` any more
         kernel.tell("kernel_load_end_hook")
@@ -131,6 +131,9 @@ class SpirvBackend(abc.ABC):
         with contextlib.ExitStack() as stack:
             loads = (plugins.launch(source.kernel, item.build, device, config) for item in artifacts)
             yield [stack.enter_context(contextlib.closing(launcher)) for launcher in loads]
+
+    def _launcher(self, source: Source, running: SpirvArtifact, device: Device) -> Launcher:
+        return self._services.plugins.launch(source.kernel, running.build, device, self._services.config)
 
     def _lower(self, source: Source, target: Target, variant: Variant, asserts: Asserts | None = None) -> Lowered:
         asserts = asserts or self._asserts(source, target, variant)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from xpu_core import __version__
 from xpu_core._model.errors import ConfigError, FormatError, XpuCoreError
-from xpu_core._report.options import byte_count
+from xpu_core._report.options import AUTOTUNE_HELP, BUILD_ONLY_HELP, CHECK_HELP, EMULATE_HELP, byte_count
 
 FAILED, WRONG_USAGE, SPILLS = 1, 2, 3
 
@@ -47,7 +47,10 @@ def make_parser() -> argparse.ArgumentParser:
         "--policy", metavar="NAME", help="how register modes are chosen: spill, fit, measure or a plugin's"
     )
     run.add_argument("--tuning-file", metavar="FILE", help="take decisions from this file")
-    run.add_argument("--build-only", action="store_true", default=None, help="launch nothing: results are undefined")
+    run.add_argument("--build-only", action="store_true", default=None, help=BUILD_ONLY_HELP)
+    run.add_argument("--check", action="append", metavar="LIST", help=CHECK_HELP)
+    run.add_argument("--emulate-xpu", action="store_true", default=None, help=EMULATE_HELP)
+    run.add_argument("--autotune", metavar="first|all", help=AUTOTUNE_HELP)
     _add_outputs(run)
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments")
     run.add_argument("script", nargs=argparse.REMAINDER, help="a script to run, and its arguments")

@@ -1,14 +1,16 @@
-"""A spinner on standard error while builds take long. Only a terminal gets it."""
+"""Signs of life on standard error while builds take long: a spinner in a terminal, and plain lines elsewhere."""
 
 from __future__ import annotations
 
 import os
+import sys
 import threading
 
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from xpu_core._report.table import plain
+from xpu_core._runtime.progress import SlowBuilds
 from xpu_core._runtime.runtime import Runtime
 
 
@@ -34,5 +36,5 @@ class _Spinner:
 
 def show_progress(runtime: Runtime) -> None:
     console = Console(stderr=True)
-    if console.is_interactive and console.file.isatty():
-        runtime._progress = _Spinner(console)
+    is_terminal = console.is_interactive and console.file.isatty()
+    runtime._progress = _Spinner(console) if is_terminal else SlowBuilds(sys.stderr.write)

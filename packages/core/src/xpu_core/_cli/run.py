@@ -8,15 +8,18 @@ import os
 import runpy
 import sys
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 
 from xpu_core._cli.main import FAILED, SPILLS
 from xpu_core._cli.output import Output, make_console
 from xpu_core._cli.progress import show_progress
 from xpu_core._model.errors import ConfigError
+from xpu_core._report.options import given_settings
+from xpu_core._report.unbuilt import is_own, with_unbuilt
 from xpu_core._runtime.activation import activate
 
-_SETTINGS = ("device", "target", "policy", "tuning_file", "build_only")
+_SETTINGS = ("device", "target", "policy", "tuning_file", "build_only", "check", "emulate_xpu", "autotune")
 
 
 def main(options: argparse.Namespace) -> int:
@@ -26,9 +29,8 @@ def main(options: argparse.Namespace) -> int:
     if not words:
         raise ConfigError("Name a script, or a module with -m")
     folder = os.getcwd() if is_module else str(Path(words[0]).resolve().parent)
-    settings = {name: value for name in _SETTINGS if (value := getattr(options, name)) is not None}
-    if "target" in settings:
-        settings["target"] = ",".join(settings["target"])
+    script = [] if is_module else [Path(words[0]).resolve()]
+    settings = given_settings({name: getattr(options, name) for name in _SETTINGS})
     if not is_module and not Path(words[0]).exists():
         raise ConfigError(f"There is no script {words[0]}")
 
@@ -42,8 +44,17 @@ def main(options: argparse.Namespace) -> int:
     if os.getpid() != pid:
         return code  # a child that the program forked
     sys.stdout.flush()
-    passed = output.finish(runtime.report(), make_console(stderr=True))
+    report = with_unbuilt(runtime.report(), dict.fromkeys([*script, *_imported_from(Path(folder))]))
+    passed = output.finish(report, make_console(stderr=True))
     return code or (0 if passed else SPILLS)
+
+
+def _imported_from(root: Path) -> Iterator[Path]:
+    """The files of the program's own modules."""
+    for module in list(sys.modules.values()):
+        path = Path(getattr(module, "__dict__", {}).get("__file__") or "")
+        if path.is_relative_to(root) and all(map(is_own, path.parents[: len(path.parts) - len(root.parts) - 1])):
+            yield path
 
 
 def _run_program(name: str, is_module: bool) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 import platformdirs
 from pydantic import (
@@ -25,6 +25,7 @@ from xpu_core._model.errors import ConfigError
 from xpu_core._model.modes import normalise_mode
 
 Section = TypeVar("Section", bound=BaseModel)
+_Check = Literal["bounds", "uninit", "races", "reference"]
 
 
 def _lower(value: Any) -> Any:
@@ -40,6 +41,13 @@ def _join_targets(value: Any) -> Any:
     if isinstance(names, list | tuple):
         return ",".join(dict.fromkeys(target_name(str(name)) for name in names)) or None
     return value
+
+
+def _check_names(value: Any) -> Any:
+    names = [_lower(name) for name in _split(value)] if isinstance(value, str | list | tuple) else value
+    if isinstance(names, list) and "all" in names:
+        return (*get_args(_Check), *(name for name in names if name not in ("all", *get_args(_Check))))
+    return names
 
 
 def _known_policy(name: str, info: ValidationInfo) -> str:
@@ -83,6 +91,9 @@ class Config(BaseModel):
     tuning_file: _UserPath | None = None
     launcher: Annotated[Literal["auto", "triton"], BeforeValidator(_lower)] = "auto"
     build_only: bool = False
+    check: Annotated[tuple[_Check, ...], BeforeValidator(_check_names)] = ()
+    emulate_xpu: bool = False
+    autotune: Annotated[Literal["first", "all"] | None, BeforeValidator(_lower)] = None
     build_timeout_s: Annotated[float, Field(gt=0, le=86400)] = 600
     workers: Annotated[int, Field(ge=1)] = Field(default_factory=lambda: min(len(os.sched_getaffinity(0)), 8))
     cache_dir: _UserPath = Field(default_factory=lambda: platformdirs.user_cache_path("xpu-core"))

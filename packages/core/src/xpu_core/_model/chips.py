@@ -19,6 +19,9 @@ class Chip:
     pci_ids: tuple[tuple[int, int], ...] = ()
     #: What Intel's Triton calls it, where that is not the target's name.
     triton_name: str = ""
+    #: The name that a driver gives its usual product, and that product's own memory. An integrated GPU has none.
+    product: str = "Intel(R) Graphics"
+    memory_gib: int = 0
 
 
 _XE_HPG = Target(
@@ -46,35 +49,53 @@ _CHIPS = (
         ((12, 60), (12, 61)),
         r"pontevecchio|max(1\d{3}[a-z]*|series)",
         ((0x0BD0, 0x0BDB), (0x0B69, 0x0B6E)),
+        product="Intel(R) Data Center GPU Max 1550",
+        memory_gib=64,
     ),
     Chip(
         replace(_XE_HPG, ocloc_name="acm-g10"),  # depending on its version, ocloc takes `dg2` for no GPU or for three
         ((12, 55), (12, 56), (12, 57)),
         r"alchemist|(pro)?a(\d{2,3}[aem]?|series)|flex1[47]0v?",
         ((0x4F80, 0x4F88), (0x5690, 0x56C2)),
+        product="Intel(R) Arc(TM) A770 Graphics",
+        memory_gib=16,
     ),
     Chip(
         replace(_XE_HPG, name="mtl", cores=8, has_fp64=True, features=frozenset()),
         ((12, 70), (12, 71)),
         r"meteorlake[hu]?|arrowlake[su]|coreultra[579](1\d\d[hu]l?|2\d\d(k|t|u|hx)?)",
         ((0x7D40, 0x7D45), (0x7D55, 0x7D55), (0x7DD5, 0x7DD5)),
+        product="Intel(R) Arc(TM) Graphics",
     ),
     Chip(
         replace(_XE_HPG, name="arl-h", cores=8, has_fp64=True),
         ((12, 74),),
         r"arrowlakeh?|1[34]0t|coreultra[579]2\d\dh",
+        product="Intel(R) Arc(TM) 140T GPU",
     ),
-    Chip(replace(_XE2, name="lnl", cores=8), ((20, 4),), r"lunarlake|1[34]0v|coreultra[579]2\d\dv"),
-    Chip(_XE2, ((20, 1), (20, 2)), r"battlemage|(pro)?b([57]\d0|[5-7]\d|series)"),
+    Chip(
+        replace(_XE2, name="lnl", cores=8),
+        ((20, 4),),
+        r"lunarlake|1[34]0v|coreultra[579]2\d\dv",
+        product="Intel(R) Arc(TM) 140V GPU",
+    ),
+    Chip(
+        _XE2,
+        ((20, 1), (20, 2)),
+        r"battlemage|(pro)?b([57]\d0|[5-7]\d|series)",
+        product="Intel(R) Arc(TM) B580 Graphics",
+        memory_gib=12,
+    ),
     Chip(
         replace(_XE3, name="ptl", cores=12),
         ((30, 0), (30, 1)),
         r"pantherlake|(pro)?b3\d0|coreultrax?[579]3\d\dh?",
         triton_name="ptl_h",
+        product="Intel(R) Arc(TM) B390 GPU",
     ),
     Chip(replace(_XE3, name="wcl", cores=2), ((30, 3),), r"wildcatlake"),
     Chip(replace(_XE3, name="nvl-s", cores=2), ((30, 4),), r"novalakes?"),
-    Chip(replace(_XE3P, name="cri", cores=32), ((35, 11),), r"crescentisland"),
+    Chip(replace(_XE3P, name="cri", cores=32), ((35, 11),), r"crescentisland", memory_gib=160),
 )
 KNOWN_TARGETS = {chip.target.name: chip.target for chip in _CHIPS}
 _BY_IP_VERSION = {version: chip.target for chip in _CHIPS for version in chip.ip_versions}
@@ -98,6 +119,12 @@ def triton_name(name: str) -> str:
     """What Intel's Triton calls a target."""
     known = (chip.triton_name for chip in _CHIPS if chip.target.name == name)
     return next(known, "") or name.replace("-", "_")
+
+
+def typical_product(name: str) -> tuple[str, int]:
+    """The name of a product that has the target's figures, and its memory in GiB."""
+    known = ((chip.product, chip.memory_gib) for chip in _CHIPS if name.startswith(chip.target.name))
+    return next(known, (Chip.product, 0))
 
 
 def describe_target(name: str) -> Target:

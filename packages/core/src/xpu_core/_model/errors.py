@@ -46,6 +46,20 @@ class DeviceAssertError(LaunchError):
     """A `tl.device_assert` failed."""
 
 
+class CheckError(LaunchError):
+    """A check of the `check` setting has found a fault. The tensors that the kernel writes hold no usable result.
+
+    `location` is `file:line`. `offset` counts elements from the first of the tensor that was passed as `argument`.
+    """
+
+    check: str
+    kernel: str
+    location: str
+    argument: str
+    program_id: tuple[int, int, int]
+    offset: int
+
+
 class BuildError(XpuCoreError):
     """A compiler refused a kernel, crashed or ran out of time.
 

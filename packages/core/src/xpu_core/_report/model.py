@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
@@ -69,6 +70,15 @@ class KernelReport(BaseModel):
     compiler: str = ""
 
 
+class UnbuiltKernel(BaseModel):
+    """A `@triton.jit` kernel of the project for which the run has no figures."""
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    location: str
+
+
 class Report(BaseModel):
     """All decisions of a run. `target` is the first of the targets, and each kernel names its own."""
 
@@ -79,6 +89,7 @@ class Report(BaseModel):
     target: str | None
     kernels: tuple[KernelReport, ...]
     notes: tuple[str, ...] = ()
+    unbuilt: tuple[UnbuiltKernel, ...] = ()
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Report:
@@ -125,7 +136,21 @@ def merge_reports(reports: Iterable[Report]) -> Report:
     first, *_ = reports = list(reports)
     kernels = merge_kernels(kernel for report in reports for kernel in report.kernels)
     notes = tuple(dict.fromkeys(note for report in reports for note in report.notes))
-    return first.model_copy(update={"kernels": kernels, "notes": notes})
+    unbuilt = without_built((kernel for report in reports for kernel in report.unbuilt), kernels)
+    return first.model_copy(update={"kernels": kernels, "notes": notes, "unbuilt": unbuilt})
+
+
+def without_built(candidates: Iterable[UnbuiltKernel], built: Sequence[KernelReport]) -> tuple[UnbuiltKernel, ...]:
+    """A kernel is known by its name and the end of its path, as an installed copy of its file may be the one that ran.
+
+    A function that was given to a kernel as an argument was built with it.
+    """
+
+    def identity(kernel: UnbuiltKernel | KernelReport) -> tuple[str, ...]:
+        return kernel.name, *Path(kernel.location.rpartition(":")[0]).parts[-2:]
+
+    known, given = set(map(identity, built)), {name for k in built for name in re.findall(r"=(\w+)", k.signature)}
+    return tuple(k for k in dict.fromkeys(candidates) if identity(k) not in known and k.name not in given)
 
 
 def summary(report: Report) -> str:

@@ -47,7 +47,9 @@ def render_table(report: Report, *, details: bool = False) -> Group:
         )
         if details or kernel.spill_bytes or kernel.notes or len(kernel.trials) > 1:
             accounts.append(_account(number, kernel, details))
-    closing = [plain(line) for line in (*compilers(report), *report.notes, summary(report))]
+    unbuilt = [f"  {kernel.name}  {_short(kernel.location)}" for kernel in report.unbuilt]
+    unbuilt = [f"Kernels of the project that were not built ({len(unbuilt)}):", *unbuilt] if unbuilt else []
+    closing = [plain(line) for line in (*unbuilt, *compilers(report), *report.notes, summary(report))]
     return Group(table, *accounts, Text(), *closing) if report.kernels else Group(*closing)
 
 

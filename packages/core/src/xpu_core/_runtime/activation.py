@@ -53,7 +53,7 @@ def ensure_active(torch_type: str) -> Runtime:
             )
         with lock:
             runtime = active() or activate(device=KINDS[torch_type].setting)
-    if runtime.device.torch_type != torch_type:
+    if runtime.device.torch_type != torch_type and not (torch_type == "xpu" and runtime.config.emulate_xpu):
         raise ArgumentError(
             f"The tensors are on {torch_type}, but xpu-core is active on {runtime.device.torch_type}. "
             "Move them, or choose the device with activate(device=...)"

@@ -20,11 +20,21 @@ NO_DRIVER = Unavailable(
 
 def open_backend(services: Services) -> Backend[Any]:
     config = services.config
+    if config.emulate_xpu and config.device == "auto":  # no driver is to take an emulated GPU for a real one
+        config = config.model_copy(update={"device": "cpu"})
     devices = _choose_devices(services.plugins.devices(config, services.workers), config.device)
+    kind = KINDS[devices[0].torch_type]
+    for other in KINDS.values():
+        for setting in other.own_settings if other is not kind else ():
+            if getattr(config, setting):
+                raise ConfigError(
+                    f"The setting {setting} is for the {other.setting} device, and kernels would run on "
+                    f"{devices[0].description}. Drop it, or choose that device with --device {other.setting}"
+                )
     present = {device.target.name: device.target for device in devices}
     names = config.target.split(",") if config.target else []
     named = [present.get(name) or find_target(name, services) for name in names]
-    return KINDS[devices[0].torch_type].open(services, devices, named)
+    return kind.open(services, devices, named)
 
 
 def _choose_devices(offers: Sequence[Device | Unavailable], setting: str) -> list[Device]:

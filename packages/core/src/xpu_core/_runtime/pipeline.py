@@ -39,7 +39,7 @@ class Pipeline:
         backend: Backend[Any],
         selector: Selector,
         config: Config,
-        on_build: Callable[[str], None],
+        on_build: Callable[[str | None], None],
         on_ready: Callable[[KernelReport], None],
     ) -> None:
         self._source, self._device, self._backend, self._selector = source, device, backend, selector
@@ -59,6 +59,7 @@ class Pipeline:
         with self._lock:
             if self._kernel is None:
                 self._note = note
+                self._on_build(self._source.kernel.name)
                 kernel = self._backend.new_kernel(self._source, self._device)
                 name, policy = self._selector.policy_for(self._source.kernel.name, self._source.kernel.origin)
                 if policy.timed:
@@ -97,6 +98,7 @@ class Pipeline:
                         self._complete(kernel)
                     finally:
                         trials.timer = None
+                        self._on_build(None)
             kernel.run(*args)
 
         own = trials.variant(self._config.for_kernel(self._source.kernel.name).grf_mode or self._source.kernel.grf_mode)

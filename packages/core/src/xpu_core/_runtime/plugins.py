@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from xpu_core import _policies
@@ -24,7 +24,9 @@ def load_plugins(settings: Mapping[str, Any], extra: Iterable[object] = ()) -> t
     return plugins, load_config(settings, plugins.config_sections(), disabled, policies)
 
 
-def start_services(settings: Mapping[str, Any], extra: Iterable[object] = ()) -> Services:
+def start_services(
+    settings: Mapping[str, Any], extra: Iterable[object] = (), note: Callable[[str], None] = print
+) -> Services:
     plugins, config = load_plugins(settings, extra)
     cache = Cache(config.cache_dir, config.cache_max_bytes)
-    return Services(plugins, config, cache, Workers(config.workers, config.build_timeout_s, _cache=cache))
+    return Services(plugins, config, cache, Workers(config.workers, config.build_timeout_s, _cache=cache), note)

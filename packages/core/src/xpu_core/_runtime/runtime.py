@@ -10,7 +10,7 @@ from typing import Any
 from xpu_core._build.keys import code_of, key_of
 from xpu_core._config.model import Config
 from xpu_core._config.sources import merge_settings
-from xpu_core._model.errors import BuildError, LimitError
+from xpu_core._model.errors import BuildError, ConfigError, LimitError
 from xpu_core._model.targets import Target
 from xpu_core._model.types import Builder, Device
 from xpu_core._plugins.hookspecs import Policy
@@ -25,7 +25,7 @@ from xpu_core._triton.compatibility import UnknownTritonError
 from xpu_core._triton.installation import triton_code
 
 #: Settings that cannot change a kernel.
-_NOT_IN_KEYS = {"build_timeout_s", "cache_dir", "cache_max_bytes", "debug", "device", "workers"}
+_NOT_IN_KEYS = {"autotune", "build_timeout_s", "cache_dir", "cache_max_bytes", "debug", "device", "workers"}
 
 
 class Runtime:
@@ -37,8 +37,10 @@ class Runtime:
         self._outer = outer
         self._settings: Mapping[str, Any] = merge_settings(outer._settings, settings) if outer else settings
         self._extra_plugins: tuple[object, ...] = (*outer._extra_plugins, *plugins) if outer else plugins
-        self._services = start_services(self._settings, self._extra_plugins)
+        self._services = start_services(self._settings, self._extra_plugins, self.note)
         self.config = self._services.config
+        if outer and outer.config.emulate_xpu and not self.config.emulate_xpu:
+            raise ConfigError("emulate_xpu cannot be turned off inside an activation that has it. Close that one first")
         self._backend = open_backend(self._services)
         self._selector = Selector(self._services, self._backend.key)
         self._pipelines: dict[object, Pipeline] = {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from xpu_core._formats.spirv import EntryPoint
@@ -90,6 +90,20 @@ class Signature:
     def expressions(self) -> list[str]:
         """Python for each value that a launcher takes, where the kernel's arguments are `a0`, `a1` and so on."""
         return [leaf.expression(f"a{leaf.path[0]}") for leaf in self._leaves]
+
+    def nest(self, values: Sequence[Any], make: Callable[[str, Sequence[Any]], Any]) -> list[Any]:
+        """The kernel's arguments from a launcher's values. `make` gets the type and the values of each but tuples."""
+
+        def argument(path: tuple[int, ...], kind: Any) -> Any:
+            if path in self.constants:
+                return self.constants[path]
+            if isinstance(kind, tuple | list):
+                items = [argument((*path, index), item) for index, item in enumerate(kind)]
+                return type(kind)(*items) if hasattr(kind, "_fields") else tuple(items)
+            own = [value for leaf, value in zip(self._leaves, values, strict=True) if leaf.path == path]
+            return make(_TYPE_NAMES.get(kind, kind), own) if own else None
+
+        return [argument((index,), self._types.get((index,), "constexpr")) for index in range(len(self.names))]
 
     def params(self, entry: EntryPoint, local_memory_bytes: int) -> tuple[Param, ...]:
         """Widths and hidden parameters are read from the SPIR-V, since each Triton has its own."""

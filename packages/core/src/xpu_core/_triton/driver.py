@@ -118,10 +118,16 @@ class HostDriver(Driver):
     _benchmark_cache_bytes = 1 << 20
     get_current_stream = staticmethod(lambda index: 0)
 
+    def __init__(
+        self, current_index: Callable[[], int], current_target: Callable[[], Target], torch_device: str
+    ) -> None:
+        super().__init__(current_index, current_target)
+        self._torch_device = torch_device
+
     def get_active_torch_device(self) -> Any:
         import torch
 
-        return torch.device("cpu")
+        return torch.device(self._torch_device)
 
     def get_device_interface(self) -> Any:
         return _HostInterface

@@ -119,13 +119,21 @@ def _rewrite(target: Target, asserts: Asserts) -> dict[str, Any]:
 
 
 def lower(
-    source: Source, target: Target, variant: Variant, asserts: Asserts, cache: Cache, workers: Workers
+    source: Source,
+    target: Target,
+    variant: Variant,
+    asserts: Asserts,
+    cache: Cache,
+    workers: Workers,
+    *,
+    checked: bool = False,
 ) -> Lowered:
+    """A `checked` program calls the monitor, whose address it takes as a last argument."""
     if not spirv_depends_on_mode() or not target.is_gpu:
         variant = variant._replace(mode="default")
-    key = key_of(
-        code_of(__package__), code_of(read_spirv.__module__), source.key, describe_arch(target), variant, asserts
-    )
+    code = code_of(__package__), code_of(read_spirv.__module__)
+    key = key_of(*code, source.key, describe_arch(target), variant, asserts, checked and source.kernel.location)
+    own = len(source.signature.expressions())
 
     def make() -> Entry:
         try:
@@ -137,13 +145,16 @@ def lower(
         return facts | {"stock_features": True}, data
 
     def make_for(target: Target) -> Entry:
-        text = rewrites.rewrite(source.front_end(target, variant), **_rewrite(target, asserts)).encode()
-        request = {
+        ttir = rewrites.rewrite(source.front_end(target, variant), **_rewrite(target, asserts))
+        text = (rewrites.inline_all(ttir) if checked else ttir).encode()
+        request: dict[str, Any] = {
             "arch": describe_arch(target),
             "options": source.options_for(variant),
             "language": source.language,
             "variables": source.variables,
         }
+        if checked:
+            request |= {"checked_parameters": own, "variables": source.variables | {"TRITON_DISABLE_LINE_INFO": "0"}}
         try:
             return _with_spirv_facts(source, *run_stages(request, text, workers))
         except BuildError as error:
@@ -155,12 +166,17 @@ def lower(
         texts = {name: text for name, text in kernel.asm.items() if isinstance(text, str)}
         return _with_spirv_facts(source, *summarise(kernel.metadata._asdict(), texts, kernel.asm["spv"]))
 
-    facts, data = make_in_process() if source.editor else cache.fetch("program", key, make)
-    metadata = facts["metadata"]
+    if source.editor:
+        facts, data = make() if checked else make_in_process()
+    else:
+        facts, data = cache.fetch("program", key, make)
+    metadata, params = facts["metadata"], [Param(*param) for param in facts["params"]]
+    if checked:
+        params[own] = Param("monitor", "ptr", 8)
     program = Program(
         name=metadata["name"],
         spirv=data[: facts["spirv_bytes"]],
-        params=tuple(Param(*param) for param in facts["params"]),
+        params=tuple(params),
         num_warps=metadata["num_warps"],
         sub_group_size=metadata["threads_per_warp"],
         local_memory_bytes=metadata["shared"],

@@ -71,7 +71,7 @@ def with_cuda_backend(compile_: Compile) -> Iterator[None]:
 def with_host_events() -> contextlib.AbstractContextManager[None]:
     """Intel's `do_bench` takes its events from `torch.xpu`, where other Tritons ask the driver."""
     has_own = hasattr(triton.testing, "Event")
-    return _replaced(triton.testing, "Event", HostEvent) if has_own else contextlib.nullcontext()
+    return replaced(triton.testing, "Event", HostEvent) if has_own else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -98,7 +98,7 @@ def without_prints(backend: ModuleType) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     saved = getattr(owner, name)
     setattr(owner, name, value)
     try:
@@ -112,9 +112,9 @@ def _routing(is_ours: Callable[[Any, Any], bool], compile_: Compile) -> Iterator
     """Triton has no hook that can answer a compilation with another variant, so `compile` itself is replaced."""
     with contextlib.ExitStack() as undo:
         for module in (triton, triton.compiler, compiler):
-            undo.enter_context(_replaced(module, "compile", _compile))
+            undo.enter_context(replaced(module, "compile", _compile))
         owner = next(base for base in JITFunction.__mro__ if "parse" in vars(base))
-        undo.enter_context(_replaced(owner, "parse", _parse))
+        undo.enter_context(replaced(owner, "parse", _parse))
         _routes.append((is_ours, compile_))
         undo.callback(_routes.pop)
         yield
@@ -161,7 +161,7 @@ class _JitState:
                 return _stock_run(function, *args, grid=grid, warmup=warmup, **kwargs)
             return state[_WARM].run(function, grid, args, kwargs)
 
-        with _replaced(JITFunction, "run", run):
+        with replaced(JITFunction, "run", run):
             try:
                 yield
             finally:

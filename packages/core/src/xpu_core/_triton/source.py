@@ -63,7 +63,7 @@ class Source:
 
     def __init__(self, src: Any, options: Mapping[str, Any] | None, backend: Any, origin: str) -> None:
         self._given = src
-        is_file = not isinstance(src, compiler.ASTSource)
+        self.is_file = is_file = not isinstance(src, compiler.ASTSource)
         self.src = _read_ir_file(src, backend) if is_file else src
         self.options: dict[str, Any] = dict(
             vars(backend.parse_options({**(options or {}), **self.src.parse_options()}))
@@ -114,7 +114,7 @@ class Source:
 
     def front_end(self, target: Target, variant: Variant) -> str:
         """The kernel as Triton IR. Mistakes in the kernel's code raise Triton's own `CompilationError`."""
-        if self.src is not self._given:
+        if self.is_file:
             return str(self.src.src)
         key = key_of(target.name, variant[1:])
         with _front_end_lock(), understood():
@@ -146,7 +146,7 @@ class Source:
         with _front_end_lock():
             if key not in self._compiled:
                 arch = describe_arch(target) | {REWRITE: dict(rewrite)}
-                given = self.src if self.src is self._given else os.fspath(self._given)
+                given = os.fspath(self._given) if self.is_file else self.src
                 self._compiled[key] = stock_compile(given, gpu_target(arch), self.options_for(variant))
             return self._compiled[key]
 

@@ -18,6 +18,8 @@ from xpu_core._triton.backend import backend_class, gpu_target, parse_module
 from xpu_core._triton.compatibility import SURPRISES
 from xpu_core._triton.ir import rewrites
 from xpu_core._triton.ir.analysis import analyse
+from xpu_core._triton.ir.instrument import instrument
+from xpu_core._triton.ir.poison import with_poison
 
 #: Printed before each stage, so that the log of a dead worker says where it was.
 STAGE_MARK = "xpu-core stage: "
@@ -58,7 +60,18 @@ def _lower(request: dict[str, Any], source: str) -> tuple[dict[str, Any], bytes]
         if name == "spv":
             break
         texts[name] = str(module)
+        if "checked_parameters" in request:
+            module = _with_checks(name, module, request["checked_parameters"], metadata.setdefault("checks", {}))
     return summarise(metadata, texts, module)
+
+
+def _with_checks(stage: str, module: Any, parameters: int, facts: dict[str, Any]) -> Any:
+    if stage == "ttir":
+        text, facts["bare_loads"] = with_poison(str(module))
+        return parse_module(text, module.context)
+    if stage == "llir":
+        module, facts["sites"] = instrument(module, parameters)
+    return module
 
 
 def summarise(metadata: Mapping[str, Any], texts: Mapping[str, str], spirv: bytes) -> tuple[dict[str, Any], bytes]:

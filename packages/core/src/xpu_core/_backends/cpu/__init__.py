@@ -19,4 +19,11 @@ def _open(services: Services, devices: Sequence[Device], named: Sequence[Target]
     return CpuBackend(services, devices, named)
 
 
-KIND = DeviceKind(setting="cpu", torch_type="cpu", automatic=True, triton_problem=intel_triton_problem, open=_open)
+KIND = DeviceKind(
+    setting="cpu",
+    torch_type="cpu",
+    automatic=True,
+    triton_problem=intel_triton_problem,
+    open=_open,
+    own_settings=("check", "emulate_xpu"),
+)

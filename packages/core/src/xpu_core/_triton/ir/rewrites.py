@@ -60,7 +60,11 @@ def make_asserts_uniform(ttir: str) -> str:
         lines.append(f"tt.assert {holds}, {match['message']} : i1{match['location'] or ''}\n")
         return "\n".join(lines)
 
-    return _ASSERT.sub(rewrite, ttir).replace("noinline = true", "noinline = false")
+    return inline_all(_ASSERT.sub(rewrite, ttir))
+
+
+def inline_all(ttir: str) -> str:
+    return ttir.replace("noinline = true", "noinline = false")
 
 
 def _tensor(shape: list[str], element: str) -> str:

@@ -1,0 +1,1 @@
+"""The `check` setting: launches under a monitor, and the further runs that `uninit` and `reference` compare with."""

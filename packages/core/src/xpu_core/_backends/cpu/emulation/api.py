@@ -1,0 +1,168 @@
+"""`torch.xpu` and `torch.accelerator` for one GPU whose work has ended whenever it is asked."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+from types import ModuleType, SimpleNamespace
+from typing import Any, NoReturn
+
+import torch
+
+from xpu_core._backends.cpu.emulation.tensors import XPU, names_xpu
+from xpu_core._model.chips import typical_product
+from xpu_core._model.errors import MissingComponentError
+from xpu_core._model.targets import Target
+from xpu_core._triton.capabilities import describe_arch
+from xpu_core._triton.driver import HostEvent
+
+#: These need no device, or reach it only through those that are replaced.
+_LEFT_ALONE = ("streams", "default_generators", "StreamContext", "get_arch_list", "get_gencode_flags")
+
+
+class Event(HostEvent):
+    def __init__(self, *args: object, **options: object) -> None:
+        super().__init__()
+
+    def record(self, stream: object = None) -> None:
+        super().record()
+
+    def wait(self, stream: object = None) -> None:
+        """There is nothing to wait for."""
+
+    def query(self) -> bool:
+        return True
+
+
+class Stream(contextlib.nullcontext[Any]):
+    device, device_index, sycl_queue, stream_id = XPU, 0, 0, 0
+
+    def __init__(self, *args: object, **options: object) -> None:
+        super().__init__(self)
+
+    def _wait(self, other: object = None) -> None:
+        """There is nothing to wait for."""
+
+    synchronize = wait_event = wait_stream = _wait
+
+    def record_event(self, event: Event | None = None) -> Event:
+        (event := event or Event()).record()
+        return event
+
+    def query(self) -> bool:
+        return True
+
+    def is_capturing(self) -> bool:
+        return False
+
+
+class DeviceGuard(contextlib.nullcontext[None]):
+    def __init__(self, device: object) -> None:
+        super().__init__()
+        names_xpu(None if device == -1 else device)
+
+
+class Properties(SimpleNamespace):
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"The emulated GPU has no property {name}. It has: {', '.join(vars(self))}")
+
+
+def describe(target: Target) -> dict[str, Any]:
+    product, memory_gib = typical_product(target.name)
+    told = {key: value for key, value in describe_arch(target).items() if key not in ("arch", "core_clock_rate")}
+    return {key: value for key, value in told.items() if not key.startswith("_")} | {
+        "name": product,
+        "platform_name": "xpu-core's emulation on the CPU",
+        "vendor": "Intel(R) Corporation",
+        "type": "gpu",
+        "device_id": target.device_id,
+        "max_compute_units": told["gpu_eu_count"],
+        "local_mem_size": target.local_memory_bytes,
+        "total_memory": memory_gib << 30 or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+        "is_integrated_gpu": not memory_gib,
+        "has_fp16": True,
+        "has_atomic64": True,
+    }
+
+
+def replacements(target: Callable[[], Target]) -> list[tuple[ModuleType, dict[str, Any]]]:
+    """For each module, what takes the place of its names. Those that are not emulated raise an error that says so."""
+    stream, random = Stream(), torch.default_generator
+
+    def of_device(answer: Callable[[], object]) -> Callable[..., object]:
+        def ask(device: object = None) -> object:
+            DeviceGuard(device)
+            return answer()
+
+        return ask
+
+    def always(answer: object) -> Callable[..., object]:
+        return lambda *args, **options: answer
+
+    both = {
+        "is_available": always(True),
+        "device_count": always(1),
+        "current_stream": of_device(lambda: stream),
+        "synchronize": of_device(lambda: None),
+        **dict.fromkeys(("memory_allocated", "memory_reserved"), of_device(int)),
+        **dict.fromkeys(("empty_cache", "set_stream", "reset_peak_memory_stats"), always(None)),
+    }
+    memory = of_device(lambda: (describe(target())["total_memory"],) * 2)
+    xpu = {
+        "get_device_capability": of_device(lambda: describe(target())),
+        "get_device_properties": of_device(lambda: Properties(**describe(target()))),
+        "get_device_name": of_device(lambda: describe(target())["name"]),
+        "is_bf16_supported": lambda including_emulation=True: including_emulation or "bf16" in target().features,
+        "is_tf32_supported": lambda: "dpas_tf32" in target().features,
+        "is_current_stream_capturing": always(False),
+        "is_initialized": always(True),
+        "init": always(None),
+        "current_device": always(0),
+        "set_device": of_device(lambda: None),
+        "mem_get_info": memory,
+        "device": DeviceGuard,
+        "device_of": always(contextlib.nullcontext()),
+        "stream": always(contextlib.nullcontext()),
+        "Stream": Stream,
+        "Event": Event,
+        **dict.fromkeys(("manual_seed", "manual_seed_all"), lambda seed: random.manual_seed(int(seed)) and None),
+        **dict.fromkeys(("seed", "seed_all"), lambda: random.seed() and None),
+        "initial_seed": random.initial_seed,
+        "get_rng_state": of_device(random.get_state),
+        "get_rng_state_all": lambda: [random.get_state()],
+        "set_rng_state": lambda new_state, device=None: random.set_state(new_state) and None,
+        "set_rng_state_all": lambda new_states: random.set_state(*new_states) and None,
+        "_lazy_init": _refusal("This use of the xpu device"),
+    }
+    accelerator = {
+        "current_accelerator": always(torch.device("xpu")),
+        "current_device_index": always(0),
+        "set_device_index": of_device(lambda: None),
+        "device_index": DeviceGuard,
+        "get_memory_info": memory,
+    }
+    return [
+        (module, {name: _apart(value) for name, value in (_refusals(module) | both | own).items()})
+        for module, own in ((torch.xpu, xpu), (torch.accelerator, accelerator))
+    ]
+
+
+def _apart(value: Any) -> Any:
+    """Dynamo refuses one function under two of PyTorch's names."""
+    return value if isinstance(value, type) else lambda *args, **options: value(*args, **options)
+
+
+def _refusals(module: ModuleType) -> dict[str, Any]:
+    refusals: dict[str, Any] = {}
+    for name in set(module.__all__) - set(_LEFT_ALONE):
+        refuse, is_class = _refusal(f"{module.__name__}.{name}"), isinstance(getattr(module, name, None), type)
+        refusals[name] = type(name, (), {"__init__": refuse}) if is_class else refuse
+    return refusals
+
+
+def _refusal(what: str) -> Callable[..., NoReturn]:
+    def refuse(*args: object, **options: object) -> NoReturn:
+        raise MissingComponentError(f"{what} is not emulated by emulate_xpu. It needs a real Intel GPU")
+
+    return refuse

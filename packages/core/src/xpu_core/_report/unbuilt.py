@@ -1,0 +1,49 @@
+"""A project's `@triton.jit` kernels, read from its source, so that those in modules that nothing imports count too."""
+
+from __future__ import annotations
+
+import ast
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from xpu_core._report.model import Report, UnbuiltKernel, without_built
+
+_OTHERS_FOLDERS = ("site-packages", "dist-packages", "node_modules", "build", "__pycache__")
+
+
+def is_own(folder: Path) -> bool:
+    """Whether a folder inside a project holds the project's own code."""
+    is_environment = (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists()
+    return not (folder.name.startswith(".") or folder.name in _OTHERS_FOLDERS or is_environment)
+
+
+def python_files(root: Path) -> Iterator[Path]:
+    for folder, folders, names in os.walk(root):
+        folders[:] = sorted(name for name in folders if is_own(Path(folder, name)))
+        yield from (Path(folder, name) for name in sorted(names) if name.endswith(".py"))
+
+
+def with_unbuilt(report: Report, files: Iterable[Path]) -> Report:
+    """A function that another calls is a helper, and is not listed."""
+    kernels, called = [], set()
+    for path in files:
+        for function in _jit_functions(path):
+            kernels.append(UnbuiltKernel(name=function.name, location=f"{path}:{function.lineno}"))
+            nodes = (node for part in (function.args, *function.body) for node in ast.walk(part))
+            called |= {getattr(node, "id", None) or getattr(node, "attr", None) for node in nodes}
+    unbuilt = without_built((kernel for kernel in kernels if kernel.name not in called), report.kernels)
+    return report.model_copy(update={"unbuilt": unbuilt})
+
+
+def _jit_functions(path: Path) -> Iterator[ast.FunctionDef]:
+    try:
+        source = path.read_bytes()
+        nodes = ast.walk(ast.parse(source)) if b"triton" in source and b"jit" in source else ()
+    except (OSError, SyntaxError, ValueError, RecursionError):
+        return  # Python could not import it either
+    for node in nodes:
+        if isinstance(node, ast.FunctionDef):
+            decorators = {ast.unparse(getattr(each, "func", each)) for each in node.decorator_list}
+            if "triton.jit" in decorators or ("jit" in decorators and b"from triton import" in source):
+                yield node

@@ -1,0 +1,106 @@
+"""A compiler's fault is made by a plugin that changes an instruction in the SPIR-V."""
+
+import dataclasses
+from array import array
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from triton.language import exp
+from triton.language.extra import libdevice
+
+import xpu_core
+from support.kernels import line_of, run_add
+from xpu_core import CheckError
+from xpu_core_cpu import _plugin
+from xpu_core_cpu._codes import Op
+
+
+@pytest.fixture(autouse=True)
+def runtime():
+    with xpu_core.activate(device="cpu", check="reference") as runtime:
+        yield runtime
+
+
+class AddsForMultiplies:
+    @xpu_core.hookimpl
+    def xpu_compile(self, program, target, workers):
+        words, at = array("I", program.spirv), 5
+        while at < len(words):
+            if words[at] & 0xFFFF == Op.F_MUL:
+                words[at] += Op.F_ADD - Op.F_MUL
+            at += words[at] >> 16
+        return _plugin.xpu_compile(dataclasses.replace(program, spirv=words.tobytes()), target, workers)
+
+
+@triton.jit
+def scale(x, out, factor, turns):
+    at = tl.program_id(0) * 32 + tl.arange(0, 32)
+    values = tl.load(x + at)
+    for _ in range(turns):
+        values *= factor
+    tl.store(out + at, values)  # the result
+
+
+def test_a_miscompiled_kernel_is_told_from_a_right_one(runtime):
+    x, out = torch.full((64,), 2.0), torch.zeros(64)
+    x[40] = 2.01
+    scale[(2,)](x, out, 2.0, 1)
+    assert torch.equal(out, 2 * x)
+    with xpu_core.activate(plugins=[AddsForMultiplies()]), pytest.raises(CheckError, match=r"4\.01.*4\.0") as caught:
+        scale[(2,)](x, out, 2.0, 1)
+    error = caught.value
+    facts = (error.check, error.location, error.argument, error.program_id, error.offset)
+    assert facts == ("reference", line_of("the result"), "out", (1, 0, 0), 40)
+    assert not runtime.report().notes
+
+
+@triton.jit
+def larger(left, right):
+    if left > right:
+        right = left
+    return right
+
+
+@triton.jit
+def awkward(x, out, sizes, eps):
+    """What the interpreter gets wrong or refuses by itself, and a variance that cancels."""
+    rows, at = tl.arange(0, 4)[:, None], tl.arange(0, 256)[None, :]
+    inside = rows < sizes[0] and at < sizes[1]
+    values = tl.load(x + rows * sizes[1] + at, inside, 0.0)
+    wide, total = (values * values + 1).to(tl.float32), 0.0
+    for turn in range(sizes[0]):
+        total += turn.to(tl.float32) * eps.to(tl.float32)
+    shifted = wide + 1000
+    variance = tl.sum(shifted * shifted, 1) / 256 - libdevice.pow(tl.sum(shifted, 1) / 256, 2.0)
+    running = tl.associative_scan(libdevice.tanh(wide), 0, larger) + tl.cumsum(exp(-wide), 1, reverse=True)
+    tl.store(out + rows * sizes[1] + at, min(running, wide * 99) + total, inside)
+    tl.store(out + 1000 + tl.arange(0, 4), variance + tl.argmax(wide, 1))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_rounding_and_the_interpreters_own_gaps_raise_no_alarm(runtime, dtype):
+    out = torch.zeros(1004, dtype=dtype)
+    awkward[(1,)](torch.randn(3, 250).to(dtype), out, (3, 250), 0.5)
+    assert out[:750].all()
+    assert not runtime.report().notes
+
+
+@triton.jit
+def rounded(x):
+    tl.store(x, libdevice.round(tl.load(x)))
+
+
+def test_a_kernel_that_the_interpreter_cannot_run_is_named_in_the_report(runtime):
+    x = torch.tensor([2.5])
+    rounded[(1,)](x)
+    assert x == 3
+    (note,) = runtime.report().notes
+    assert all(part in note for part in ("rounded", "not checked", "libdevice.round"))
+
+
+def test_the_interpreter_leaves_this_process_as_it_was():
+    before = dict(vars(tl)), dict(vars(tl.tensor))
+    run_add()
+    assert (vars(tl), vars(tl.tensor)) == before
