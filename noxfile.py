@@ -20,6 +20,7 @@ BENCHMARKS = {
     "inductor": "benchmarks/inductor/run.py",
     "spills": "benchmarks/spills/liger.py",
     "scaling": "benchmarks/scaling.py",
+    "checks": "benchmarks/checks.py",
 }
 
 
@@ -95,7 +96,7 @@ def compat(session):
 
 @nox.session
 def bench(session):
-    """Run the benchmarks that need no GPU, or `-- NAME [ARGUMENTS]` for one of driver, inductor, spills, scaling.
+    """Run the benchmarks that need no GPU, or `-- NAME [ARGUMENTS]` for one of those in BENCHMARKS.
 
     `-- --python INTERPRETER` before those takes that interpreter's Triton and PyTorch.
     """

@@ -4,6 +4,7 @@ Every value is a whole number, and floats are kept small, so any order of a sum 
 `python tests/cpu/generated.py FIRST END` runs a range of seeds.
 """
 
+import itertools
 import random
 import runpy
 import sys
@@ -89,6 +90,7 @@ class _Writer:
         self.rng, self.dtype = rng, rng.choice((*_INTEGERS, *_FLOATS, "int32", "float32"))
         shapes = [(rows, columns) for rows in (1, 2, 4, 16) for columns in (2, 8, 16, 32, 128)] + [(16, 16)] * 3
         self.rows, self.columns = rng.choice([s for s in shapes if s[0] * s[1] <= _FLOATS.get(self.dtype, 2048)])
+        self.loops = itertools.count()
         self.atomic = rng.choice(("atomic_add", "atomic_max", "atomic_xor"))  # one kind, so that their order is free
 
     def source(self, decorator):
@@ -135,7 +137,8 @@ class _Writer:
                 yield from (f"{turn} = rows * 1", f"while {turn} > 1:", f"    {turn} = {turn} - 2")
                 yield from self._indented(depth)
             elif rng.random() < 0.5:
-                yield rng.choice((f"for i{depth} in range(rows):", f"for i{depth} in static_range(2):"))
+                turn = f"i{next(self.loops)}"  # Triton refuses a name that was a constant in an earlier loop
+                yield rng.choice((f"for {turn} in range(rows):", f"for {turn} in static_range(2):"))
                 yield from self._indented(depth)
             else:
                 yield rng.choice(

@@ -7,6 +7,7 @@ import triton.language as tl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import xpu_core
 from cpu import generated
 
 
@@ -73,4 +74,16 @@ def test_any_layout(rows, columns, axis, dtype, num_warps, lanes):
 
 @pytest.mark.parametrize("seed", [*range(24), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(24, 300))])
 def test_under_branches_and_loops(seed, tmp_path):
-    generated.check(seed, tmp_path)
+    try:
+        generated.check(seed, tmp_path)
+    except xpu_core.BuildError as error:
+        if "type mismatch for bb argument" not in error.log:
+            raise
+        pytest.xfail("Triton cannot lay out a tensor that lives across this early return")
+
+
+@pytest.mark.parametrize("seed", [3, 8, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(24, 100))])
+def test_the_checks_find_nothing_in_them(seed, tmp_path):
+    with xpu_core.activate(check="all") as runtime:
+        generated.check(seed, tmp_path)
+    assert not runtime.report().notes

@@ -6,13 +6,14 @@ the argument that its pointer was derived from. Whatever uses such a pointer in 
 
 from __future__ import annotations
 
+import ctypes
 import os
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from xpu_core._triton.ir import monitor
-from xpu_core._triton.ir.monitor import Access, Header
+from xpu_core._triton.ir.monitor import Access, Header, Quick, Row
 from xpu_core._triton.ir.parser import UnreadableError
 
 _NAME = r'[%@](?:[\w.$-]+|"[^"]*")'
@@ -203,7 +204,11 @@ class _Kernel:
         self.sites[key] = Site(*key, tuple(sorted(reached.union(known.arguments))), smallest)
         values = ("%xpu.thread", f"{name}.address", size, self._argument(pointer), list(self.sites).index(key) + 1)
         operands = ", ".join([f"ptr addrspace(1) {self._state}", *(f"i64 {value}" for value in (*values, key[-1]))])
-        return f"  {name}.allowed = call spir_func i1 @xpu.allows({operands}){self._debug(line)}"
+        call = f"@xpu.examine({operands})"
+        if size in (sizes := [str(1 << power) for power in range(monitor.QUICK_SIZES)]):
+            call = f"@xpu.allows({operands}, i64 {Row.quick.offset + sizes.index(size) * ctypes.sizeof(Quick)})"
+        answer = f"  {name}.answer = call spir_func i32 {call}{self._debug(line)}"
+        return f"{answer}\n  {name}.allowed = icmp ne i32 {name}.answer, 0"
 
     def _refuse_unknown_use(self, each: _Instruction) -> None:
         if each.opcode in ("call", *_ACCESSES) and not _HARMLESS_CALL.search(each.rest):

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import ctypes
 import enum
+import functools
 from typing import Any
 
 #: What PyTorch's allocator can fill new memory with. It is a NaN as a float32.
 JUNK = 0x7FED_BEEF
 MAX_GAP_LEVELS = 4
+QUICK_SIZES = 6
 SINK_BYTES = 256
 #: A cell of shadow memory holds four stamps: the last store, the last atomic, and the last two programs that loaded.
 CELL_BYTES = 32
@@ -52,16 +54,42 @@ class Header(ctypes.Structure):
     )
 
 
+class Quick(ctypes.Structure):
+    """When an access of one size needs no more thought. Its offset is below `dense`; or it is below `sparse`, and its
+    products with the row's `reciprocals` are below `fractions`, modulo 2**64.
+    """
+
+    _fields_ = (*_words("dense", "sparse"), ("fractions", ctypes.c_uint64 * 2))
+
+
 class Row(ctypes.Structure):
-    """An argument's memory. An access within `fast_bytes` of `start` needs no more thought.
+    """An argument's memory. `quick` is by the logarithm of an access's bytes, and all zeros if each must be examined.
 
     `gaps` has pairs of a pitch and the bytes of it that belong to the tensor, outermost first, and ends with a 0.
     """
 
     _fields_ = (
-        *_words("start", "fast_bytes", "size_bytes", "shadow", "cell_shift", "finds_junk"),
+        *_words("start", "size_bytes", "shadow", "cell_shift", "finds_junk"),
         ("gaps", ctypes.c_int64 * (2 * MAX_GAP_LEVELS + 2)),
+        ("reciprocals", ctypes.c_uint64 * 2),
+        ("quick", Quick * QUICK_SIZES),
     )
+
+
+@functools.lru_cache(1024)
+def row_for(size_bytes: int, gaps: tuple[int, ...]) -> Row:
+    """With no start. An offset times 2**64 / pitch is its place within a pitch, as a fraction, at no division's cost."""
+    row, levels = Row(size_bytes=size_bytes, cell_shift=-1), list(zip(gaps[::2], gaps[1::2], strict=True))
+    row.gaps[: len(gaps)] = gaps
+    if len(levels) > 2 or (gaps and (gaps[0] % gaps[-2] or gaps[0] * size_bytes >= 2**63)):
+        return row
+    row.reciprocals[: len(levels)] = [2**64 // pitch + 1 for pitch, _ in levels]
+    for power, quick in enumerate(row.quick):
+        starts = [max(extent - (1 << power) + 1, 0) for extent in (size_bytes, *gaps[1::2])]
+        quick.dense, quick.sparse = 0 if gaps else starts[0], starts[0]
+        fractions = [(count << 64) // pitch for count, pitch in zip(starts[1:], gaps[::2], strict=True)]
+        quick.fractions[:] = [*fractions, 1, 1][:2]
+    return row
 
 
 class Record(ctypes.Structure):
@@ -77,8 +105,8 @@ def _at(name: str, base: str, offset: object) -> str:
     return f"{name}.at = getelementptr i8, {_G} {base}, i64 {offset}"
 
 
-def _get(name: str, base: str, field: Any) -> str:
-    return f"{_at(name, base, field.offset)}\n  {name} = load i64, {_G} {name}.at, align 8"
+def _get(name: str, base: str, offset: int) -> str:
+    return f"{_at(name, base, offset)}\n  {name} = load i64, {_G} {name}.at, align 8"
 
 
 def _set(base: str, field: Any, value: str) -> str:
@@ -86,7 +114,7 @@ def _set(base: str, field: Any, value: str) -> str:
 
 
 def _record(name: str, program: str) -> str:
-    return f"""{_get(f"{name}.all", "%state", Header.records)}
+    return f"""{_get(f"{name}.all", "%state", Header.records.offset)}
   {name}.offset = mul i64 {program}, {ctypes.sizeof(Record)}
   {name}.address = add i64 {name}.all, {name}.offset
   {name} = inttoptr i64 {name}.address to {_G}"""
@@ -95,7 +123,7 @@ def _record(name: str, program: str) -> str:
 _ROW = f"""%row.number = mul i64 %argument, {ctypes.sizeof(Row)}
   %row.offset = add i64 %row.number, {ctypes.sizeof(Header)}
   %row = getelementptr i8, {_G} %state, i64 %row.offset
-  {_get("%start", "%row", Row.start)}
+  {_get("%start", "%row", Row.start.offset)}
   %offset = sub i64 %address, %start
   %end = add i64 %offset, %bytes"""
 _ACCESS = f"{_G} %state, i64 %thread, i64 %address, i64 %bytes, i64 %argument, i64 %site, i64 %kind"
@@ -121,28 +149,40 @@ START = """  %xpu.x = call spir_func i64 @_Z12get_group_idj(i32 0){dbg}
   %xpu.load_sink = getelementptr i8, ptr addrspace(1) {state}, i64 {load_sink}
   %xpu.store_sink = getelementptr i8, ptr addrspace(1) {state}, i64 {store_sink}"""
 
-#: `xpu.allows` says whether an access may happen.
+#: `xpu.examine` says whether an access may happen. So does `xpu.allows`, faster, given the offset of its `Quick` too.
 FUNCTIONS = f"""
-define internal spir_func i1 @xpu.allows({_ACCESS}) alwaysinline {{
+define internal spir_func i32 @xpu.allows({_ACCESS}, i64 %quick.offset) alwaysinline {{
   {_ROW}
-  {_get("%fast", "%row", Row.fast_bytes)}
-  %last = icmp ugt i64 %offset, %end
-  %beyond = icmp ugt i64 %end, %fast
-  %unsure = or i1 %last, %beyond
-  br i1 %unsure, label %ask, label %yes
+  %quick = getelementptr i8, {_G} %row, i64 %quick.offset
+  {_get("%dense", "%quick", Quick.dense.offset)}
+  %is.inside = icmp ult i64 %offset, %dense
+  br i1 %is.inside, label %yes, label %gaps
+gaps:
+  {_get("%sparse", "%quick", Quick.sparse.offset)}
+  {_get("%outer", "%row", Row.reciprocals.offset)}
+  {_get("%inner", "%row", Row.reciprocals.offset + 8)}
+  {_get("%outer.limit", "%quick", Quick.fractions.offset)}
+  {_get("%inner.limit", "%quick", Quick.fractions.offset + 8)}
+  %outer.place = mul i64 %offset, %outer
+  %inner.place = mul i64 %offset, %inner
+  %in.span = icmp ult i64 %offset, %sparse
+  %in.outer = icmp ult i64 %outer.place, %outer.limit
+  %in.inner = icmp ult i64 %inner.place, %inner.limit
+  %in.both = and i1 %in.outer, %in.inner
+  %in.all = and i1 %in.span, %in.both
+  br i1 %in.all, label %yes, label %ask
 ask:
   %answer = call spir_func i32 @xpu.examine({_ACCESS})
-  %allowed = icmp ne i32 %answer, 0
-  ret i1 %allowed
+  ret i32 %answer
 yes:
-  ret i1 true
+  ret i32 1
 }}
 
 define internal spir_func i32 @xpu.examine({_ACCESS}) noinline {{
 entry:
   {_ROW}
   %program = lshr i64 %thread, 1
-  {_get("%size", "%row", Row.size_bytes)}
+  {_get("%size", "%row", Row.size_bytes.offset)}
   {_at("%gaps", "%row", Row.gaps.offset)}
   br label %level
 level:
@@ -170,7 +210,7 @@ descend:
   {_at("%next", "%pair", 16)}
   br label %level
 allow:
-  {_get("%shift", "%row", Row.cell_shift)}
+  {_get("%shift", "%row", Row.cell_shift.offset)}
   %is.followed = icmp sge i64 %shift, 0
   br i1 %is.followed, label %follow, label %done
 follow:
@@ -184,20 +224,20 @@ define internal spir_func void @xpu.follow({_ACCESS}) noinline {{
 entry:
   {_ROW}
   %program = lshr i64 %thread, 1
-  {_get("%shift", "%row", Row.cell_shift)}
-  {_get("%shadow", "%row", Row.shadow)}
-  {_get("%finds.junk", "%row", Row.finds_junk)}
-  {_get("%watched", "%state", Header.watched_address)}
+  {_get("%shift", "%row", Row.cell_shift.offset)}
+  {_get("%shadow", "%row", Row.shadow.offset)}
+  {_get("%finds.junk", "%row", Row.finds_junk.offset)}
+  {_get("%watched", "%state", Header.watched_address.offset)}
   {_record("%own", "%program")}
   %step = shl i64 1, %shift
   %is.atomic = icmp uge i64 %kind, {Access.ATOMIC:d}
   br i1 %is.atomic, label %atomic, label %stamp
 atomic:
-  {_get("%had", "%own", Record.acquired)}
+  {_get("%had", "%own", Record.acquired.offset)}
   %acquires = and i64 %kind, 1
   %has = or i64 %had, %acquires
   {_set("%own", Record.acquired, "%has")}
-  {_get("%before", "%own", Record.releases)}
+  {_get("%before", "%own", Record.releases.offset)}
   %later = and i64 %thread, 1
   %counts = xor i64 %later, 1
   %after = add i64 %before, %counts
@@ -205,7 +245,7 @@ atomic:
   {_set("%own", Record.release_site, "%site")}
   br label %stamp
 stamp:
-  {_get("%releases", "%own", Record.releases)}
+  {_get("%releases", "%own", Record.releases.offset)}
   %number = add i64 %program, 1
   %high = shl i64 %number, {PROGRAM_SHIFT}
   %middle = shl i64 %site, {SITE_SHIFT}
@@ -306,9 +346,9 @@ foreign:
   %rival = sub i64 %they, 1
   {_record("%own", "%program")}
   {_record("%other", "%rival")}
-  {_get("%acquired", "%own", Record.acquired)}
-  {_get("%releases", "%other", Record.releases)}
-  {_get("%release.site", "%other", Record.release_site)}
+  {_get("%acquired", "%own", Record.acquired.offset)}
+  {_get("%releases", "%other", Record.releases.offset)}
+  {_get("%release.site", "%other", Record.release_site.offset)}
   %changes = xor i64 %releases, %theirs
   %since = and i64 %changes, {RELEASES_MASK}
   %released.since = icmp ne i64 %since, 0
@@ -325,9 +365,9 @@ foreign:
 ; A program keeps its first event, with the least offset at which that happens.
 define internal spir_func void @xpu.report({_WHO}, i64 %event, i64 %offset, i64 %other) noinline {{
   {_record("%own", "%program")}
-  {_get("%old.event", "%own", Record.event)}
-  {_get("%old.site", "%own", Record.site)}
-  {_get("%old.offset", "%own", Record.offset)}
+  {_get("%old.event", "%own", Record.event.offset)}
+  {_get("%old.site", "%own", Record.site.offset)}
+  {_get("%old.offset", "%own", Record.offset.offset)}
   %is.first = icmp eq i64 %old.event, 0
   %same.site = icmp eq i64 %old.site, %site
   %is.less = icmp ult i64 %offset, %old.offset

@@ -18,7 +18,7 @@ from xpu_core._triton.ir.monitor import Access, Event, Header, Record, Row
 
 _MAP_NORESERVE = 0x4000
 _ANY_ADDRESS = 2**63 - 1
-_NOT_FOLLOWED = -1
+_NEVER_QUICK = Row().quick
 _VERBS = {Access.LOAD: "loads", Access.STORE: "stores", Access.ATOMIC: "updates", Access.ACQUIRE: "updates"}
 
 ProgramId = tuple[int, int, int]
@@ -88,19 +88,16 @@ class Launch:
         memory, address = _zeros(records_at + math.prod(self.grid) * ctypes.sizeof(Record))
         header, rows = Header.from_address(address), (Row * count).from_address(address + ctypes.sizeof(Header))
         header.poison, header.poisoned_load, header.records = poison, poisoned_load, address + records_at
-        for row in rows:
-            row.fast_bytes = _ANY_ADDRESS
+        rows[:] = [monitor.row_for(_ANY_ADDRESS, ())] * count
         for operand in self.operands:
-            row = rows[operand.number]
-            row.start, row.size_bytes, row.cell_shift = operand.start, operand.size_bytes, _NOT_FOLLOWED
-            row.fast_bytes = 0 if operand.gaps else operand.size_bytes
-            row.gaps[: len(operand.gaps)] = operand.gaps
+            rows[operand.number] = monitor.row_for(operand.size_bytes, operand.gaps)
+            rows[operand.number].start = operand.start
         shadows = self._add_shadows(rows) if races else []
         if located := junk_in or (watched and watched[0]):
             header.watched_address = located.start + watched[1] if watched else 0
             for operand in self.operands if watched else [located]:
                 row = rows[operand.number]
-                row.fast_bytes, row.cell_shift, row.finds_junk = 0, 0, operand is junk_in
+                row.quick, row.cell_shift, row.finds_junk = _NEVER_QUICK, 0, operand is junk_in
         self.build.launcher(*self.grid, 0, *self.values, address)
         del shadows
         if not header.first:
@@ -140,7 +137,7 @@ class Launch:
                 shadows.append(shadow)
                 for operand in group:
                     row = rows[operand.number]
-                    row.fast_bytes, row.cell_shift = 0, cell_bytes.bit_length() - 1
+                    row.quick, row.cell_shift = _NEVER_QUICK, cell_bytes.bit_length() - 1
                     row.shadow = address + (operand.start - start) // cell_bytes * monitor.CELL_BYTES
         return shadows
 
