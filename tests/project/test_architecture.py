@@ -13,8 +13,9 @@ from xpu_core._plugins import hookspecs
 PUBLIC = {
     "xpu_core": """
         ArgumentError Build BuildError Builder CacheError CheckError Config ConfigError Device DeviceAssertError
-        FormatError GrfChoice Kernel KernelConfig KernelReport LaunchError Launcher LimitError MissingComponentError NativeCode
-        Param PluginError Policy Program Report Runtime SpillSearch Target Unavailable Variant Workers XpuCoreError
+        FormatError GrfChoice Kernel KernelConfig KernelReport LaunchError Launcher LimitError MissingComponentError
+        NativeCode Param PluginError Policy Program Report Runtime SpillSearch Target Unavailable Variant Workers
+        XpuCoreError
         activate active bind describe_target dispatcher ensure_active hookimpl pack_arguments read_spirv read_zebin
     """,
     "xpu_core_cpu": "",

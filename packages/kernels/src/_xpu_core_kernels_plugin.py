@@ -1,4 +1,27 @@
-"""Tells xpu-core that the kernels are installed.
+"""The setting `ops.patch`. This stands outside `xpu_core_kernels`, so that listing plugins does not import PyTorch."""
 
-It implements no hook, and stands outside `xpu_core_kernels` so that listing plugins does not import PyTorch.
-"""
+from contextlib import AbstractContextManager
+
+from pydantic import BaseModel
+
+from xpu_core import Runtime, hookimpl
+
+
+class Settings(BaseModel):
+    patch: bool = False
+
+
+@hookimpl
+def xpu_config_sections() -> dict[str, type[BaseModel]]:
+    return {"ops": Settings}
+
+
+@hookimpl
+def xpu_activate(runtime: Runtime) -> None:
+    def patching() -> AbstractContextManager[object]:
+        from xpu_core_kernels._hf.automatic import patching_new_models
+
+        return patching_new_models(runtime.note)
+
+    if runtime.config.section("ops", Settings).patch:
+        runtime.when_imported("transformers.modeling_utils", patching)

@@ -16,19 +16,21 @@ _MAX_GRID = 2**31 - 1  # program ids are 32-bit
 _Sizes = ctypes.c_size_t * 3
 
 _shared: OpenCl | None = None
-_starting = threading.Lock()
+#: The process that started the runtime, or is starting it, and a lock for that.
+_starter: dict[None, tuple[int, threading.Lock]] = {}
 
 
 def _opencl() -> OpenCl:
     global _shared
-    if _shared is None:
-        with _starting:
-            _shared = _shared or OpenCl()
-    if _shared.pid != os.getpid():
+    pid, starting = _starter.get(None) or _starter.setdefault(None, (os.getpid(), threading.Lock()))
+    if pid != os.getpid():
         raise LaunchError(
             "The CPU device was in use before this process was forked, and its threads do not survive a fork. "
             'Start the process with "spawn", as in DataLoader(multiprocessing_context="spawn")'
         )
+    if _shared is None:
+        with starting:
+            _shared = _shared or OpenCl()
     return _shared
 
 

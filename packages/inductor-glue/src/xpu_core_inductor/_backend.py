@@ -109,3 +109,6 @@ def _device_type(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> str:
 def _nodes(graph: torch.fx.GraphModule) -> list[torch.fx.Node]:
     modules = [module for module in graph.modules() if isinstance(module, torch.fx.GraphModule)]
     return [node for module in modules for node in module.graph.nodes]
+
+
+dynamo.let_threads_register("xpu_core", backend)

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from xpu_core import Runtime, hookimpl
-from xpu_core_inductor._imports import when_imported
 from xpu_core_inductor._inductor import dynamo, patches
 
 
@@ -23,7 +22,7 @@ def _routing(runtime: Runtime) -> Iterator[None]:
             undo.enter_context(patches.triton_on_cpu())
         if not patches.is_routing():
             dynamo.suspend_stock_graphs(patches.is_routing)
-        undo.enter_context(when_imported("torch", lambda: undo.enter_context(patches.routing(_compile_plain))))
+        runtime.when_imported("torch", lambda: patches.routing(_compile_plain))
         yield
 
 

@@ -15,6 +15,9 @@ from xpu_core._model.targets import Target
 from xpu_core._model.types import Build, NativeCode, Program
 
 _SCRATCH_LIMIT_BYTES = 256 * 1024
+_MATH_FUNCTION = re.compile(
+    r"(?:unresolved|unimplemented|undefined|not found).*?__imf_(\w+)", re.IGNORECASE | re.DOTALL
+)
 
 
 class NativeCompiler:
@@ -62,6 +65,8 @@ class NativeCompiler:
         except BuildError as error:
             if overflows_scratch(error):
                 error.cause = _scratch_advice(error)
+            elif not error.stopped and (missing := _MATH_FUNCTION.search(error.log)):
+                error.cause = _library_advice(missing[1])
             raise
         if code is None:
             raise MissingComponentError(f'No plugin builds for {target.name}. Run: pip install "xpu-core[driver]"')
@@ -71,6 +76,15 @@ class NativeCompiler:
             cause = f"the compiler used {code.registers} registers where {mode} were asked for. Use another grf_mode"
             raise BuildError(cause, log=code.log)
         return code
+
+
+def _library_advice(symbol: str) -> str:
+    """Triton names functions that its own math library lacks: intel/intel-xpu-backend-for-triton#3871."""
+    if symbol.startswith("powi"):
+        what, remedy = "libdevice.pow with an integer exponent", "Convert it first: libdevice.pow(x, n.to(x.dtype))"
+    else:
+        what, remedy = f"libdevice's {symbol}", "Use another float type, or write it with tl.math's functions"
+    return f"it calls {what} (__imf_{symbol}), which this Triton's math library lacks. {remedy}"
 
 
 def _scratch_advice(error: BuildError) -> str:

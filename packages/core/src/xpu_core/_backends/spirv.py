@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from xpu_core._backends.gpu import index_getter
 from xpu_core._backends.native import NativeCompiler
 from xpu_core._backends.protocol import Artifact, OnMiss, Services
 from xpu_core._build.keys import code_of, key_of
+from xpu_core._build.workers.pool import unless_passing
 from xpu_core._model.errors import BuildError, LimitError
 from xpu_core._model.targets import Target
 from xpu_core._model.types import Device, Launcher
@@ -87,8 +89,9 @@ class SpirvBackend(abc.ABC):
     def build(self, source: Source, target: Target, variant: Variant, on_miss: OnMiss) -> SpirvArtifact:
         asserts = self._asserts(source, target, variant)
         lowered = self._lower(source, target, variant, asserts)
+        finish = functools.partial(self._finish, source, lowered, target, variant.mode, on_miss, asserts == "drop")
         try:
-            return self._finish(source, lowered, target, variant.mode, on_miss, asserts == "drop")
+            return unless_passing(finish) if lowered.has_asserts else finish()
         except BuildError as error:
             if error.stopped or asserts == "uniform" or not lowered.has_asserts:
                 raise

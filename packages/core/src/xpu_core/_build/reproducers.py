@@ -59,5 +59,5 @@ def read_reproducer(path: Path) -> tuple[str, bytes, dict[str, Any]]:
             return about["input"], files.read(about["input"]), about["request"]
     except FormatError:
         raise
-    except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, TypeError) as error:
+    except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, TypeError, RuntimeError, EOFError) as error:
         raise FormatError(f"{path} is not a reproducer that this xpu-core can read: {error}") from None

@@ -5,20 +5,28 @@ from __future__ import annotations
 import argparse
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from xpu_core import __version__
 from xpu_core._model.errors import ConfigError, FormatError, XpuCoreError
-from xpu_core._report.options import AUTOTUNE_HELP, BUILD_ONLY_HELP, CHECK_HELP, EMULATE_HELP, byte_count
+from xpu_core._report.options import (
+    ALLOW_EMPTY_HELP,
+    AUTOTUNE_HELP,
+    BUILD_ONLY_HELP,
+    CHECK_HELP,
+    EMULATE_HELP,
+    byte_count,
+)
 
-FAILED, WRONG_USAGE, SPILLS = 1, 2, 3
+FAILED, WRONG_USAGE, GATE_FAILED = 1, 2, 3
 
 
 def _add_outputs(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--max-spill", type=byte_count, metavar="BYTES", help="exit with 3 if a kernel spills more")
     add("--baseline", type=Path, metavar="FILE.json", help="exit with 3 if a kernel is worse than in that report")
+    add("--allow-empty", action="store_true", help=ALLOW_EMPTY_HELP)
     add("--report", type=Path, action="append", default=[], metavar="FILE", help="write a .json or .html report")
     add("--save-tuning", type=Path, metavar="FILE", help="add the decisions to a tuning file")
     add("-v", "--verbose", action="store_true", help="show each kernel's trials")
@@ -51,11 +59,12 @@ def make_parser() -> argparse.ArgumentParser:
     run.add_argument("--check", action="append", metavar="LIST", help=CHECK_HELP)
     run.add_argument("--emulate-xpu", action="store_true", default=None, help=EMULATE_HELP)
     run.add_argument("--autotune", metavar="first|all", help=AUTOTUNE_HELP)
+    run.add_argument("--patch", action="store_true", help="give the fused ops to each model of Transformers")
     _add_outputs(run)
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments")
     run.add_argument("script", nargs=argparse.REMAINDER, help="a script to run, and its arguments")
 
-    report = command("report", "show, merge, convert or check JSON reports")
+    report = command("report", "show, merge, convert or check JSON reports, or the journal of a killed run")
     report.add_argument("files", type=Path, nargs="+", metavar="FILE.json")
     _add_outputs(report)
 
@@ -77,8 +86,12 @@ def make_parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = make_parser().parse_args(arguments)
+    return exit_code_of(lambda: importlib.import_module(f"xpu_core._cli.{options.command}").main(options))
+
+
+def exit_code_of(command: Callable[[], int]) -> int:
     try:
-        return int(importlib.import_module(f"xpu_core._cli.{options.command}").main(options))
+        return command()
     except XpuCoreError as error:
         print(f"xpu-core: {error}", file=sys.stderr)
         return WRONG_USAGE if isinstance(error, ConfigError | FormatError) else FAILED

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 import threading
 
 from rich.console import Console
@@ -37,4 +36,4 @@ class _Spinner:
 def show_progress(runtime: Runtime) -> None:
     console = Console(stderr=True)
     is_terminal = console.is_interactive and console.file.isatty()
-    runtime._progress = _Spinner(console) if is_terminal else SlowBuilds(sys.stderr.write)
+    runtime._progress = _Spinner(console) if is_terminal else SlowBuilds()

@@ -1,16 +1,26 @@
-"""`xpu-core report`: stored reports, merged into one."""
+"""`xpu-core report`: stored reports and journals, merged into one."""
 
 from __future__ import annotations
 
 import argparse
+from pathlib import Path
 
-from xpu_core._cli.main import SPILLS
 from xpu_core._cli.output import Output, make_console
-from xpu_core._report.model import Report, merge_reports
+from xpu_core._model.errors import FormatError
+from xpu_core._report.gates import check_targets
+from xpu_core._report.journal import read_journal
+from xpu_core._report.model import Report
 
 
 def main(options: argparse.Namespace) -> int:
-    report = merge_reports(Report.load(path) for path in options.files)
-    targets = {kernel.target for kernel in report.kernels if kernel.spill_bytes is not None}
-    output = Output(options, sorted(targets) or [*filter(None, [report.target])])
-    return 0 if output.finish(report, make_console()) else SPILLS
+    parts, output = [part for path in options.files for part in _read(path)], Output(options)
+    if output.gate.is_set:
+        targets = {kernel.target for part in parts for kernel in part.kernels if kernel.spill_bytes is not None}
+        check_targets(output.gate.covered, sorted(targets) or [part.target for part in parts if part.target])
+    return output.finish(parts, make_console(), all_ranks=output.gate.is_set)
+
+
+def _read(path: Path) -> list[Report]:
+    if not (parts := read_journal(path) if path.is_dir() else [Report.load(path)]):
+        raise FormatError(f"{path} is a folder with no journal in it. Name a JSON report")
+    return parts

@@ -1,25 +1,30 @@
-"""`xpu-core run`: a Python program with xpu-core active."""
+"""`xpu-core run`: start a Python program with xpu-core active, and outlive it to report, however it ends."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.util
+import json
 import os
-import runpy
+import shutil
+import signal
+import subprocess
 import sys
-import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from xpu_core._cli.main import FAILED, SPILLS
+from xpu_core._cli.main import FAILED
 from xpu_core._cli.output import Output, make_console
-from xpu_core._cli.progress import show_progress
-from xpu_core._model.errors import ConfigError
+from xpu_core._model.errors import ConfigError, MissingComponentError, XpuCoreError
+from xpu_core._report.journal import new_folder, read_journal
 from xpu_core._report.options import given_settings
-from xpu_core._report.unbuilt import is_own, with_unbuilt
-from xpu_core._runtime.activation import activate
 
 _SETTINGS = ("device", "target", "policy", "tuning_file", "build_only", "check", "emulate_xpu", "autotune")
+_FORWARDED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+_TICK_S = 0.25
+#: Helpers such as a fork server end just after their parent.
+_PATIENCE_S = 5.0
 
 
 def main(options: argparse.Namespace) -> int:
@@ -28,51 +33,50 @@ def main(options: argparse.Namespace) -> int:
     words = words[1:] if words[:1] == ["--"] else words
     if not words:
         raise ConfigError("Name a script, or a module with -m")
-    folder = os.getcwd() if is_module else str(Path(words[0]).resolve().parent)
-    script = [] if is_module else [Path(words[0]).resolve()]
-    settings = given_settings({name: getattr(options, name) for name in _SETTINGS})
     if not is_module and not Path(words[0]).exists():
         raise ConfigError(f"There is no script {words[0]}")
+    settings = given_settings({name: getattr(options, name) for name in _SETTINGS})
+    if options.patch:
+        if not importlib.util.find_spec("xpu_core_kernels"):
+            raise MissingComponentError('--patch needs the fused ops. Run: pip install "xpu-core[kernels]"')
+        settings["ops"] = {"patch": True}
+    output, journal = Output(options), new_folder()
+    gate = {"covered": output.gate.covered} if output.gate.is_set else None
+    request = {"settings": settings, "is_module": is_module, "gate": gate, "journal": str(journal)}
+    arguments = ["-m", "xpu_core._cli.program", json.dumps(request | {"parent": os.getpid()}), *words]
 
-    runtime = activate(**settings)  # to the end of the process, as the program's threads may outlive its last line
-    output = Output(options, runtime._gpu_names())
-    sys.argv, sys.path[0] = words, folder
-    if is_module and not importlib.util.find_spec(words[0].partition(".")[0] or " "):
-        raise ConfigError(f"There is no module {words[0]}")
-    show_progress(runtime)
-    pid, code = os.getpid(), _run_program(words[0], is_module)
-    if os.getpid() != pid:
-        return code  # a child that the program forked
-    sys.stdout.flush()
-    report = with_unbuilt(runtime.report(), dict.fromkeys([*script, *_imported_from(Path(folder))]))
-    passed = output.finish(report, make_console(stderr=True))
-    return code or (0 if passed else SPILLS)
+    def save_so_far() -> None:
+        with contextlib.suppress(OSError, XpuCoreError):  # the last save says what is wrong
+            output.files.save_so_far(journal)
 
-
-def _imported_from(root: Path) -> Iterator[Path]:
-    """The files of the program's own modules."""
-    for module in list(sys.modules.values()):
-        path = Path(getattr(module, "__dict__", {}).get("__file__") or "")
-        if path.is_relative_to(root) and all(map(is_own, path.parents[: len(path.parts) - len(root.parts) - 1])):
-            yield path
-
-
-def _run_program(name: str, is_module: bool) -> int:
-    """The exit code that `python` would give."""
+    unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED, signal.SIGCHLD})
     try:
-        if is_module:
-            runpy.run_module(name, run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(name, run_name="__main__")
-    except SystemExit as stop:
-        if stop.code is None or isinstance(stop.code, int):
-            return stop.code or 0
-        print(stop.code, file=sys.stderr)
-        return FAILED
-    except Exception as error:
-        frames = error.__traceback__
-        while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
-            frames = frames.tb_next
-        traceback.print_exception(type(error), error, frames)
-        return FAILED
-    return 0
+        status, received = _supervise(arguments, unblocked, save_so_far)
+        code = 128 - status if status < 0 else status
+        if not (parts := read_journal(journal, patience_s=_PATIENCE_S)):  # it did not start, and has said why
+            shutil.rmtree(journal, ignore_errors=True)
+            return code or FAILED
+        if status or received:
+            how = f"on signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"with exit code {status}"
+            parts[0] = parts[0].incomplete(f"the program ended {how}" if status else "the program was told to stop")
+        verdict = output.finish(parts, make_console(stderr=True))
+        shutil.rmtree(journal, ignore_errors=True)
+        return code or verdict
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
+
+
+def _supervise(arguments: Sequence[str], mask: set[int], tick: Callable[[], None]) -> tuple[int, bool]:
+    """Run Python to its end. Returns its exit code, or minus a signal; and whether it was told to stop."""
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    child = os.posix_spawn(sys.executable, [sys.executable, *flags, *arguments], os.environ, setsigmask=mask)
+    was_told = False
+    while not (ended := os.waitpid(child, os.WNOHANG))[0]:
+        caught = signal.sigtimedwait({*_FORWARDED, signal.SIGCHLD}, _TICK_S)
+        if caught is None:
+            tick()
+        elif caught.si_signo in _FORWARDED:
+            was_told |= caught.si_signo == signal.SIGTERM
+            if caught.si_pid or caught.si_signo == signal.SIGHUP:  # a terminal sends its keys to the child too
+                os.kill(child, caught.si_signo)
+    return os.waitstatus_to_exitcode(ended[1]), was_told

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
@@ -15,12 +16,11 @@ from pydantic import (
     ByteSize,
     ConfigDict,
     Field,
-    StringConstraints,
     ValidationInfo,
 )
 
 from xpu_core._formats.fields import PowerOfTwo
-from xpu_core._model.chips import target_name
+from xpu_core._model.chips import KNOWN_TARGETS, target_name
 from xpu_core._model.errors import ConfigError
 from xpu_core._model.modes import normalise_mode
 
@@ -38,9 +38,24 @@ def _split(value: Any) -> Any:
 
 def _join_targets(value: Any) -> Any:
     names = _split(value)
-    if isinstance(names, list | tuple):
-        return ",".join(dict.fromkeys(target_name(str(name)) for name in names)) or None
-    return value
+    if not isinstance(names, list | tuple):
+        return value
+    targets = [target for name in names for target in _targets_in(str(name))]
+    if wrong := next((target for target in targets if not re.fullmatch(r"[a-z0-9][\w.-]{0,63}", target)), None):
+        raise ValueError(f"{wrong!r:.40} is no GPU's name. Put commas between names, as in bmg,pvc")
+    return ",".join(dict.fromkeys(targets)) or None
+
+
+def _targets_in(text: str) -> list[str]:
+    """A product's name may have spaces in it, and so may a list of names."""
+    whole, words = target_name(text), [target_name(word) for word in re.split(r"[\s;]+", text) if word]
+    return words if whole not in KNOWN_TARGETS and set(words) <= KNOWN_TARGETS.keys() else [whole]
+
+
+def _user_path(path: Path) -> Path:
+    if "\0" in str(path):
+        raise ValueError("a path cannot hold a null character")
+    return Path(os.path.expanduser(path)).absolute()
 
 
 def _check_names(value: Any) -> Any:
@@ -61,8 +76,7 @@ def _known_policy(name: str, info: ValidationInfo) -> str:
 GrfMode = Annotated[str, BeforeValidator(normalise_mode)]
 _Policy = Annotated[str, BeforeValidator(_lower), AfterValidator(_known_policy)]
 _Bytes = Annotated[int, Field(ge=0)]
-_UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
-_TargetNames = Annotated[str, StringConstraints(pattern=r"^[a-z0-9][\w.-]*(,[a-z0-9][\w.-]*)*$")]
+_UserPath = Annotated[Path, AfterValidator(_user_path)]
 
 
 class KernelConfig(BaseModel):
@@ -83,7 +97,7 @@ class Config(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     device: Annotated[Literal["auto", "gpu", "cpu", "cuda"], BeforeValidator(_lower)] = "auto"
-    target: Annotated[_TargetNames | None, BeforeValidator(_join_targets)] = None
+    target: Annotated[str | None, BeforeValidator(_join_targets)] = None
     policy: _Policy | None = None
     spill_threshold_bytes: _Bytes = 0
     max_trials: Annotated[int, Field(ge=1)] = 6

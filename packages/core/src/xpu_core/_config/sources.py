@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import json
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
-from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
 
 from xpu_core._config.model import Config
-from xpu_core._formats.files import MAX_TEXT_BYTES, explain, nearest, read_bytes, tidy_keys
-from xpu_core._model.errors import ConfigError, FormatError
+from xpu_core._formats.files import MAX_DEPTH, explain, is_too_deep, nearest, read_bytes, tidy_keys
+from xpu_core._model.errors import ConfigError
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -21,6 +22,9 @@ else:
     import tomli as tomllib
 
 _PREFIX = "XPU_CORE_"
+_MAX_TOML_BYTES = 4 << 20
+#: The parser's time grows with the square of a dotted key's length.
+_ENDLESS_KEY = re.compile(r"""(?:\.[\w"' \t-]{1,64}){256}""")
 _PATH_KEYS = ("cache_dir", "tuning_file")
 
 
@@ -38,7 +42,7 @@ def load_config(
     pyproject = _find_pyproject()
 
     def matters(key: str) -> bool:
-        return key in model.model_fields or (sections is not None and key.lower() not in map(str.lower, disabled))
+        return key in model.model_fields or (sections is not None and str(key).lower() not in map(str.lower, disabled))
 
     sources = {
         str(pyproject): _from_pyproject(pyproject) if pyproject else {},
@@ -75,14 +79,21 @@ def _with_sections(sections: Mapping[str, type[BaseModel]]) -> type[Config]:
 
 
 def _find_pyproject() -> Path | None:
-    here = Path.cwd()
+    try:
+        here = Path.cwd()
+    except FileNotFoundError:  # the program has deleted it
+        return None
     return next((path for folder in (here, *here.parents) if (path := folder / "pyproject.toml").is_file()), None)
 
 
 def _from_pyproject(path: Path) -> dict[str, Any]:
     try:
-        table = tomllib.loads(read_bytes(path, MAX_TEXT_BYTES).decode("utf-8-sig"))
-    except (FormatError, UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
+        text = read_bytes(path, _MAX_TOML_BYTES).decode("utf-8-sig")
+        if _ENDLESS_KEY.search(text) or is_too_deep(table := tomllib.loads(text)):
+            raise RecursionError
+    except RecursionError:
+        raise ConfigError(f"{path} is nested deeper than the limit of {MAX_DEPTH} levels") from None
+    except ValueError as error:
         raise ConfigError(f"Cannot read {path}, which must be TOML in UTF-8: {error}") from None
     for wanted in ("tool", "xpu-core"):
         found = [value for key, value in table.items() if key.lower().replace("_", "-") == wanted]
@@ -92,28 +103,39 @@ def _from_pyproject(path: Path) -> dict[str, Any]:
     table = tidy_keys(table, Config)
     for key in _PATH_KEYS:
         if isinstance(table.get(key), str):
-            table[key] = path.parent / Path(table[key]).expanduser()
+            table[key] = path.parent / os.path.expanduser(table[key])
     return table
 
 
-class _Variables(EnvSettingsSource):
-    def decode_complex_value(self, field_name: str, field: Any, value: Any) -> Any:
-        is_json = str(value).lstrip().startswith(("{", "["))
-        return super().decode_complex_value(field_name, field, value) if is_json else value
-
-
 def _from_environment(model: type[Config], matters: Callable[[str], bool]) -> dict[str, Any]:
+    """Two underscores lead into a table. A kernel's pattern may hold them too, and keeps its letter case."""
     values: dict[str, Any] = {"debug": True} if os.environ.get("TRITON_DEBUG") == "1" else {}
-    names = [name for name in os.environ if name.upper().startswith(_PREFIX)]
-    for name in names:
-        key = name.upper().removeprefix(_PREFIX).partition("__")[0].lower()
-        if key not in model.model_fields and matters(key):
+    for name, text in sorted(os.environ.items(), key=lambda item: "__" in item[0]):
+        if not name.upper().startswith(_PREFIX):
+            continue
+        key, _, rest = name[len(_PREFIX) :].partition("__")
+        if (key := key.lower()) not in model.model_fields and matters(key):
             raise ConfigError(f"The variable {name} names no setting. {nearest(key, model.model_fields)}")
-    if not names:
-        return values
-    fields: dict[str, Any] = {name: (field.annotation, None) for name, field in model.model_fields.items()}
-    settings = create_model("Variables", __base__=BaseSettings, **fields)
+        if not text:
+            continue
+        value = _decoded(name, text) if text.lstrip().startswith(("{", "[")) and key not in _PATH_KEYS else text
+        if key == "kernels" and rest:
+            pattern, _, field = rest.rpartition("__") if not isinstance(value, dict) else (rest, "", "")
+            spellings = [pattern, pattern.lower()] if pattern.isupper() else [pattern]  # as variables are spelt
+            value = dict.fromkeys(spellings, {field.lower(): value} if field else value)
+        else:
+            for inner in reversed(rest.lower().split("__", MAX_DEPTH)) if rest else ():
+                value = {inner: value}
+        values = merge_settings(values, {key: value})
+    return values
+
+
+def _decoded(name: str, text: str) -> Any:
     try:
-        return values | _Variables(settings, env_prefix=_PREFIX, env_nested_delimiter="__", env_ignore_empty=True)()
-    except SettingsError as error:
-        raise ConfigError(f"A {_PREFIX}* variable holds broken JSON: {error}") from None
+        if is_too_deep(value := json.loads(text)):
+            raise RecursionError
+    except RecursionError:
+        raise ConfigError(f"The variable {name} is nested deeper than the limit of {MAX_DEPTH} levels") from None
+    except ValueError as error:
+        raise ConfigError(f"The variable {name} holds broken JSON: {error}") from None
+    return value

@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
+import fcntl
+import functools
+import hashlib
 import json
 import os
+import reprlib
+import shutil
+import stat
+import tempfile
 import typing
 import uuid
 from collections.abc import Iterator, Mapping
@@ -16,6 +24,7 @@ from pydantic import BaseModel, ValidationError
 from xpu_core._model.errors import FormatError
 
 MAX_TEXT_BYTES = 64 << 20
+MAX_DEPTH = 32
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -27,59 +36,116 @@ def read_bytes(path: Path, limit: int) -> bytes:
         if (size := path.stat().st_size) > limit:
             raise FormatError(f"{path} has {size} bytes, and the limit for this kind of file is {limit >> 20} MiB")
         return path.read_bytes()
-    except OSError as error:
-        raise FormatError(f"Cannot read {path}: {error.strerror}") from None
+    except (OSError, ValueError) as error:
+        raise FormatError(f"Cannot read {path}: {getattr(error, 'strerror', error)}") from None
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[Path]:
+    """Gives the file that a symlink leads to, in a folder that exists."""
+    try:
+        real = Path(os.path.realpath(path))
+        real.parent.mkdir(parents=True, exist_ok=True)
+        yield real
+    except (OSError, ValueError) as error:
+        if isinstance(error, FormatError):
+            raise
+        raise FormatError(f"Cannot write {path}: {getattr(error, 'strerror', error)}. Choose another place") from None
+
+
+def check_writable(path: Path) -> None:
+    """By trying, as permissions do not tell of a full disk or a name that is too long."""
+    with _writing(path) as real:
+        with contextlib.suppress(FileNotFoundError):
+            if not stat.S_ISREG(real.stat().st_mode) or not os.access(real, os.W_OK):
+                raise OSError(0, "it is not a regular file that you may write to")
+        with tempfile.TemporaryFile(dir=real.parent, buffering=0) as file:
+            file.write(b"\0")
 
 
 def write_text(path: Path, text: str) -> None:
-    """Replace a file in one step, so that a failure leaves the old one whole."""
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+    """Replace a file in one step, so that a failure leaves the old one whole. Its mode and links to it stay."""
+    with _writing(path) as real:
+        draft = real.with_name(f".{uuid.uuid4().hex}.tmp")
         try:
             draft.write_text(text, encoding="utf-8", errors="backslashreplace")
-            os.replace(draft, path)
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copymode(real, draft)
+            os.replace(draft, real)
         finally:
             draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise FormatError(f"Cannot write {path}: {error.strerror}. Choose another place") from None
+
+
+@contextlib.contextmanager
+def updating(path: Path) -> Iterator[None]:
+    """Keep out every other thread, process and machine that would read this file and write it again."""
+    with _writing(path) as real:
+        lock = real.with_name(f".{hashlib.sha256(os.fsencode(real.name)).hexdigest()[:16]}.lock")
+        while True:
+            with lock.open("ab") as file:
+                fcntl.flock(file, fcntl.LOCK_EX)
+                if os.fstat(file.fileno()).st_nlink:  # or its last holder has removed it meanwhile
+                    try:
+                        yield
+                        return
+                    finally:
+                        lock.unlink(missing_ok=True)
+                        fcntl.flock(file, fcntl.LOCK_UN)  # a forked child may still have it open
+
+
+def is_too_deep(data: object) -> bool:
+    level = [data]
+    for _ in range(MAX_DEPTH):
+        inner = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        level = [each for values in inner for each in values if isinstance(each, dict | list)]
+    return bool(level)
 
 
 def read_versioned_json(path: Path, model: type[Model], what: str) -> Model:
     """Read a JSON file whose `format` is at most the model's own."""
     content = read_bytes(path, MAX_TEXT_BYTES)
     try:
-        data = json.loads(content)
-    except (ValueError, RecursionError) as error:
+        if is_too_deep(data := json.loads(content)):
+            raise RecursionError
+    except RecursionError:
+        raise FormatError(f"The {what} {path} is nested deeper than the limit of {MAX_DEPTH} levels") from None
+    except ValueError as error:
         raise FormatError(f"The {what} {path} is not valid JSON: {error}") from None
-    found = tidy_keys(data, model).get("format") if isinstance(data, dict) else None
-    known = model.model_fields["format"].default
+    data = tidy_keys(data, model) if isinstance(data, dict) else {}
+    found, known = data.get("format"), model.model_fields["format"].default
     if found is None:
         raise FormatError(f'{path} is not a {what} of xpu-core: it has no "format" key')
     if found not in (known, str(known)):
+        found = reprlib.repr(found)
         raise FormatError(f"The {what} {path} has format {found}, and this xpu-core reads format {known}. Upgrade it")
     try:
-        return model.model_validate(tidy_keys(data, model))
+        return model.model_validate(data)
     except ValidationError as error:
         raise FormatError(f"The {what} {path} is wrong: {explain(error, model)}") from None
 
 
 def tidy_keys(data: Mapping[str, Any], model: type[BaseModel]) -> dict[str, Any]:
     """Spell field names in lower case with underscores, at every depth. Keys that users invent stay as they are."""
-    tidy = {}
+    tidy, fields = {}, model.model_fields
     for key, value in data.items():
         name = str(key).strip().lower().replace("-", "_")
-        if name not in model.model_fields or (name != key and (name in data or name in tidy)):
+        if name not in fields or (name != key and (name in data or name in tidy)):
             tidy[key] = value  # unknown or given twice: validation names it
             continue
-        annotation = model.model_fields[name].annotation
-        inner = next(_models_in(annotation), None)
-        if inner and isinstance(value, Mapping) and typing.get_origin(annotation) is dict:
+        inner, is_table = _inner_model(model, name)
+        if inner and is_table and isinstance(value, Mapping):
             value = {pattern: _tidy_any(entry, inner) for pattern, entry in value.items()}
         elif inner:
             value = _tidy_any(value, inner)
         tidy[name] = value
     return tidy
+
+
+@functools.lru_cache(256)
+def _inner_model(model: type[BaseModel], name: str) -> tuple[type[BaseModel] | None, bool]:
+    """The model within a field, and whether it stands under keys of the user's."""
+    annotation = model.model_fields[name].annotation
+    return next(_models_in(annotation), None), typing.get_origin(annotation) is dict
 
 
 def _tidy_any(value: Any, model: type[BaseModel]) -> Any:
@@ -98,7 +164,7 @@ def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
 def nearest(word: object, choices: typing.Iterable[str]) -> str:
     """A sentence that offers the choice closest to `word`, or all of them."""
     choices = sorted(choices)
-    close = difflib.get_close_matches(str(word).lower(), choices, n=1)
+    close = difflib.get_close_matches(str(word)[:100].lower(), choices, n=1)
     return f"Did you mean {close[0]}?" if close else f"Known are: {', '.join(choices)}."
 
 
@@ -107,7 +173,7 @@ def explain(error: ValidationError, model: type[BaseModel]) -> str:
     sentences = []
     problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
     for problem in problems[:5]:
-        where = ".".join(map(str, problem["loc"]))
+        where = ".".join(f"{step!s:.80}" for step in problem["loc"])
         if problem["type"] == "extra_forbidden":
             owner = model
             for step in problem["loc"][:-1]:
@@ -117,5 +183,6 @@ def explain(error: ValidationError, model: type[BaseModel]) -> str:
         elif problem["type"] == "missing":
             sentences.append(f"{where} is missing.")
         else:
-            sentences.append(f"{where} = {problem['input']!r}: {problem['msg'].removeprefix('Value error, ')}.")
+            cause = problem["msg"].removeprefix("Value error, ")
+            sentences.append(f"{where} = {reprlib.repr(problem['input'])}: {cause:.300}.")
     return " ".join(sentences)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from xpu_core._model.errors import FormatError
 
 MAGIC = b"\x03\x02\x23\x07"
 MAX_BYTES = 256 << 20
+MAX_INSTRUCTIONS = 1 << 21
 _HEADER_WORDS = 5
 
 
@@ -88,42 +90,49 @@ class SpirvModule:
 
 
 def read_spirv(data: bytes) -> SpirvModule:
-    """Parse a SPIR-V module of at most 256 MiB. Raises `FormatError` if it is damaged."""
+    """Parse a SPIR-V module of at most 256 MiB and 2**21 instructions. Raises `FormatError` if it is damaged."""
     if len(data) > MAX_BYTES:
         raise FormatError(f"The SPIR-V module has {len(data)} bytes; the limit is {MAX_BYTES}")
     if data[:4] != MAGIC or len(data) % 4 or len(data) < 4 * _HEADER_WORDS:
         raise FormatError("Not a SPIR-V module: it must begin with the magic number and hold whole 32-bit words")
     words = array("I", data)
+    if words[-1] != 1 << 16 | Op.FUNCTION_END:
+        raise FormatError("Truncated SPIR-V: the module does not end with a whole function")
     try:
-        return _summarise(tuple(words[:_HEADER_WORDS]), tuple(_split(words)))
+        return _summarise(words, _starts(words))
     except (IndexError, KeyError):
         raise FormatError("Damaged SPIR-V: an instruction lacks an operand or names an id that is not there") from None
 
 
-def _split(words: Sequence[int]) -> Iterator[Instruction]:
-    at = _HEADER_WORDS
-    while at < len(words):
-        end = at + (words[at] >> 16)
-        if not at < end <= len(words):
+def _starts(words: Sequence[int]) -> list[int]:
+    """Where each instruction starts, and where the last ends."""
+    starts, at, end = [_HEADER_WORDS], _HEADER_WORDS, len(words)
+    for _ in range(MAX_INSTRUCTIONS):
+        if at == end:
+            return starts
+        if not at < (following := at + (words[at] >> 16)) <= end:
             raise FormatError(f"Damaged SPIR-V: the instruction at byte {4 * at} has an impossible length")
-        yield Instruction(words[at] & 0xFFFF, tuple(words[at + 1 : end]))
-        at = end
+        starts.append(at := following)
+    raise FormatError(f"The SPIR-V module has more instructions than the limit, {MAX_INSTRUCTIONS}")
 
 
 def _text(words: Sequence[int]) -> str:
     return array("I", words).tobytes().partition(b"\0")[0].decode(errors="replace")
 
 
-def _summarise(header: tuple[int, ...], instructions: tuple[Instruction, ...]) -> SpirvModule:
-    if not instructions or instructions[-1].opcode != Op.FUNCTION_END:
+def _summarise(words: Sequence[int], starts: Sequence[int]) -> SpirvModule:
+    """Operands become Python's numbers only once the module is known to be sound."""
+    header, spans = tuple(words[:_HEADER_WORDS]), list(itertools.pairwise(starts))
+    if not spans or words[spans[-1][0]] & 0xFFFF != Op.FUNCTION_END:
         raise FormatError("Truncated SPIR-V: the module does not end with a whole function")
     capabilities, extensions, imports, entry_names, sub_group_sizes = set(), [], {}, {}, {}
     types: dict[int, SpirvParam] = {}
     functions: dict[int, list[SpirvParam]] = {}
     params: list[SpirvParam] = []
-    for opcode, operands in instructions:
-        if opcode not in _SUMMARISED:
+    for start, end in spans:
+        if (opcode := words[start] & 0xFFFF) not in _SUMMARISED:
             continue
+        operands = words[start + 1 : end]
         if opcode == Op.CAPABILITY:
             capabilities.add(operands[0])
         elif opcode == Op.EXTENSION:
@@ -148,14 +157,15 @@ def _summarise(header: tuple[int, ...], instructions: tuple[Instruction, ...]) -
             params = functions[operands[1]] = []
         elif opcode == Op.FUNCTION_PARAMETER:
             params.append(types.get(operands[0], SpirvParam("other", 0)))
+    entry_points = [
+        EntryPoint(name, id_, tuple(functions[id_]), sub_group_sizes.get(id_)) for id_, name in entry_names.items()
+    ]
     return SpirvModule(
         version=f"{header[1] >> 16 & 0xFF}.{header[1] >> 8 & 0xFF}",
         header=header,
-        instructions=instructions,
+        instructions=tuple(Instruction(words[at] & 0xFFFF, tuple(words[at + 1 : end])) for at, end in spans),
         capabilities=frozenset(capabilities),
         extensions=tuple(extensions),
         imports=imports,
-        entry_points=tuple(
-            EntryPoint(name, id_, tuple(functions[id_]), sub_group_sizes.get(id_)) for id_, name in entry_names.items()
-        ),
+        entry_points=tuple(entry_points),
     )

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, NonNegativeInt, StringConstraints
+from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, NonNegativeInt, StringConstraints
 
 from xpu_core._formats.fields import PowerOfTwo
-from xpu_core._formats.files import read_versioned_json, write_text
+from xpu_core._formats.files import read_versioned_json, updating, write_text
 from xpu_core._model.modes import normalise_mode
 
 _Lower = Annotated[str, StringConstraints(to_lower=True, strip_whitespace=True)]
@@ -44,7 +44,7 @@ class TuningFile(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     format: int = 1
-    kernels: list[TunedKernel]
+    kernels: Annotated[list[TunedKernel], FailFast()]
 
 
 def read_tuning(path: Path) -> list[TunedKernel]:
@@ -54,7 +54,8 @@ def read_tuning(path: Path) -> list[TunedKernel]:
 def save_tuning(new: Sequence[TunedKernel], path: Path) -> None:
     """Add decisions to a tuning file. Entries for other kernels, targets and compilers stay."""
     renewed = {(entry.identity, entry.compiler) for entry in new}
-    old = read_tuning(path) if path.exists() else []
-    kept = [entry for entry in old if (entry.identity, entry.compiler) not in renewed]
-    entries = {(*entry.identity, entry.compiler, entry.code): entry for entry in (*kept, *new)}
-    write_text(path, TuningFile(kernels=[entries[key] for key in sorted(entries)]).model_dump_json(indent=2) + "\n")
+    with updating(path):
+        old = read_tuning(path) if path.exists() else []
+        kept = [entry for entry in old if (entry.identity, entry.compiler) not in renewed]
+        entries = {(*entry.identity, entry.compiler, entry.code): entry for entry in (*kept, *new)}
+        write_text(path, TuningFile(kernels=[entries[key] for key in sorted(entries)]).model_dump_json(indent=2) + "\n")

@@ -5,9 +5,30 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
+_MAX_LINE, _MAX_MESSAGE = 1200, 16000
+
+
+def printable(text: str) -> str:
+    """With no control character left for a terminal to obey, and no byte that UTF-8 cannot hold."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def _shortened(text: str, limit: int) -> str:
+    """The cause is at the start of a message, and the remedy at its end."""
+    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
+
 
 class XpuCoreError(RuntimeError):
-    """The base of all errors from xpu-core and its plugins."""
+    """The base of all errors from xpu-core and its plugins. Its text is short, and safe to show in a terminal."""
+
+    def __str__(self) -> str:
+        lines = _shortened(self._message(), _MAX_MESSAGE).expandtabs(4).split("\n")
+        return printable("\n".join(_shortened(line, _MAX_LINE) for line in lines))
+
+    def _message(self) -> str:
+        return Exception.__str__(self)
 
 
 class ConfigError(XpuCoreError, ValueError):
@@ -86,7 +107,7 @@ class BuildError(XpuCoreError):
         """Whether the native compiler refused this variant, so that one with more registers or warps might build."""
         return not (self.crashed or self.stopped or str(self.stage).startswith("Triton"))
 
-    def __str__(self) -> str:
+    def _message(self) -> str:
         lines = [f"Kernel {self.kernel} failed to build ({self.stage}): {self.cause}" if self.kernel else self.cause]
         log = self.log.strip().splitlines()
         if log:

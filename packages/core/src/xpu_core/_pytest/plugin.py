@@ -6,7 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from xpu_core._report.options import AUTOTUNE_HELP, BUILD_ONLY_HELP, CHECK_HELP, EMULATE_HELP, byte_count
+from xpu_core._report.options import (
+    ALLOW_EMPTY_HELP,
+    AUTOTUNE_HELP,
+    BUILD_ONLY_HELP,
+    CHECK_HELP,
+    EMULATE_HELP,
+    byte_count,
+)
 
 #: The setting for each option that is one.
 _SETTINGS = {
@@ -30,6 +37,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--xpu-build-only", action="store_true", default=None, help=BUILD_ONLY_HELP)
     add("--xpu-max-spill", type=byte_count, metavar="BYTES", help="fail a test whose kernel spills more")
     add("--xpu-baseline", type=Path, metavar="FILE", help="fail a test whose kernel is worse than in this JSON report")
+    add("--xpu-allow-empty", action="store_true", help=ALLOW_EMPTY_HELP)
     add("--xpu-report", type=Path, action="append", metavar="FILE", help="write a .json or .html report")
 
 

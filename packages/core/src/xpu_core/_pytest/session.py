@@ -3,24 +3,34 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import io
 import os
+import shutil
+import signal
+import threading
 from collections.abc import Generator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import pytest
 from rich.console import Console
 
-from xpu_core._model.errors import ConfigError, XpuCoreError
-from xpu_core._report.gates import check_comparable, compiler_changes, failures_of
-from xpu_core._report.model import KernelReport, Report, check_report_path, merge_reports
+from xpu_core._model.errors import XpuCoreError, printable
+from xpu_core._plugins.hookspecs import hookimpl
+from xpu_core._report.gates import Gate, check_targets
+from xpu_core._report.journal import new_folder, read_journal
+from xpu_core._report.model import KernelReport, Report, merge_reports
 from xpu_core._report.options import given_settings
+from xpu_core._report.outputs import Outputs
 from xpu_core._report.table import render_table
-from xpu_core._report.unbuilt import python_files, with_unbuilt
+from xpu_core._report.unbuilt import kernels_in, python_files
+from xpu_core._runtime import children
 from xpu_core._runtime.activation import activate
 from xpu_core._runtime.progress import SlowBuilds
 
 _WORKER_KEY = "xpu_core_report"
+_PATIENCE_S = 5.0
 
 
 def start(config: pytest.Config, options: argparse.Namespace, settings: Mapping[str, Any]) -> None:
@@ -30,35 +40,56 @@ def start(config: pytest.Config, options: argparse.Namespace, settings: Mapping[
         raise pytest.UsageError(f"xpu-core: {error}") from None
 
 
+class _Saver:
+    """Keeps the files up to date, for a run that a kernel crashes."""
+
+    def __init__(self, outputs: Outputs) -> None:
+        self._outputs, self._pid = outputs, os.getpid()
+        self.journal: tuple[Path, Any] | None = None
+
+    @hookimpl
+    def xpu_kernel_ready(self) -> None:
+        if self.journal and os.getpid() == self._pid:
+            with contextlib.suppress(OSError, XpuCoreError):  # the last save says what is wrong
+                self._outputs.save_so_far(*self.journal)
+
+
 class _Session:
     def __init__(self, config: pytest.Config, options: argparse.Namespace, settings: Mapping[str, Any]) -> None:
-        self._max_spill = options.xpu_max_spill
-        self._paths = [check_report_path(path).absolute() for path in options.xpu_report or ()]
-        self._baseline = Report.load(options.xpu_baseline) if options.xpu_baseline else None
-        self._runtime = activate(None, **given_settings(settings))
+        self._outputs = Outputs(options.xpu_report or (), None, options.xpu_baseline)
+        self._gate = Gate(options.xpu_max_spill, options.xpu_baseline, allow_empty=bool(options.xpu_allow_empty))
+        self._saver = _Saver(self._outputs)
+        self._runtime = activate(None, plugins=[self._saver], **given_settings(settings))
         config.add_cleanup(self._runtime.close)
-        targets = self._runtime._gpu_names()
-        if not targets and (self._max_spill is not None or self._baseline):
-            raise ConfigError("--xpu-max-spill and --xpu-baseline need a GPU or a target: --xpu-target=bmg")
-        if self._baseline:
-            check_comparable(self._baseline, targets)
+        if self._gate.is_set:
+            check_targets(self._gate.covered, self._runtime._gpu_names())
         self._from_workers: list[Report] = []
         self._final = self._runtime.report()
         self._checked = 0
-        self._unowned: list[str] = []
+        self._failures_of_run: list[str] = []
 
     def _failures(self, kernels: Sequence[KernelReport]) -> list[str]:
-        report = Report(device="", target=None, kernels=tuple(kernels))
-        failures = failures_of(report, self._baseline, self._max_spill)
-        return [*self._compiler_changes(report), *failures] if failures else []
-
-    def _compiler_changes(self, report: Report) -> list[str]:
-        return compiler_changes(report, self._baseline) if self._baseline else []
+        failures = self._gate.failures(kernels)
+        return [printable(line) for line in (*self._gate.compiler_changes(kernels), *failures)] if failures else []
 
     def pytest_configure(self, config: pytest.Config) -> None:
         terminal = os.dup(2)  # nothing is captured at this moment
         config.add_cleanup(lambda: os.close(terminal))
-        self._runtime._progress = SlowBuilds(lambda line: os.write(terminal, f"\n{line}".encode()))
+        self._runtime._progress = SlowBuilds(terminal, "\n")
+        if hasattr(config, "workerinput"):
+            return
+        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
+            config.add_cleanup(_default_sigterm)
+            os.register_at_fork(after_in_child=_default_sigterm)
+        try:
+            folder = new_folder()
+        except XpuCoreError as error:
+            raise pytest.UsageError(f"xpu-core: {error}") from None
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+        config.add_cleanup(children.share(self._runtime, folder))
+        self._saver.journal = folder, self._runtime.report
+        self._saver.xpu_kernel_ready()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self) -> None:
@@ -71,32 +102,50 @@ class _Session:
         if failures := self._failures(self._runtime._records[self._checked :]):
             pytest.fail("\n".join(dict.fromkeys(failures)), pytrace=False)
 
+    def pytest_runtest_logfinish(self) -> None:
+        self._saver.xpu_kernel_ready()  # for what workers and children have built
+
     @pytest.hookimpl(optionalhook=True)
-    def pytest_testnodedown(self, node: Any) -> None:
+    def pytest_testnodedown(self, node: Any, error: object) -> None:
         if text := getattr(node, "workeroutput", {}).get(_WORKER_KEY):
             self._from_workers.append(Report.model_validate_json(text))
+        if error:
+            blank = self._final.model_copy(update={"kernels": ()})
+            self._from_workers.append(blank.incomplete(f"the worker {node.gateway.id} died"))
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        report = merge_reports([self._runtime.report(), *self._from_workers])
-        if hasattr(session.config, "workeroutput"):
-            session.config.workeroutput[_WORKER_KEY] = report.model_dump_json()
+        own = self._runtime.report()
+        if not self._saver.journal:  # a worker of xdist
+            for journal in children.inherited:
+                journal.end()
+            if not children.inherited:  # on another machine
+                session.config.workeroutput[_WORKER_KEY] = own.model_dump_json()  # type: ignore[attr-defined]
             return
-        report = self._final = with_unbuilt(report, python_files(session.config.rootpath))
+        own = own.model_copy(update={"unbuilt": kernels_in(python_files(session.config.rootpath))})
+        if session.exitstatus not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED) or session.shouldfail:
+            own = own.incomplete("pytest did not run all the tests")
+        parts = [*read_journal(self._saver.journal[0], patience_s=_PATIENCE_S, own=own), *self._from_workers]
+        self._saver.journal, self._final = None, merge_reports(parts)
+        self._failures_of_run = self._outputs.save(parts)
         if session.exitstatus == pytest.ExitCode.OK:
-            self._unowned = self._failures(report.kernels)  # launched at import, or while tearing down
-            if self._unowned:
+            # Launched at import, while tearing down, or by a child process.
+            self._failures_of_run += [f"outside any test: {line}" for line in self._gate.failures(self._final.kernels)]
+            doubts = [] if session.config.option.collectonly else self._gate.doubts(self._final)
+            self._failures_of_run += [doubt.replace("--allow", "--xpu-allow") for doubt in doubts]
+            if self._failures_of_run:
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
-        for path in self._paths:
-            report.save(path)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         text = io.StringIO()
         Console(file=text, width=120).print(render_table(self._final, details=terminalreporter.verbosity > 1))
         terminalreporter.section("xpu-core")
         terminalreporter.write(text.getvalue())
-        changes = self._compiler_changes(self._final)
-        for change in changes:
-            terminalreporter.write_line(change, yellow=True)
-        for failure in self._unowned:
-            if failure not in changes:
-                terminalreporter.write_line(f"FAILED outside any test: {failure}", red=True)
+        for change in self._gate.compiler_changes(self._final.kernels):
+            terminalreporter.write_line(printable(change), yellow=True)
+        for failure in self._failures_of_run:
+            terminalreporter.write_line(printable(f"FAILED {failure}"), red=True)
+
+
+def _default_sigterm() -> None:
+    if signal.getsignal(signal.SIGTERM) is signal.default_int_handler:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)

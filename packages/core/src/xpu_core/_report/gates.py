@@ -1,69 +1,105 @@
-"""The checks that fail a run: a limit on spills, and a comparison with an earlier report."""
+"""What fails a run: a limit on spills, a comparison with an earlier report, and a report that proves nothing."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 from xpu_core._model.errors import ConfigError
 from xpu_core._report.model import KernelReport, Report
 
-
-def _named(kernel: KernelReport) -> str:
-    return f"{kernel.name} ({kernel.location}) on {kernel.target}"
+_RANKS_NAMED = 8
 
 
-def failures_of(report: Report, baseline: Report | None, max_spill_bytes: int | None) -> list[str]:
-    """A sentence for each failure of the checks that are asked for."""
-    failures = regressions(report, baseline) if baseline else []
-    return failures if max_spill_bytes is None else failures + over_limit(report.kernels, max_spill_bytes)
+class _Worst(NamedTuple):
+    spill_bytes: int
+    occupancy: float
 
 
-def compiler_changes(report: Report, baseline: Report) -> list[str]:
-    """A sentence for each target whose figures the baseline has from another compiler only."""
-    changes = []
-    for target, compiler in dict.fromkeys((kernel.target, kernel.compiler) for kernel in report.kernels):
-        olds = {old.compiler for old in baseline.kernels if (old.target or baseline.target) == target} - {""}
-        if olds and compiler not in olds:
-            changes.append(
-                f"The baseline for {target} is from another compiler ({'; '.join(sorted(olds))}) than this run "
-                f"({compiler}), so its figures can differ with no change in the kernels. Make a new baseline."
-            )
-    return changes
+class Gate:
+    """What the options of `run`, `report` and pytest ask of a report."""
+
+    def __init__(self, max_spill_bytes: int | None, baseline: Path | None, *, allow_empty: bool = False) -> None:
+        self._max_spill_bytes, self._allow_empty = max_spill_bytes, allow_empty
+        report = Report.load(baseline) if baseline else Report(device="", target=None, kernels=())
+        self.is_set = max_spill_bytes is not None or baseline is not None
+        self._compilers: dict[str, set[str]] = {report.target or "": set()}
+        self._worst: dict[tuple[str | None, ...], _Worst] = {}
+        for old in report.kernels:
+            target = old.target or report.target or ""
+            self._compilers.setdefault(target, set()).add(old.compiler)
+            for key in _keys(old, target):
+                own = _Worst(old.spill_bytes or 0, old.occupancy or 0)
+                known = self._worst.get(key, own)
+                self._worst[key] = _Worst(max(known.spill_bytes, own.spill_bytes), min(known.occupancy, own.occupancy))
+        #: The targets for which the baseline has figures.
+        self.covered = list(self._compilers) if baseline else None
+
+    def failures(self, kernels: Iterable[KernelReport]) -> list[str]:
+        """A sentence for each kernel that is worse than the baseline, or over the limit."""
+        found = []
+        for kernel in kernels:
+            name, limit = f"{kernel.name} ({kernel.location}) on {kernel.target}", self._max_spill_bytes
+            if self.covered is not None and (regression := self._regression(kernel)):
+                found.append(f"{name} {regression}.")
+            if limit is not None and (kernel.spill_bytes or 0) > limit:
+                found.append(f"{name} spills {kernel.spill_bytes} bytes, and the limit is {limit}. {kernel.advice}")
+        return found
+
+    def doubts(self, report: Report, *, all_ranks: bool = False) -> list[str]:
+        """Why a report with no failures would still prove nothing. Checked launches are a gate too."""
+        if not (self.is_set or report.checks):
+            return []
+        found = [] if report.complete else ["The report is incomplete, so kernels may have gone unseen."]
+        if not report.kernels and not self._allow_empty:
+            found.append("No kernel was built, so nothing was checked. If that is right, allow it with --allow-empty.")
+        if self.is_set and (blind := next((k for k in report.kernels if k.spill_bytes is None), None)):
+            found.append(f"{blind.name} ({blind.location}) has no spill figure, as it was built for {blind.target}.")
+        ranks, count = set(report.ranks), report.world_size or 0
+        if all_ranks and len(ranks) < count:
+            missing = [
+                rank for rank in range(min(report.world_size or 0, len(ranks) + _RANKS_NAMED)) if rank not in ranks
+            ]
+            found.append(f"Of {count} ranks, no report came from {', '.join(map(str, missing))}.")
+        return found
+
+    def compiler_changes(self, kernels: Iterable[KernelReport]) -> list[str]:
+        """A sentence for each target whose figures the baseline has from another compiler only."""
+        changes = []
+        for target, compiler in dict.fromkeys((kernel.target, kernel.compiler) for kernel in kernels):
+            olds = self._compilers.get(target, set()) - {""}
+            if olds and compiler not in olds:
+                changes.append(
+                    f"The baseline for {target} is from another compiler ({'; '.join(sorted(olds))}) than this run "
+                    f"({compiler}), so its figures can differ with no change in the kernels. Make a new baseline."
+                )
+        return changes
+
+    def _regression(self, kernel: KernelReport) -> str | None:
+        """A larger spill, or less occupancy for the same. A new kernel must not spill."""
+        old = next((self._worst[key] for key in _keys(kernel, kernel.target) if key in self._worst), None)
+        spill, (old_spill, old_occupancy) = kernel.spill_bytes or 0, old or (0, 0)
+        if spill > old_spill:
+            return f"spills {spill} bytes, " + (f"up from {old_spill}" if old else "and is new")
+        if spill == old_spill and kernel.occupancy is not None and kernel.occupancy < old_occupancy:
+            return f"has {kernel.occupancy:.0%} occupancy, down from {old_occupancy:.0%}"
+        return None
 
 
-def over_limit(kernels: Iterable[KernelReport], max_spill_bytes: int) -> list[str]:
+def _keys(kernel: KernelReport, target: str | None) -> list[tuple[str | None, ...]]:
+    """What a kernel is compared with, best first: the same compiler before the same specialisation."""
     return [
-        f"{_named(kernel)} spills {kernel.spill_bytes} bytes, and the limit is {max_spill_bytes}. {kernel.advice}"
-        for kernel in kernels
-        if (kernel.spill_bytes or 0) > max_spill_bytes
+        (target, kernel.name, compiler, signature)
+        for compiler in (kernel.compiler, None)
+        for signature in (kernel.signature, None)
     ]
 
 
-def check_comparable(baseline: Report, targets: Iterable[str]) -> None:
-    covered = {kernel.target or baseline.target for kernel in baseline.kernels} | {baseline.target}
-    if missing := [target for target in targets if target not in covered]:
+def check_targets(covered: Sequence[str] | None, targets: Sequence[str]) -> None:
+    """Refuse a gate that would have no figures, or none to compare with."""
+    if not targets:
+        raise ConfigError("A limit on spills and a baseline need a GPU or a target, such as --target bmg")
+    if missing := [target for target in targets if covered is not None and target not in covered]:
         raise ConfigError(f"The baseline has no figures for {missing[0]}. Make one with --target {missing[0]}")
-
-
-def regressions(report: Report, baseline: Report) -> list[str]:
-    """Kernels that spill more, or have less occupancy for the same spill, than in the baseline.
-
-    A kernel is compared with its own specialisation, or else with the worst of its name. A new kernel must not spill.
-    """
-    by_name: dict[tuple[str | None, str], list[KernelReport]] = {}
-    for old in baseline.kernels:
-        by_name.setdefault((old.target or baseline.target, old.name), []).append(old)
-    found = []
-    for kernel in report.kernels:
-        namesakes = by_name.get((kernel.target, kernel.name), [])
-        namesakes = [old for old in namesakes if old.compiler == kernel.compiler] or namesakes
-        olds = [old for old in namesakes if old.signature == kernel.signature] or namesakes
-        spill, old_spill = kernel.spill_bytes or 0, max((old.spill_bytes or 0 for old in olds), default=0)
-        old_occupancy = min((old.occupancy or 0 for old in olds), default=0)
-        if spill > old_spill:
-            found.append(
-                f"{_named(kernel)} spills {spill} bytes, " + (f"up from {old_spill}." if olds else "and is new.")
-            )
-        elif spill == old_spill and kernel.occupancy is not None and kernel.occupancy < old_occupancy:
-            found.append(f"{_named(kernel)} has {kernel.occupancy:.0%} occupancy, down from {old_occupancy:.0%}.")
-    return found

@@ -6,14 +6,16 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, FailFast
 
 from xpu_core._formats.files import read_versioned_json, write_text
 from xpu_core._formats.tuning import TunedKernel, save_tuning
-from xpu_core._model.errors import ConfigError
+from xpu_core._model.errors import ConfigError, printable
 
 SUFFIXES = (".json", ".html")
+_Texts = Annotated[tuple[str, ...], FailFast()]
 
 
 class TrialReport(BaseModel):
@@ -63,8 +65,10 @@ class KernelReport(BaseModel):
     decided_by: str = ""
     reason: str
     advice: str = ""
-    notes: tuple[str, ...] = ()
-    trials: tuple[TrialReport, ...] = ()
+    notes: _Texts = ()
+    trials: Annotated[tuple[TrialReport, ...], FailFast()] = ()
+    #: A trial's compiler died or was stopped, so a later run may decide better. It is neither cached nor saved.
+    provisional: bool = False
     #: A hash of the kernel's IR, and the native compiler's version.
     code: str = ""
     compiler: str = ""
@@ -87,9 +91,21 @@ class Report(BaseModel):
     format: int = 1
     device: str
     target: str | None
-    kernels: tuple[KernelReport, ...]
-    notes: tuple[str, ...] = ()
-    unbuilt: tuple[UnbuiltKernel, ...] = ()
+    kernels: Annotated[tuple[KernelReport, ...], FailFast()]
+    notes: _Texts = ()
+    unbuilt: Annotated[tuple[UnbuiltKernel, ...], FailFast()] = ()
+    #: The `check` setting.
+    checks: _Texts = ()
+    #: False if a process was stopped or died. A note says which.
+    complete: bool = True
+    #: The ranks of a distributed job that this report covers, and how many the job has.
+    ranks: Annotated[tuple[int, ...], FailFast()] = ()
+    world_size: int | None = None
+
+    def incomplete(self, reason: str) -> Report:
+        """The same report, marked so."""
+        notes = (*self.notes, f"This report is incomplete: {printable(reason)}.")
+        return self.model_copy(update={"complete": False, "notes": notes})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Report:
@@ -109,7 +125,9 @@ class Report(BaseModel):
     def save_tuning(self, path: str | os.PathLike[str]) -> None:
         """Add the decisions to a tuning file. Its entries for other kernels, targets and compilers stay."""
         fields = set(TunedKernel.model_fields)
-        decided = [kernel for kernel in self.kernels if kernel.decided_by not in ("none", "triton")]
+        decided = [
+            kernel for kernel in self.kernels if kernel.decided_by not in ("none", "triton") and not kernel.provisional
+        ]
         save_tuning([TunedKernel(**k.model_dump(include=fields), grf_mode=k.mode) for k in decided], Path(path))
 
 
@@ -136,11 +154,17 @@ def merge_reports(reports: Iterable[Report]) -> Report:
     first, *_ = reports = list(reports)
     kernels = merge_kernels(kernel for report in reports for kernel in report.kernels)
     notes = tuple(dict.fromkeys(note for report in reports for note in report.notes))
-    unbuilt = without_built((kernel for report in reports for kernel in report.unbuilt), kernels)
-    return first.model_copy(update={"kernels": kernels, "notes": notes, "unbuilt": unbuilt})
+    unbuilt = _without_built((kernel for report in reports for kernel in report.unbuilt), kernels)
+    merged = {
+        "checks": tuple(dict.fromkeys(check for report in reports for check in report.checks)),
+        "complete": all(report.complete for report in reports),
+        "ranks": tuple(dict.fromkeys(rank for report in reports for rank in report.ranks)),
+        "world_size": max((report.world_size or 0 for report in reports), default=0) or None,
+    }
+    return first.model_copy(update={"kernels": kernels, "notes": notes, "unbuilt": unbuilt, **merged})
 
 
-def without_built(candidates: Iterable[UnbuiltKernel], built: Sequence[KernelReport]) -> tuple[UnbuiltKernel, ...]:
+def _without_built(candidates: Iterable[UnbuiltKernel], built: Sequence[KernelReport]) -> tuple[UnbuiltKernel, ...]:
     """A kernel is known by its name and the end of its path, as an installed copy of its file may be the one that ran.
 
     A function that was given to a kernel as an argument was built with it.

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import re
 from collections.abc import Mapping
 from typing import Any
 
+ALLOW_EMPTY_HELP = "let a gate pass though no kernel was built"
 AUTOTUNE_HELP = "on the CPU device, run the first config of an autotuned kernel, or each once"
 BUILD_ONLY_HELP = "launch nothing: results are undefined"
 CHECK_HELP = "check each launch on the CPU device: bounds, uninit, races, reference or all"
@@ -19,6 +21,6 @@ def given_settings(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def byte_count(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of bytes, 0 or more")
-    return int(text)
+    if not re.fullmatch(r"\d{1,18}|\d{1,3}([,_]\d{3}){1,5}", text.strip()):
+        raise argparse.ArgumentTypeError(f"{text!r:.40} is not a number of bytes. Type it like 4096 or 1,000,000")
+    return int(re.sub("[,_]", "", text))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 
 from rich import box
@@ -9,13 +10,14 @@ from rich.console import Group
 from rich.table import Column, Table
 from rich.text import Text
 
+from xpu_core._model.errors import printable
 from xpu_core._report.figures import figure
 from xpu_core._report.model import KernelReport, Report, TrialReport, compilers, summary
 
 
 def plain(text: object, style: str = "") -> Text:
     """Text that is never read as markup, with no control character left for the terminal to obey."""
-    return Text("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(text)), style)
+    return Text(printable(str(text)), style)
 
 
 def render_table(report: Report, *, details: bool = False) -> Group:
@@ -64,7 +66,10 @@ def _account(number: int, kernel: KernelReport, details: bool) -> Text:
 
 
 def _short(location: str) -> str:
-    return location.rpartition("/site-packages/")[2].removeprefix(f"{os.getcwd()}/")
+    location = location.rpartition("/site-packages/")[2]
+    with contextlib.suppress(FileNotFoundError):  # the program has deleted the working folder
+        return location.removeprefix(f"{os.getcwd()}/")
+    return location
 
 
 def _trial(trial: TrialReport) -> str:

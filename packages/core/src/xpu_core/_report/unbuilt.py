@@ -7,7 +7,8 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from xpu_core._report.model import Report, UnbuiltKernel, without_built
+from xpu_core._model.errors import printable
+from xpu_core._report.model import UnbuiltKernel
 
 _OTHERS_FOLDERS = ("site-packages", "dist-packages", "node_modules", "build", "__pycache__")
 
@@ -24,16 +25,15 @@ def python_files(root: Path) -> Iterator[Path]:
         yield from (Path(folder, name) for name in sorted(names) if name.endswith(".py"))
 
 
-def with_unbuilt(report: Report, files: Iterable[Path]) -> Report:
-    """A function that another calls is a helper, and is not listed."""
+def kernels_in(files: Iterable[Path]) -> tuple[UnbuiltKernel, ...]:
+    """A function that another calls is a helper, and is left out. Merging reports drops those that were built."""
     kernels, called = [], set()
     for path in files:
         for function in _jit_functions(path):
-            kernels.append(UnbuiltKernel(name=function.name, location=f"{path}:{function.lineno}"))
+            kernels.append(UnbuiltKernel(name=function.name, location=printable(f"{path}:{function.lineno}")))
             nodes = (node for part in (function.args, *function.body) for node in ast.walk(part))
             called |= {getattr(node, "id", None) or getattr(node, "attr", None) for node in nodes}
-    unbuilt = without_built((kernel for kernel in kernels if kernel.name not in called), report.kernels)
-    return report.model_copy(update={"unbuilt": unbuilt})
+    return tuple(kernel for kernel in kernels if kernel.name not in called)
 
 
 def _jit_functions(path: Path) -> Iterator[ast.FunctionDef]:

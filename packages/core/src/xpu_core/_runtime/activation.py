@@ -1,12 +1,12 @@
-"""Turning xpu-core on. Active runtimes form a stack for the whole process, and the top one is in charge."""
+"""Turning xpu-core on."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from xpu_core._model import activations
 from xpu_core._model.errors import ArgumentError, MissingComponentError
-from xpu_core._runtime.stack import lock, runtimes
 
 if TYPE_CHECKING:
     from xpu_core._config.model import Config
@@ -24,20 +24,23 @@ def activate(config: Config | None = None, /, *, plugins: Iterable[object] = (),
 
     if config is not None:
         settings = config.model_dump(exclude_unset=True) | settings
-    with lock:
-        runtime = Runtime(settings, tuple(plugins), active())
-        runtimes.append(runtime)
+    with activations.lock():
+        outer = activations.enclosing()
+        runtime = Runtime(settings, tuple(plugins), outer.runtime if outer else None)
+        activations.stack.append(activation := activations.Activation(runtime))
         try:
             runtime._attach()
         except BaseException:
             runtime.close()
             raise
+        activation.is_ready = True
         return runtime
 
 
 def active() -> Runtime | None:
     """The runtime in charge, if there is one."""
-    return runtimes[-1] if runtimes else None
+    activation = activations.current() if activations.stack else None
+    return activation.runtime if activation else None
 
 
 def ensure_active(torch_type: str) -> Runtime:
@@ -51,7 +54,7 @@ def ensure_active(torch_type: str) -> Runtime:
             raise MissingComponentError(
                 f"xpu-core runs kernels on {' and '.join(automatic)} tensors, not on {torch_type}"
             )
-        with lock:
+        with activations.lock():
             runtime = active() or activate(device=KINDS[torch_type].setting)
     if runtime.device.torch_type != torch_type and not (torch_type == "xpu" and runtime.config.emulate_xpu):
         raise ArgumentError(

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import threading
 import time
-from collections.abc import Callable
 
-from xpu_core._report.table import plain
+from xpu_core._model.errors import printable
+from xpu_core._model.locks import ProcessLock
 
 _FIRST_S, _REPEAT_S = 5.0, 30.0
 
@@ -14,13 +16,13 @@ _FIRST_S, _REPEAT_S = 5.0, 30.0
 class SlowBuilds:
     """Is told what is being built, and None at the end."""
 
-    def __init__(self, write: Callable[[str], object]) -> None:
-        self._write, self._what = write, ""
-        self._lock = threading.Lock()
+    def __init__(self, descriptor: int = 2, prefix: str = "") -> None:
+        self._descriptor, self._prefix, self._what = descriptor, prefix, ""
+        self._lock = ProcessLock()
         self._ended: threading.Event | None = None
 
     def __call__(self, what: str | None) -> None:
-        with self._lock:
+        with self._lock():
             self._what = what or self._what
             if what is not None and self._ended is None:
                 self._ended = threading.Event()
@@ -32,5 +34,7 @@ class SlowBuilds:
     def _watch(self, ended: threading.Event) -> None:
         began, wait = time.monotonic(), _FIRST_S
         while not ended.wait(wait):
-            self._write(f"xpu-core: still building {plain(self._what).plain}, for {time.monotonic() - began:.0f} s\n")
+            line = f"xpu-core: still building {printable(self._what)}, for {time.monotonic() - began:.0f} s\n"
+            with contextlib.suppress(OSError):  # nobody reads any more
+                os.write(self._descriptor, (self._prefix + line).encode())
             wait = _REPEAT_S

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 
 from xpu_core._backends.protocol import Artifact
+from xpu_core._model.errors import printable
 from xpu_core._report.model import KernelReport
 from xpu_core._select.selection import Decision
 from xpu_core._select.trials import Trials
@@ -16,6 +17,8 @@ def make_record(trials: Trials, decision: Decision, device_builds: int, note: st
     kernel, target, artifact = trials.source.kernel, trials.target, trials.artifact(decision.variant)
     chosen = trials.report(decision.variant)
     notes = [*decision.notes, *filter(None, [note]), *artifact.notes]
+    if decision.provisional:
+        notes.append("A trial's compiler died or was stopped, so this decision is neither cached nor saved.")
     record = KernelReport(
         name=kernel.name,
         target=target.name,
@@ -38,6 +41,7 @@ def make_record(trials: Trials, decision: Decision, device_builds: int, note: st
         advice=_advice(artifact, decision),
         notes=tuple(notes),
         trials=tuple(decision.trials),
+        provisional=decision.provisional,
         code=artifact.analysis.digest,
         compiler=target.compiler_version,
     )
@@ -45,7 +49,7 @@ def make_record(trials: Trials, decision: Decision, device_builds: int, note: st
         f"{record.grf} registers, spills {record.default_spill_bytes} -> {record.spill_bytes} bytes, " * target.is_gpu
     )
     what = " ".join([f"{figures}{record.num_warps} warps ({record.decided_by}: {record.reason}).", *notes])
-    _log.debug("%s on %s: %s", record.name, record.target, what)
+    _log.debug("%s on %s: %s", printable(record.name), record.target, printable(what))
     return record
 
 

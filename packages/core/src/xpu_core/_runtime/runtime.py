@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from xpu_core._build.keys import code_of, key_of
 from xpu_core._config.model import Config
 from xpu_core._config.sources import merge_settings
-from xpu_core._model.errors import BuildError, ConfigError, LimitError
+from xpu_core._model import activations
+from xpu_core._model.errors import BuildError, ConfigError, LimitError, printable
+from xpu_core._model.locks import cached_property
 from xpu_core._model.targets import Target
 from xpu_core._model.types import Builder, Device
 from xpu_core._plugins.hookspecs import Policy
+from xpu_core._report.journal import Journal
 from xpu_core._report.model import KernelReport, Report, merge_kernels
-from xpu_core._runtime import stack
 from xpu_core._runtime.devices import open_backend
+from xpu_core._runtime.imports import when_imported
 from xpu_core._runtime.logging import debug_logging
 from xpu_core._runtime.pipeline import Pipeline, refuse_timing_without_hardware
 from xpu_core._runtime.plugins import start_services
@@ -47,6 +50,9 @@ class Runtime:
         self._records: list[KernelReport] = []
         self._notes: dict[str, None] = {}
         self._undo = contextlib.ExitStack()
+        self._journal: Journal | None = None
+        #: The modules that plugins wait for.
+        self._awaited: list[str] = []
         #: Told what is being built, then None. The command line shows it.
         self._progress: Callable[[str | None], None] = outer._progress if outer else lambda what: None
 
@@ -61,7 +67,7 @@ class Runtime:
         target = self._targets()[0]
         return target if target.is_gpu else None
 
-    @functools.cached_property
+    @cached_property
     def cache_key(self) -> str:
         """For a plugin's own cache. It changes with the device, the target, the settings, Triton and all plugins' code.
 
@@ -83,12 +89,21 @@ class Runtime:
             target=target.name if target else None,
             kernels=merge_kernels(self._records),
             notes=(*self._notes, *filter(None, [self._services.cache.problem])),
+            checks=self.config.check,
         )
 
     def note(self, text: str) -> None:
         """Add a sentence to the report's `notes`."""
+        text = printable(text)
         for runtime in self._and_outer():
+            if runtime._journal and text not in runtime._notes:
+                runtime._journal.add(notes=(text,))
             runtime._notes[text] = None
+
+    def when_imported(self, module: str, patch: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
+        """For a plugin: hold `patch()` from the import of a module, or from now if that is past, until `close()`."""
+        self._awaited.append(module)
+        self._undo.enter_context(when_imported(module, lambda: self._undo.enter_context(patch())))
 
     def compile(
         self,
@@ -129,12 +144,16 @@ class Runtime:
 
     def close(self) -> None:
         """Put Triton back as it was. Kernels that a caller still holds keep working."""
-        with stack.lock:
-            while self in stack.runtimes:  # those that were activated inside it close first
+        with activations.lock():
+            stack = activations.stack
+            for at, own in enumerate(stack):
+                for inner in stack[at:] if own.runtime is self and not own.is_closed else ():
+                    inner.is_closed |= inner.serves(own.thread)  # those that were activated inside it close too
+            while stack and stack[-1].is_closed:
                 try:
-                    stack.runtimes[-1]._detach()
+                    stack[-1].runtime._detach()
                 finally:
-                    stack.runtimes.pop()
+                    stack.pop()
 
     def __enter__(self) -> Runtime:
         return self
@@ -193,12 +212,17 @@ class Runtime:
         )
         if source.editor or is_observed():  # they expect to see every call of `compile`
             return pipeline
-        return self._pipelines.setdefault((source.key, source.kernel, warps_pinned, device.index), pipeline)
+        # A forked child has none of the threads that were building.
+        key = (source.key, source.kernel, warps_pinned, device.index, os.getpid())
+        return self._pipelines.setdefault(key, pipeline)
 
     @contextlib.contextmanager
     def _compiling(self) -> Iterator[None]:
         from xpu_core._triton.compiled import skippable
 
+        for runtime in self._and_outer():
+            if runtime._journal:
+                runtime._journal.begin()
         try:
             yield
         except (LimitError, BuildError) as error:
@@ -212,6 +236,8 @@ class Runtime:
     def _announce(self, record: KernelReport) -> None:
         for runtime in self._and_outer():
             runtime._records.append(record)
+            if runtime._journal:
+                runtime._journal.add(kernels=(record,))
         self._services.plugins.kernel_ready(record)
 
     def _and_outer(self) -> list[Runtime]:

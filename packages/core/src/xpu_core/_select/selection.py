@@ -34,6 +34,7 @@ class Decision(BaseModel):
     #: Whether other warps were open to whoever decided.
     searched: bool = False
     notes: list[str] = []
+    provisional: bool = False
 
 
 class NeedsLaunchError(XpuCoreError):
@@ -99,7 +100,7 @@ class Selector:
                 raise NeedsLaunchError
             choice = self._plugins.ask_policy(name, kernel, trials.target, trials, self._config)
             decision = _follow(trials, choice, name, owner)
-            if trials.interrupted or (policy.timed and not trials.times_ms):
+            if decision.provisional or (policy.timed and not trials.times_ms):
                 raise _UncachedError(decision)
             return decision.model_dump(mode="json"), b""
 
@@ -141,5 +142,10 @@ def _conclude(trials: Trials, variant: Variant, who: str, reason: str) -> Decisi
 def _decision(trials: Trials, variant: Variant, who: str, reason: str, default_spill_bytes: int | None) -> Decision:
     trials.wait()
     return Decision(
-        variant=variant, decided_by=who, reason=reason, default_spill_bytes=default_spill_bytes, trials=trials.history()
+        variant=variant,
+        decided_by=who,
+        reason=reason,
+        default_spill_bytes=default_spill_bytes,
+        trials=trials.history(),
+        provisional=trials.interrupted,
     )

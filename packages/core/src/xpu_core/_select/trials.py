@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import statistics
 import threading
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from xpu_core._backends.protocol import Artifact, Backend
 from xpu_core._config.model import KernelConfig
 from xpu_core._model.errors import BuildError
+from xpu_core._model.locks import cached_property
 from xpu_core._model.targets import Target, register_file
 from xpu_core._model.types import Build
 from xpu_core._model.variants import Variant, check_variant
@@ -84,7 +84,7 @@ class Trials:
             self.times_ms.update(zip(variants, map(statistics.median, samples), strict=True))
         return samples or []
 
-    @functools.cached_property
+    @cached_property
     def warps_pinned(self) -> str | None:
         if self.config_pins_warps:
             return "the config sets them"
@@ -116,7 +116,7 @@ class Trials:
     def interrupted(self) -> bool:
         """Whether a trial ended for a reason that may not recur."""
         errors = [future.exception() for future in self._futures.values()]
-        return any(isinstance(error, BuildError) and error.stopped for error in errors)
+        return any(isinstance(error, BuildError) and (error.stopped or error.crashed) for error in errors)
 
     def history(self) -> list[TrialReport]:
         return [self.report(variant) for variant in self._futures]

@@ -52,7 +52,7 @@ def _run_once(launch: Callable[[], None], **options: Any) -> list[float]:
 
 
 def _until_one_fits(tuner: Any) -> Callable[..., list[float]]:
-    fitting = []
+    fitting: list[object] = []
 
     def build(*args: Any, config: Any, **kwargs: Any) -> list[float]:
         if not fitting:

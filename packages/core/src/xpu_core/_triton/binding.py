@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import triton
 
 from xpu_core._model.errors import ArgumentError
+from xpu_core._model.locks import ProcessLock
 from xpu_core._triton import jit, nvidia
 from xpu_core._triton.conventions import Signature
 
@@ -156,7 +156,7 @@ def dispatcher(kernel: Any, constants: Mapping[str, Any]) -> Callable[..., None]
         names = [name for name in kernel.arg_names if name not in constants]
         return lambda grid, *args: kernel[grid](**dict(zip(names, args, strict=False)), **constants)
     served: list[Any] = []
-    lock = threading.Lock()
+    lock = ProcessLock()
 
     def ask_triton(grid: Any, args: Sequence[Any], stream: Any) -> None:
         names = launch.passed.values()
@@ -164,7 +164,7 @@ def dispatcher(kernel: Any, constants: Mapping[str, Any]) -> Callable[..., None]
             raise ArgumentError(f"The dispatcher of {kernel.__name__} takes a grid and {', '.join(names)}, and no more")
         kwargs = dict(zip(names, args, strict=True)) | dict(constants)
         compiled = kernel[grid](**kwargs)
-        with lock:
+        with lock():
             if compiled is not None and not any(compiled is known for known in served):
                 served.append(compiled)
                 launch.add(compiled, (), kwargs, exact=True)

@@ -13,6 +13,7 @@ from triton.runtime.errors import OutOfResources
 
 from xpu_core._formats.zebin import MAGIC as ZEBIN_MAGIC
 from xpu_core._model.errors import BuildError, LimitError, overflows_scratch
+from xpu_core._model.locks import cached_property
 from xpu_core._model.targets import Target
 from xpu_core._model.types import Build
 from xpu_core._triton.backend import build_flags, gpu_target
@@ -57,7 +58,7 @@ class CompiledKernel(compiler.CompiledKernel):  # type: ignore[misc]
         self._lowered, self._native = lowered, tuned.binary if tuned else b""
         self.__dict__.pop("asm", None)
 
-    @functools.cached_property
+    @cached_property
     def asm(self) -> dict[str, Any]:
         native = {"zebin": self._native} if self._native.startswith(ZEBIN_MAGIC) else {}
         return compiler.AsmDict({**self._lowered.texts(), "spv": self.kernel, **native})  # type: ignore[no-any-return]
@@ -83,7 +84,6 @@ class CompiledKernel(compiler.CompiledKernel):  # type: ignore[misc]
 
 class _KernelTooLarge(LimitError, OutOfResources):  # type: ignore[misc]
     __init__ = Exception.__init__
-    __str__ = Exception.__str__
     __reduce__ = Exception.__reduce__
 
 

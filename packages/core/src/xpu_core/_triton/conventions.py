@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from xpu_core._formats.spirv import EntryPoint
 from xpu_core._model.errors import ArgumentError
+from xpu_core._model.locks import cached_property
 from xpu_core._model.types import Param
 from xpu_core._triton import descriptors
 from xpu_core._triton.compatibility import unknown_triton
@@ -66,7 +67,7 @@ class Signature:
     def _name(self, path: tuple[int, ...]) -> str:
         return self.names[path[0]] + "".join(f"[{index}]" for index in path[1:])
 
-    @functools.cached_property
+    @cached_property
     def aligned(self) -> set[tuple[int, ...]]:
         """The paths of the values that are known to be multiples of 16."""
         attrs = self._src.attrs
@@ -123,7 +124,7 @@ class Signature:
             )
         return tuple(params)
 
-    @functools.cached_property
+    @cached_property
     def _layouts(self) -> dict[int, Callable[[tuple[Any, ...]], Any]]:
         """By the number of values passed: a function from `run`'s arguments to the launcher's.
 

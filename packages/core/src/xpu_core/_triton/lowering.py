@@ -13,7 +13,7 @@ from triton.errors import TritonError
 from xpu_core._build.cache import Cache, Entry
 from xpu_core._build.keys import code_of, key_of
 from xpu_core._build.reproducers import save_reproducer
-from xpu_core._build.workers.pool import Workers
+from xpu_core._build.workers.pool import Workers, unless_passing
 from xpu_core._formats.spirv import read_spirv
 from xpu_core._model.errors import BuildError, XpuCoreError
 from xpu_core._model.targets import Target
@@ -136,10 +136,12 @@ def lower(
     own = len(source.signature.expressions())
 
     def make() -> Entry:
-        try:
+        if with_stock_features(target) == target:
             return make_for(target)
+        try:
+            return unless_passing(lambda: make_for(target))
         except BuildError as error:
-            if error.stopped or with_stock_features(target) == target:
+            if error.stopped:
                 raise
         facts, data = make_for(with_stock_features(target))
         return facts | {"stock_features": True}, data

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import functools
-import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -18,6 +18,8 @@ from triton.backends import backends
 from triton.compiler import compiler
 from triton.runtime.jit import JITFunction
 
+from xpu_core._model import activations
+from xpu_core._model.locks import ProcessLock
 from xpu_core._triton import jit
 from xpu_core._triton.backend import backend_class, spirv_depends_on_mode, stock_compile
 from xpu_core._triton.driver import Driver, HostEvent
@@ -30,9 +32,7 @@ _stock_run, _stock_parse = JITFunction.run, JITFunction.parse
 _OWNER = "_xpu_core_patches"
 _WARM = "_xpu_core_warm_calls"
 _JIT_STATE = (*jit.DRIVER_STATE, _OWNER, _WARM)
-#: For each active runtime: whether a source and a target are its own, and its `compile`.
-_routes: list[tuple[Callable[[Any, Any], bool], Compile]] = []
-_parse_locks: dict[int, threading.RLock] = {}
+_parse_lock = ProcessLock()
 _silenced: set[int] = set()
 _silencing = threading.Lock()
 
@@ -115,15 +115,15 @@ def _routing(is_ours: Callable[[Any, Any], bool], compile_: Compile) -> Iterator
             undo.enter_context(replaced(module, "compile", _compile))
         owner = next(base for base in JITFunction.__mro__ if "parse" in vars(base))
         undo.enter_context(replaced(owner, "parse", _parse))
-        _routes.append((is_ours, compile_))
-        undo.callback(_routes.pop)
+        activations.stack[-1].route = is_ours, compile_
         yield
 
 
 @functools.wraps(stock_compile)
 def _compile(src: Any, target: Any = None, options: Any = None, **private: Any) -> Any:
     """Callers may keep this function after the runtime has closed, so it looks for the runtime each time."""
-    for is_ours, compile_ in _routes[-1:]:
+    if (activation := activations.current()) and activation.route:
+        is_ours, compile_ = activation.route
         if is_ours(src, target):
             return compile_(src, target, options)
     return stock_compile(src, target, options, **private)
@@ -135,8 +135,14 @@ def _parse(function: Any) -> Any:
 
     In some releases of Python 3.11 and 3.12, two parses at once end in a SystemError: python/cpython#106905.
     """
-    with _parse_locks.setdefault(os.getpid(), threading.RLock()):  # a forked child gets a lock that nobody holds
+    with _parse_lock():
         return _stock_parse(function)
+
+
+@functools.wraps(_stock_run)
+def _run_by_thread(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    activation = activations.current()
+    return (activation.calls if activation else _stock_run)(function, *args, **kwargs)
 
 
 class _JitState:
@@ -147,7 +153,8 @@ class _JitState:
 
     def __init__(self, new_warm_calls: Callable[[], WarmCalls | None]) -> None:
         self._new_warm_calls = new_warm_calls
-        self._lock = threading.Lock()
+        self._lock = ProcessLock()
+        self._twins: dict[int, tuple[Any, Any]] = {}
         self._adopted: dict[int, tuple[weakref.ref[Any], dict[str, Any]]] = {}
 
     @contextlib.contextmanager
@@ -157,19 +164,31 @@ class _JitState:
             state = function.__dict__
             if state.get(_OWNER) is not self:
                 self._adopt(function)
-            if warmup or state[_WARM] is None:
+            if warmup or (warm := state.get(_WARM)) is None:
                 return _stock_run(function, *args, grid=grid, warmup=warmup, **kwargs)
-            return state[_WARM].run(function, grid, args, kwargs)
+            return warm.run(function, grid, args, kwargs)
 
-        with replaced(JITFunction, "run", run):
+        def run_twin(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return run(self._twin_of(function), *args, **kwargs)
+
+        *others, own = activations.stack
+        is_alone = all(other.thread is own.thread for other in others)
+        own.calls = run if is_alone else run_twin
+        with replaced(JITFunction, "run", run if is_alone else _run_by_thread):
             try:
                 yield
             finally:
                 self._release_all()
 
+    def _twin_of(self, function: Any) -> Any:
+        """A copy with caches of its own, where another thread's runtime is using the function's."""
+        if id(function) not in self._twins:
+            self._twins.setdefault(id(function), (function, copy.copy(function)))
+        return self._twins[id(function)][1]
+
     def _adopt(self, function: Any) -> None:
         """Set aside what the function compiled under another driver."""
-        with self._lock:
+        with self._lock():
             state = vars(function)
             if state.get(_OWNER) is self:
                 return
@@ -180,7 +199,7 @@ class _JitState:
             state[_OWNER] = self
 
     def _release_all(self) -> None:
-        with self._lock:
+        with self._lock():
             for reference, saved in self._adopted.values():
                 if (function := reference()) is not None:
                     del vars(function)[_OWNER], vars(function)[_WARM]

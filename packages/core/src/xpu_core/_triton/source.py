@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import os
-import threading
 from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from triton._C.libtriton import get_cache_invalidating_env_vars
-from triton.compiler import compiler
+from triton.compiler import code_generator, compiler  # noqa: F401 - a fork during a later import would lock it for good
 
 from xpu_core._build.keys import key_of, unique_key
-from xpu_core._model.errors import ConfigError
+from xpu_core._model.errors import ConfigError, printable
+from xpu_core._model.locks import ProcessLock, cached_property
 from xpu_core._model.targets import Target
 from xpu_core._model.types import Kernel
 from xpu_core._model.variants import Variant
@@ -37,12 +36,8 @@ from xpu_core._triton.stages import new_context
 _VARIANT_OPTIONS = ("grf_mode", "num_warps", *SUB_GROUP_OPTIONS)
 
 
-_locks: dict[int, threading.RLock] = {}
-
-
-def _front_end_lock() -> threading.RLock:
-    """Triton's front end is not safe from two threads. A forked child gets a lock that nobody holds."""
-    return _locks.setdefault(os.getpid(), threading.RLock())
+#: Triton's front end is not safe from two threads.
+_front_end_lock = ProcessLock()
 
 
 def compiler_variables() -> dict[str, str]:
@@ -53,9 +48,9 @@ def compiler_variables() -> dict[str, str]:
 
 def location_of(src: Any) -> str:
     if not isinstance(src, compiler.ASTSource):
-        return f"{getattr(src, 'path', src)}:1"
+        return printable(f"{getattr(src, 'path', src)}:1")
     code = inspect.unwrap(src.fn.fn).__code__
-    return f"{code.co_filename}:{code.co_firstlineno}"
+    return printable(f"{code.co_filename}:{code.co_firstlineno}")
 
 
 class Source:
@@ -92,7 +87,7 @@ class Source:
             origin=origin,
         )
 
-    @functools.cached_property
+    @cached_property
     def key(self) -> str:
         """Covers all that goes into the compiler, apart from the variant and the target."""
         if self.editor:

@@ -8,7 +8,6 @@ import functools
 import inspect
 import os
 import textwrap
-import threading
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from triton.compiler.compiler import CompiledKernel
 
 from xpu_core._formats.spirv import MAGIC
 from xpu_core._model.errors import ArgumentError, LaunchError, MissingComponentError
+from xpu_core._model.locks import ProcessLock
 from xpu_core._model.types import Device, Program
 from xpu_core._triton.backend import build_flags
 from xpu_core._triton.compatibility import unknown_triton
@@ -29,7 +29,7 @@ _LOAD_FORMS = {
     7: ("name", "binary", "shared", "flags", "is_spirv", "device", "arch"),
 }
 _NATIVE_VARIABLE = "TRITON_XPU_GEN_NATIVE_CODE"
-_lock = threading.Lock()
+_lock = ProcessLock()
 
 
 class KernelMetadata(NamedTuple):
@@ -144,7 +144,7 @@ class StockLauncher:
 @contextlib.contextmanager
 def _native_variable(native: bool) -> Iterator[None]:
     """Before Triton 3.4, only this variable tells the loader what it is given. Python's view of it stays as it was."""
-    with _lock:
+    with _lock():
         os.putenv(_NATIVE_VARIABLE, str(int(native)))
         try:
             yield

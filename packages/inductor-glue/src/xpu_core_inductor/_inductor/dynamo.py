@@ -1,4 +1,4 @@
-"""Guards, so that Dynamo never reuses a graph that was compiled under other settings."""
+"""Guards, so that Dynamo never reuses a graph that was compiled under other settings; and its list of backends."""
 
 from __future__ import annotations
 
@@ -36,6 +36,19 @@ def suspend_stock_graphs(suspended: Callable[[], bool]) -> None:
             manager = entry.guard_manager
             if _is_inductors(entry) and getattr(manager, "root", None) and not hasattr(manager, "_xpu_core_guarded"):
                 _add(manager, lambda: not suspended(), _STOCK)
+
+
+def let_threads_register(name: str, backend: Callable[..., Any]) -> None:
+    """Each thread that waits for a backend's first import then registers it, and Dynamo refuses a name that it has."""
+
+    class Backends(dict[str, Any]):
+        def __contains__(self, key: object) -> bool:
+            return key != name and super().__contains__(key)
+
+    registry = vars(sys.modules.get("torch._dynamo.backends.registry", sys))
+    if "_COMPILER_FNS" in registry:
+        vars(backend).setdefault("_tags", ())
+        registry["_COMPILER_FNS"] = Backends(registry["_COMPILER_FNS"], **{name: backend})
 
 
 def _is_inductors(entry: Any) -> bool:

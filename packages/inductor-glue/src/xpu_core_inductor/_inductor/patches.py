@@ -148,6 +148,7 @@ def compiling(compiler: Compiler, runtime: Runtime, key: str) -> Iterator[None]:
         if runtime.device.kind == "cpu":
             undo.enter_context(triton_on_cpu())
             replacements["torch._inductor.runtime.hints:DeviceProperties.create"] = _describing(runtime)
+            replacements |= _without_bfloat16_atomics()
         for path, value in replacements.items():
             undo.enter_context(_replaced(path, value))
         undo.enter_context(require("torch.compiler.config:patch")(cache_key_tag=_tag(key)))
@@ -209,6 +210,20 @@ def _keeping_intel_options() -> Callable[..., Any]:
         return stock(self, kernel, configs, kwargs, *others, **named)
 
     return define
+
+
+def _without_bfloat16_atomics() -> dict[str, Any]:
+    """Inductor keeps them from Intel's Triton only where `torch.xpu` is available: pytorch/pytorch#97016."""
+    import torch
+
+    name = "needs_fallback_due_to_atomic_add_limitations"
+    stock = _stock(f"torch._inductor.utils:{name}", "dtype")
+
+    @_in_place_of(stock)
+    def needs_fallback(dtype: Any) -> bool:
+        return bool(dtype == torch.bfloat16 or stock(dtype))
+
+    return {f"torch._inductor.{module}:{name}": needs_fallback for module in ("utils", "lowering", "decomposition")}
 
 
 def _describing(runtime: Runtime) -> object:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from xpu_core_kernels._hf.forwards import MAKERS
+from xpu_core_kernels._hf.labels import raise_findings
 from xpu_core_kernels._lib.public import public
 
 
@@ -28,7 +29,12 @@ def patched_class(base: Any, recipe: str) -> type[nn.Module] | None:
         # The subclass cannot be imported by name, so pickle and deepcopy make it again.
         return new_patched_module, (base, recipe), self.__getstate__()
 
-    namespace = {"forward": forward, "__reduce_ex__": reduce, "__module__": base.__module__, "_xpu_core_recipe": recipe}
+    def state_dict(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        raise_findings(wait=True)
+        return base.state_dict(self, *args, **kwargs)
+
+    methods = {"forward": forward, "state_dict": state_dict, "__reduce_ex__": reduce}
+    namespace = {**methods, "__module__": base.__module__, "_xpu_core_recipe": recipe}
     return type(base.__name__, (base,), namespace)
 
 

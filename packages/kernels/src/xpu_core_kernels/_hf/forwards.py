@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from xpu_core_kernels._hf.labels import checked_labels
 from xpu_core_kernels._lib.public import public
 from xpu_core_kernels._ops.activations.glu import GEGLUMLP, SwiGLUMLP
 from xpu_core_kernels._ops.embeddings.rope import rope
@@ -58,10 +59,19 @@ def with_global(function: Any, name: str, value: object) -> Forward | None:
     return copy
 
 
-def _next_tokens(labels: Tensor, shift_labels: Tensor | None, ignore_index: int, device: torch.device) -> Tensor:
+def _next_tokens(
+    labels: Tensor, shift_labels: Tensor | None, classes: int, ignore_index: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
     if shift_labels is None:
         shift_labels = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
-    return shift_labels.reshape(-1).to(device)
+    return checked_labels(shift_labels.reshape(-1).to(device), classes, ignore_index)  # type: ignore[no-any-return]
+
+
+class _CheckedLoss(CrossEntropyLoss):
+    def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
+        labels, alarm = checked_labels(labels, logits.shape[-1], self.ignore_index)
+        loss = super().forward(logits, labels)
+        return loss + alarm.to(loss.dtype)  # type: ignore[no-any-return]
 
 
 def _per_item(loss: Tensor, items: Tensor | int | None) -> Tensor:
@@ -81,9 +91,9 @@ def causal_lm_loss(
     **unused: object,
 ) -> Tensor:
     """A model's `loss_function`, without a float32 copy of the logits."""
-    target = _next_tokens(labels, shift_labels, ignore_index, logits.device)
+    target, alarm = _next_tokens(labels, shift_labels, vocab_size, ignore_index, logits.device)
     options = LossOptions(None, ignore_index, "mean" if num_items_in_batch is None else "sum", float32=True)
-    return _per_item(cross_entropy_with(logits.reshape(-1, vocab_size), target, options), num_items_in_batch)
+    return _per_item(cross_entropy_with(logits.reshape(-1, vocab_size), target, options) + alarm, num_items_in_batch)
 
 
 def head_is_plain(head: nn.Module) -> bool:
@@ -114,12 +124,13 @@ def _causal_lm(original: Forward, capped: bool) -> Forward:
         outputs = self.model(**given, return_dict=True)
         hidden = outputs.last_hidden_state.flatten(0, -2)
         items, ignore_index = given.get("num_items_in_batch"), given.get("ignore_index", -100)
-        target = _next_tokens(labels, given.get("shift_labels"), ignore_index, hidden.device)
+        classes = self.lm_head.weight.shape[0]
+        target, alarm = _next_tokens(labels, given.get("shift_labels"), classes, ignore_index, hidden.device)
         softcap = self.config.final_logit_softcapping if capped else None
         options = LossOptions(None, ignore_index, "mean" if items is None else "sum", softcap=softcap, float32=True)
         loss = linear_cross_entropy_with(hidden, self.lm_head.weight, self.lm_head.bias, target, options, False)
         rest = {key: value for key, value in outputs.items() if key != "last_hidden_state"}
-        result = CausalLMOutputWithPast(loss=_per_item(loss, items), **rest)
+        result = CausalLMOutputWithPast(loss=_per_item(loss + alarm, items), **rest)
         return result if (self.config.return_dict if return_dict is None else return_dict) else result.to_tuple()
 
     return forward
@@ -132,7 +143,7 @@ MAKERS: dict[str, Callable[[Forward], Forward | None]] = {
     "swiglu": lambda original: SwiGLUMLP.forward,
     "geglu": lambda original: GEGLUMLP.forward,
     "rope": lambda original: with_global(original, "apply_rotary_pos_emb", _apply_rope),
-    "cross_entropy": lambda original: with_global(original, "CrossEntropyLoss", CrossEntropyLoss),
+    "cross_entropy": lambda original: with_global(original, "CrossEntropyLoss", _CheckedLoss),
     "linear_cross_entropy": lambda original: _causal_lm(original, capped=False),
     "linear_cross_entropy:capped": lambda original: _causal_lm(original, capped=True),
 }

@@ -35,7 +35,7 @@ def run_forked(work: Callable[[], None], timeout_s: float) -> str | None:
     writer.close()
     try:
         with reader:
-            return reader.recv() if reader.poll(timeout_s) else f"it took more than {timeout_s:g} s"  # type: ignore[no-any-return]
+            return reader.recv() if reader.poll(timeout_s) else f"it took more than {timeout_s:g} s"
     except EOFError:
         return "it crashed"
     finally:

@@ -6,14 +6,16 @@ import atexit
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from xpu_core._build.cache import Cache
 from xpu_core._build.keys import code_of, key_of
 from xpu_core._build.workers.process import WorkerProcess
 from xpu_core._model.errors import BuildError
+from xpu_core._model.locks import ProcessLock
 
+Result = TypeVar("Result")
 _Kind = tuple[str, frozenset[tuple[str, str | None]], tuple[str, ...]]
 
 
@@ -58,13 +60,13 @@ class _Pool:
 
 
 _pool: _Pool | None = None
-_pool_lock = threading.Lock()
+_pool_lock = ProcessLock()
 
 
 def _shared_pool() -> _Pool:
     global _pool
     if _pool is None:
-        with _pool_lock:
+        with _pool_lock():
             _pool = _pool or _Pool()
     return _pool
 
@@ -144,6 +146,16 @@ class Workers:
         self._slots = threading.BoundedSemaphore(self._count)
         self._busy: set[WorkerProcess] = set()
         self._pid = os.getpid()
+
+
+def unless_passing(build: Callable[[], Result]) -> Result:
+    """For a caller that draws a lasting conclusion from a crash: only a crash that happens twice is the compiler's."""
+    try:
+        return build()
+    except BuildError as error:
+        if not error.crashed:
+            raise
+    return build()
 
 
 def _kind(function: str, env: Mapping[str, str | None] | None, python: Sequence[str]) -> _Kind:

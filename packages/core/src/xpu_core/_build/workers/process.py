@@ -9,19 +9,25 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Pipe
 from pathlib import Path
 from typing import Any
 
+from _xpu_core_startup import VARIABLE
 from xpu_core._model.errors import BuildError
 
 _SERVE = Path(__file__).with_name("serve.py")
 #: A worker ends after this long with no call, and gives its memory back to a training run that has built all it needs.
 IDLE_S = 300.0
 _MAX_LOG_BYTES = 1 << 20
+
+
+def _absolute(entry: str) -> str:
+    with contextlib.suppress(FileNotFoundError):  # the program has deleted its working folder
+        return os.path.abspath(entry)
+    return os.devnull
 
 
 class WorkerProcess:
@@ -32,7 +38,7 @@ class WorkerProcess:
         self._usable_until = time.monotonic() + IDLE_S / 2
         lifeline, write_end = os.pipe()
         self._lifeline = os.fdopen(write_end, "wb", buffering=0)
-        self._output = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - lives as long as the process
+        self._output = os.fdopen(os.memfd_create("worker's output"), "r+b", buffering=0)
         fcntl.fcntl(self._output, fcntl.F_SETFL, os.O_APPEND)  # so that the child starts anew when it is emptied
         try:
             # Its own session keeps the terminal's Ctrl-C from reaching it: the owner decides what stops.
@@ -42,14 +48,17 @@ class WorkerProcess:
                 stdout=self._output,
                 stderr=subprocess.STDOUT,
                 pass_fds=(theirs.fileno(), lifeline),
-                env={name: value for name, value in {**os.environ, **env}.items() if value is not None},
+                env={name: value for name, value in {**os.environ, **env, VARIABLE: None}.items() if value is not None},
                 start_new_session=True,
+                cwd=None if os.path.isdir(_absolute(os.curdir)) else os.sep,
             )
+        except OSError as error:
+            raise BuildError(f"no process can be started for the compiler: {error}", stopped=True) from None
         finally:
             theirs.close()
             os.close(lifeline)
         with contextlib.suppress(ConnectionError):  # a child that died at once is reported by the first call
-            self._connection.send_bytes(json.dumps([os.path.abspath(entry) for entry in sys.path]).encode())
+            self._connection.send_bytes(json.dumps([_absolute(entry) for entry in sys.path]).encode())
 
     @property
     def alive(self) -> bool:
@@ -77,7 +86,7 @@ class WorkerProcess:
             raise self._death() from None
         self._usable_until = time.monotonic() + IDLE_S / 2
         if "error" in reply:
-            raise BuildError(reply["error"], log=reply["log"] + self._take_output())
+            raise BuildError(reply["error"], log=reply["log"] + self._take_output(), **reply["fate"])
         return reply["values"], data, self._take_output()
 
     def kill(self) -> None:

@@ -10,6 +10,7 @@ import os
 import resource
 import signal
 import sys
+import tempfile
 from multiprocessing.connection import Connection
 
 
@@ -36,7 +37,11 @@ def main(channel: int, lifeline: int, module_name: str, idle_s: float) -> None:
             reply = {"values": values}
         except Exception as error:
             cause = getattr(error, "cause", None) or f"{type(error).__name__}: {error}"
-            reply, data = {"error": cause, "log": getattr(error, "log", "")}, b""
+            fate = {name: getattr(error, name, False) for name in ("crashed", "stopped")}
+            if isinstance(error, OSError | MemoryError):  # the machine's fault, and not the kernel's
+                cause += f". Check that memory is free, and that the temporary folder {tempfile.tempdir} can be written"
+                fate["stopped"] = True
+            reply, data = {"error": cause, "log": getattr(error, "log", ""), "fate": fate}, b""
         sys.stdout.flush()
         libc.fflush(None)
         connection.send_bytes(json.dumps(reply).encode())

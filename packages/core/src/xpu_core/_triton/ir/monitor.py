@@ -78,7 +78,7 @@ class Row(ctypes.Structure):
 
 @functools.lru_cache(1024)
 def row_for(size_bytes: int, gaps: tuple[int, ...]) -> Row:
-    """With no start. An offset times 2**64 / pitch is its place within a pitch, as a fraction, at no division's cost."""
+    """With no start. An offset times 2**64 / pitch is its place within a pitch, as a fraction, with no division."""
     row, levels = Row(size_bytes=size_bytes, cell_shift=-1), list(zip(gaps[::2], gaps[1::2], strict=True))
     row.gaps[: len(gaps)] = gaps
     if len(levels) > 2 or (gaps and (gaps[0] % gaps[-2] or gaps[0] * size_bytes >= 2**63)):

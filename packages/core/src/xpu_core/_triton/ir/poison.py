@@ -1,4 +1,4 @@
-"""The part of a checked build that is made in Triton IR: the parameter for the monitor, and an `other` for each load."""
+"""What a checked build gains in Triton IR: the parameter for the monitor, and an `other` for each load."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ _STATE = "%xpu_state"
 
 def with_poison(ttir: str) -> tuple[str, list[tuple[str, int, int]]]:
     """Takes inlined IR. Also returns the file, line and column of each load that had a mask and no `other`."""
-    aliases, loads = dict(re.findall(r"^(#loc\d*) = loc\((.*)\)$", ttir, re.M)), []
+    aliases = dict(re.findall(r"^(#loc\d*) = loc\((.*)\)$", ttir, re.M))
+    loads: list[tuple[str, int, int]] = []
 
     def add_other(match: re.Match[str]) -> str:
         name, element, integer = f"%xpu_other{len(loads)}", match["element"], f"i{match['bits']}"

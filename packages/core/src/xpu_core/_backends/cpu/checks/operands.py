@@ -12,6 +12,7 @@ import ml_dtypes
 import numpy
 from numpy.typing import NDArray
 
+from xpu_core._model.locks import cached_property
 from xpu_core._triton.ir.monitor import MAX_GAP_LEVELS
 
 Array = NDArray[Any]
@@ -34,10 +35,10 @@ class Operand:
         name = str(self.tensor.dtype).removeprefix("torch.")
         return numpy.dtype(getattr(ml_dtypes, name, name))
 
-    @functools.cached_property
+    @cached_property
     def memory(self) -> Array:
         """The bytes themselves, not a copy."""
-        return numpy.frombuffer((ctypes.c_ubyte * self.size_bytes).from_address(self.start), numpy.uint8)
+        return numpy.frombuffer(memoryview((ctypes.c_char * self.size_bytes).from_address(self.start)), numpy.uint8)
 
     def elements(self, data: Array) -> Array:
         return data[: len(data) - len(data) % self.dtype.itemsize].view(self.dtype)
@@ -109,6 +110,6 @@ def rounding_unit(values: Array) -> Array:
         return numpy.zeros(len(values))
     limits = ml_dtypes.finfo(values.dtype)
     with numpy.errstate(all="ignore"):
-        size = numpy.nan_to_num(abs(values.astype(float)), posinf=0)
+        size: Array = numpy.nan_to_num(abs(values.astype(float)), posinf=0)
     smallest = max(float(limits.smallest_subnormal), min(float(limits.tiny), float(numpy.finfo("float32").tiny)))
     return size * float(limits.eps) + smallest

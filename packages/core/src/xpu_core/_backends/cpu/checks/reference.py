@@ -42,8 +42,10 @@ def check(launch: Launch, source: Source, before: Snapshot, after: Snapshot, tim
             return None
         restore(before)
         noisy = _interpreted(launch, source, seed, timeout_s)
-        for operand, values in excess.items() if not isinstance(noisy, str) else ():
-            spread = _beyond_units(operand, exact[operand], noisy[operand])  # type: ignore[index]
+        if isinstance(noisy, str):
+            continue
+        for operand, values in excess.items():
+            spread = _beyond_units(operand, exact[operand], noisy[operand])
             if is_float(operand.dtype):
                 spread = numpy.maximum(spread, spread.max(where=numpy.isfinite(spread), initial=0))
             values[values <= _SPREADS * spread] = 0
@@ -58,7 +60,7 @@ def check(launch: Launch, source: Source, before: Snapshot, after: Snapshot, tim
 
 def _beyond_units(operand: Operand, expected: Array, found: Array) -> Array:
     expected = operand.elements(expected)
-    return numpy.maximum(distance(expected, operand.elements(found)) - _UNITS * rounding_unit(expected), 0)
+    return (distance(expected, operand.elements(found)) - _UNITS * rounding_unit(expected)).clip(min=0)
 
 
 def _interpreted(launch: Launch, source: Source, seed: int | None, timeout_s: float) -> Snapshot | str:
@@ -83,8 +85,9 @@ def _error(launch: Launch, operand: Operand, excess: Array, expected: Array, fou
     site = next(site for site in launch.build.sites if site.access != Access.LOAD and operand.number in site.arguments)
     finding = launch.writer_of(operand, byte)
     what = f"{finding.describe()} as" if finding else f"no program writes {operand.name}[{operand.offset_of(byte)}]:"
+    ours, theirs = (operand.elements(data)[index] for data in (found, expected))
     text = (
-        f"{what} {operand.elements(found)[index]}, where Triton's interpreter gives {operand.elements(expected)[index]}. "
+        f"{what} {ours}, where Triton's interpreter gives {theirs}. "
         f"{numpy.count_nonzero(excess)} elements differ by more than rounding explains. If the other checks pass, and "
         "the kernel's hints and divisions are valid, the fault is a compiler's: report it to Intel's Triton"
     )

@@ -21,7 +21,7 @@ from xpu_core._model.types import Launcher
 XPU = torch.device("xpu", 0)
 _MARK = "_xpu_core_is_emulated"
 _ON_XPU: dict[object, object] = {
-    Tensor.device.__get__: XPU,  # type: ignore[attr-defined]
+    Tensor.device.__get__: XPU,
     Tensor.is_xpu.__get__: True,  # type: ignore[attr-defined]
     Tensor.is_cpu.__get__: False,  # type: ignore[attr-defined]
     Tensor.get_device: 0,
