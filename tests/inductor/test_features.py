@@ -159,3 +159,13 @@ def test_backward_after_the_runtime_has_closed(no_cpp):
     assert seen.named("triton") == 2
     assert [kernel.target for kernel in runtime.report().kernels] == ["pvc", "pvc"]
     assert xpu_core.active() is None
+
+
+def test_bf16_indexing_accumulates_as_in_eager(launches):
+    def work(x, index):
+        picked = x[index] + torch.nn.functional.embedding(index, x) + x.gather(0, index[:, None].expand(-1, 8))
+        return x.index_put((index,), picked * 2, accumulate=True).index_add(0, index, picked)
+
+    x = torch.randint(4, (5, 8)).bfloat16().requires_grad_()  # whole numbers, so that no order of adding rounds
+    outputs = [run(x, torch.tensor([0, 3, 3])) for run in (ours(work, fullgraph=True), work)]
+    assert_close(*[(y, torch.autograd.grad(y.sum(), x)) for y in outputs], rtol=0, atol=0)

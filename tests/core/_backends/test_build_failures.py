@@ -11,6 +11,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 import xpu_core
 from support.kernels import run_add, run_norm
@@ -150,3 +151,19 @@ def test_an_empty_binary_is_an_error_and_is_not_cached(tmp_path):
     ):
         run_add()
     assert not [*tmp_path.glob("*/*.native"), *tmp_path.glob("*/*.decision")]
+
+
+@triton.jit
+def power(x, n, CONVERT: tl.constexpr):
+    base, exponent = tl.load(x + tl.arange(0, 4)), tl.load(n + tl.arange(0, 4))
+    tl.store(x + tl.arange(0, 4), libdevice.pow(base, exponent.to(base.dtype) if CONVERT else exponent))
+
+
+@pytest.mark.parametrize("target", [None, "bmg"])
+def test_a_function_that_the_math_library_lacks_is_named_with_a_way_round(target):
+    x, n = torch.full((4,), -2.0), torch.arange(4, dtype=torch.int32)
+    with xpu_core.activate(target=target):
+        with pytest.raises(xpu_core.BuildError, match=r"libdevice\.pow with an integer.*n\.to\(x\.dtype\)"):
+            power[(1,)](x, n, False)
+        power[(1,)](x, n, True)
+    assert x.tolist() == [1, -2, 4, -8]

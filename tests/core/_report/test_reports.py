@@ -12,7 +12,7 @@ from rich.console import Console
 import xpu_core
 from support.kernels import run_norm
 from support.programs import xpu_core as command
-from xpu_core._report.gates import compiler_changes, regressions
+from xpu_core._report.gates import Gate
 from xpu_core._report.model import merge_reports
 from xpu_core._report.table import render_table
 
@@ -34,6 +34,11 @@ def hostile(report):
     return report.model_copy(update={"kernels": (*report.kernels, kernel), "notes": (HOSTILE,), "device": HOSTILE})
 
 
+@pytest.fixture
+def gate_of(tmp_path):
+    return lambda baseline: baseline.save(tmp_path / "baseline.json") or Gate(None, tmp_path / "baseline.json")
+
+
 def test_json_comes_back_whole(hostile, tmp_path):
     hostile.save(tmp_path / "r.json")
     assert xpu_core.Report.load(tmp_path / "r.json") == hostile
@@ -46,7 +51,7 @@ def test_the_least_report_of_format_1_opens(tmp_path):
     )
     baseline = xpu_core.Report.load(tmp_path / "r.json")
     worse = baseline.kernels[0].model_copy(update={"target": "pvc", "spill_bytes": 8192})
-    assert "up from 4096" in regressions(baseline.model_copy(update={"kernels": (worse,)}), baseline)[0]
+    assert "up from 4096" in Gate(None, tmp_path / "r.json").failures([worse])[0]
 
 
 @pytest.mark.parametrize(
@@ -61,9 +66,9 @@ def test_the_least_report_of_format_1_opens(tmp_path):
         ({"name": "fresh", "spill_bytes": 0}, None),
     ],
 )
-def test_what_counts_as_a_regression(report, changes, found):
+def test_what_counts_as_a_regression(report, gate_of, changes, found):
     now = report.model_copy(update={"kernels": (report.kernels[-1].model_copy(update=changes),)})
-    assert [found in line for line in regressions(now, report)] == ([True] if found else [])
+    assert [found in line for line in gate_of(report).failures(now.kernels)] == ([True] if found else [])
 
 
 def test_the_table_shows_each_trial_and_keeps_names_as_text(hostile):
@@ -117,13 +122,13 @@ def from_another_compiler(report):
     return report.model_copy(update={"kernels": tuple(kernel.model_copy(update=changes) for kernel in report.kernels)})
 
 
-def test_records_of_two_compilers_are_not_merged_and_each_is_compared_with_its_own(report):
+def test_records_of_two_compilers_are_not_merged_and_each_is_compared_with_its_own(report, gate_of):
     other = from_another_compiler(report)
     both = merge_reports([report, other, report])
     assert len(both.kernels) == 2 * len(report.kernels)
     spilling = other.model_copy(update={"kernels": (other.kernels[-1].model_copy(update={"spill_bytes": 64}),)})
-    assert "up from 0" in regressions(spilling, both)[0]
-    assert regressions(report, both) == compiler_changes(report, both) == []
+    assert "up from 0" in gate_of(both).failures(spilling.kernels)[0]
+    assert gate_of(both).failures(report.kernels) == gate_of(both).compiler_changes(report.kernels) == []
 
 
 def test_a_baseline_from_another_compiler_says_so_before_its_regressions(report, tmp_path):

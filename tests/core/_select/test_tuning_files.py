@@ -1,6 +1,7 @@
 """Tuning files."""
 
 import json
+import signal
 
 import pytest
 
@@ -133,3 +134,23 @@ def test_entries_of_two_compilers_stand_side_by_side_and_each_serves_its_own(dec
     record = decide(4096, tuning_file=tuning)
     assert (record.decided_by, record.notes) == ("tuning file", ())
     assert record.num_warps == runtime.report().kernels[0].num_warps != 32
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGABRT])
+def test_the_decision_after_a_trials_compiler_died_is_neither_saved_nor_cached(decide, tmp_path, monkeypatch, number):
+    from xpu_core._build.workers.process import WorkerProcess
+
+    def call(worker, function, arguments, *rest):
+        if "256-GRF" in arguments.get("flags", ""):
+            worker._process.send_signal(number)
+        return stock(worker, function, arguments, *rest)
+
+    stock = WorkerProcess.call
+    with monkeypatch.context() as patch:
+        patch.setattr(WorkerProcess, "call", call)
+        poorer = decide(4096, cache_dir=tmp_path)
+    xpu_core.Report(device="cpu", target="pvc", kernels=(poorer,)).save_tuning(tmp_path / "t.json")
+    assert (poorer.grf, poorer.provisional) == (128, True)
+    assert json.loads((tmp_path / "t.json").read_text())["kernels"] == []
+    later = decide(4096, cache_dir=tmp_path)
+    assert (later.grf, later.provisional) == (256, False)

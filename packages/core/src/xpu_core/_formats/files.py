@@ -107,6 +107,7 @@ def read_versioned_json(path: Path, model: type[Model], what: str) -> Model:
     try:
         if is_too_deep(data := json.loads(content)):
             raise RecursionError
+        json.dumps(data, ensure_ascii=False).encode()  # an escape may stand for half a character
     except RecursionError:
         raise FormatError(f"The {what} {path} is nested deeper than the limit of {MAX_DEPTH} levels") from None
     except ValueError as error:

@@ -59,9 +59,7 @@ class Gate:
             found.append(f"{blind.name} ({blind.location}) has no spill figure, as it was built for {blind.target}.")
         ranks, count = set(report.ranks), report.world_size or 0
         if all_ranks and len(ranks) < count:
-            missing = [
-                rank for rank in range(min(report.world_size or 0, len(ranks) + _RANKS_NAMED)) if rank not in ranks
-            ]
+            missing = itertools.islice((rank for rank in range(count) if rank not in ranks), _RANKS_NAMED)
             found.append(f"Of {count} ranks, no report came from {', '.join(map(str, missing))}.")
         return found
 

@@ -7,11 +7,10 @@ import contextvars
 import functools
 import importlib
 import inspect
+import os
 import re
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from triton._C.libtriton import ir
@@ -165,10 +164,9 @@ def _after_rewriting(stage: Callable[..., Any], how: Mapping[str, Any], module: 
 
 
 def parse_module(text: str, context: Any) -> Any:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "kernel.mlir")
-        path.write_text(text, encoding="utf-8")
-        module = ir.parse_mlir_module(str(path), context)
+    with open(os.memfd_create("kernel.mlir"), "w", encoding="utf-8") as file:  # Triton parses files only
+        print(text, file=file, flush=True)
+        module = ir.parse_mlir_module(f"/proc/self/fd/{file.fileno()}", context)
     module.context = context
     return module
 

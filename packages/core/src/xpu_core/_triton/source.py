@@ -131,6 +131,9 @@ class Source:
                 context=context,
             )
         except Exception as error:
+            if r"\udc" in self.kernel.location:
+                where = self.kernel.location
+                raise ConfigError(f"Triton takes no kernel from a path that is not UTF-8: {where}. Rename it") from None
             compiler.filter_traceback(error)
             raise
         return str(module)

@@ -8,7 +8,7 @@ import re
 import subprocess
 import tempfile
 
-from xpu_core import describe_target
+from xpu_core import MissingComponentError, describe_target
 from xpu_core_l0._build.stack import Stack, fingerprint
 
 _TIMEOUT_S = 30
@@ -61,7 +61,11 @@ def _ask(stack: Stack, *arguments: str) -> tuple[int | None, str]:
 def _answer(stack: Stack, version: str, arguments: tuple[str, ...]) -> tuple[int | None, str]:
     environment = {key: value for key, value in {**os.environ, **stack.environment()}.items() if value is not None}
     try:
-        with tempfile.TemporaryDirectory(prefix="xpu-core-ocloc-") as folder:  # a query also writes a file
+        temporary = tempfile.TemporaryDirectory(prefix="xpu-core-ocloc-")  # a query also writes a file
+    except OSError as error:
+        raise MissingComponentError(f"The temporary folder is unusable: {error}. Set TMPDIR to another") from None
+    try:
+        with temporary as folder:
             done = subprocess.run(
                 [*command(stack), *arguments],
                 cwd=folder,

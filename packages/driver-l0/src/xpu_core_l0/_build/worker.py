@@ -7,6 +7,7 @@ import functools
 import io
 import os
 import re
+import signal
 import subprocess
 import tempfile
 from collections.abc import Mapping
@@ -67,7 +68,8 @@ def with_ocloc(request: Mapping[str, Any], spirv: bytes) -> Reply:
         outputs = [path for path in (Path(folder, "out"), Path(folder, "out.bin")) if path.exists()]
         if done.returncode or not outputs:
             how = f"died of signal {-done.returncode}" if done.returncode < 0 else f"exited with {done.returncode}"
-            raise BuildError(f"ocloc {how}", log=log)
+            stopped = -done.returncode in (signal.SIGKILL, signal.SIGTERM)
+            raise BuildError(f"ocloc {how}", log=log, crashed=done.returncode < 0 and not stopped, stopped=stopped)
         binary = outputs[0].read_bytes()
     reply = _reply(request["name"], binary, log, None)
     if unresolved := _unresolved_functions(binary):

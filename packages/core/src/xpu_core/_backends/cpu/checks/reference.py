@@ -60,7 +60,8 @@ def check(launch: Launch, source: Source, before: Snapshot, after: Snapshot, tim
 
 def _beyond_units(operand: Operand, expected: Array, found: Array) -> Array:
     expected = operand.elements(expected)
-    return (distance(expected, operand.elements(found)) - _UNITS * rounding_unit(expected)).clip(min=0)
+    excess: Array = distance(expected, operand.elements(found)) - _UNITS * rounding_unit(expected)
+    return excess.clip(min=0)
 
 
 def _interpreted(launch: Launch, source: Source, seed: int | None, timeout_s: float) -> Snapshot | str:
