@@ -73,4 +73,4 @@ def test_the_references_are_whole():
     ]
     assert missing("plugins.md", hooks) == []
     assert missing("config.md", [*xpu_core.Config.model_fields, *xpu_core.KernelConfig.model_fields]) == []
-    assert missing("cli.md", xpu_core.KernelReport.model_fields) == []
+    assert missing("cli.md", [*xpu_core.Report.model_fields, *xpu_core.KernelReport.model_fields]) == []

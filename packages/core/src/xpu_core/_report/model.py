@@ -8,11 +8,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, FailFast
+from pydantic import BaseModel, ConfigDict, FailFast, ValidationError
 
-from xpu_core._formats.files import read_versioned_json, write_text
+from xpu_core._formats.files import explain, read_versioned_json, write_text
 from xpu_core._formats.tuning import TunedKernel, save_tuning
-from xpu_core._model.errors import ConfigError, printable
+from xpu_core._model.errors import ConfigError, FormatError, printable
 
 SUFFIXES = (".json", ".html")
 _Texts = Annotated[tuple[str, ...], FailFast()]
@@ -128,7 +128,11 @@ class Report(BaseModel):
         decided = [
             kernel for kernel in self.kernels if kernel.decided_by not in ("none", "triton") and not kernel.provisional
         ]
-        save_tuning([TunedKernel(**k.model_dump(include=fields), grf_mode=k.mode) for k in decided], Path(path))
+        try:
+            entries = [TunedKernel(**kernel.model_dump(include=fields), grf_mode=kernel.mode) for kernel in decided]
+        except ValidationError as error:
+            raise FormatError(f"The report has a decision that no run makes: {explain(error, TunedKernel)}") from None
+        save_tuning(entries, Path(path))
 
 
 def check_report_path(path: Path) -> Path:
