@@ -1,4 +1,7 @@
-"""The time and memory of 100 and of 1000 distinct kernels, built for pvc and loaded on the CPU device."""
+"""The time and memory of 100 and of 1000 distinct kernels, built for pvc and loaded on the CPU device.
+
+Then the time of comparing reports of 1000 and of 10000 kernels with a baseline as large.
+"""
 
 import json
 import os
@@ -6,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
 import triton
@@ -14,6 +18,7 @@ import triton.language as tl
 import xpu_core
 
 COUNTS = (100, 1000)
+BASELINE_COUNTS = (1000, 10000)
 WARM_UP = 5
 
 
@@ -61,6 +66,28 @@ def main():
     print("|---" * 6 + "|")
     for (state, count), (builds, *figures) in sorted(rows.items()):
         print(f"| {state} | {count} | {builds} | " + " | ".join(f"{figure:.1f}" for figure in figures) + " |")
+    compare_with_baselines()
+
+
+def compare_with_baselines():
+    """Through the command, less its time for one kernel. All are specialisations of one function: the worst case."""
+    import torch
+
+    with xpu_core.activate(target="pvc") as runtime:
+        add_constant[(1,)](torch.zeros(128, dtype=torch.int32), 0)
+    report = runtime.report()
+
+    def seconds(count, path):
+        kernels = tuple(report.kernels[0].model_copy(update={"signature": str(index)}) for index in range(count))
+        report.model_copy(update={"kernels": kernels}).save(path)
+        command = [sys.executable, "-m", "xpu_core", "report", "-q", path, "--baseline", path]
+        return min(timeit.repeat(lambda: subprocess.check_output(command), number=1, repeat=5))
+
+    print("\n| Kernels | Seconds for `report --baseline` |\n|---|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        start_up, *times = (seconds(count, f"{folder}/report.json") for count in (1, *BASELINE_COUNTS))
+    for count, each in zip(BASELINE_COUNTS, times, strict=True):
+        print(f"| {count} | {each - start_up:.2f} |")
 
 
 if __name__ == "__main__":

@@ -47,6 +47,21 @@ def test_a_bf16_classifier_with_an_index_in_its_backward_pass_trains(launches):
     assert (gradient(ours(model), model) - exact).norm() <= 2 * (gradient(model, model) - exact).norm()
 
 
+@pytest.mark.slow
+def test_adamw_steps_over_many_tensors_in_one_kernel():
+    def stepped(wrap):
+        torch.manual_seed(0)
+        parameters = [torch.randn(32 + index, 16, requires_grad=True) for index in range(20)]
+        for parameter in parameters:
+            parameter.grad = torch.randn_like(parameter)
+        wrap(torch.optim.AdamW(parameters, lr=0.01, foreach=True).step)()
+        return parameters
+
+    with xpu_core.activate(target="pvc") as runtime:
+        assert_close(stepped(ours), stepped(lambda step: step))
+    assert {kernel.spill_bytes for kernel in runtime.report().kernels} == {0}
+
+
 def test_the_first_call_may_come_from_four_threads_at_once(tmp_path):
     program = """
         import threading, torch

@@ -13,6 +13,7 @@ from xpu_core._model.errors import ConfigError
 from xpu_core._model.targets import Target
 from xpu_core._model.types import Device
 from xpu_core._report.model import KernelReport
+from xpu_core._runtime.progress import Activity, Display
 from xpu_core._runtime.record import make_record
 from xpu_core._select.selection import Decision, NeedsLaunchError, Selector
 from xpu_core._select.trials import Trials
@@ -39,14 +40,15 @@ class Pipeline:
         backend: Backend[Any],
         selector: Selector,
         config: Config,
-        on_build: Callable[[str | None], None],
+        display: Display,
         on_ready: Callable[[KernelReport], None],
     ) -> None:
         self._source, self._device, self._backend, self._selector = source, device, backend, selector
-        self._config, self._on_build, self._on_ready = config, on_build, on_ready
+        self._config, self._on_ready = config, on_ready
+        self._activity = Activity(source.kernel.name, display)
         entry = config.for_kernel(source.kernel.name)
         self.trials = [
-            Trials(backend, source, target, entry, functools.partial(self._building, target))
+            Trials(backend, source, target, entry, self._activity, functools.partial(self._building, target))
             for target in backend.targets(device)
         ]
         self._lock = threading.RLock()
@@ -59,7 +61,6 @@ class Pipeline:
         with self._lock:
             if self._kernel is None:
                 self._note = note
-                self._on_build(self._source.kernel.name)
                 kernel = self._backend.new_kernel(self._source, self._device)
                 name, policy = self._selector.policy_for(self._source.kernel.name, self._source.kernel.origin)
                 if policy.timed:
@@ -74,9 +75,10 @@ class Pipeline:
     def _complete(self, kernel: Any) -> None:
         for trials in self.trials:
             trials.forget_failures()
-        decisions = [self._selector.decide(trials) for trials in self.trials]
-        chosen = self.trials[0].artifact(decisions[0].variant)
-        self._backend.load(kernel, self._source, chosen, self._device, self._count_device_build)
+        with self._activity:
+            decisions = [self._selector.decide(trials) for trials in self.trials]
+            chosen = self.trials[0].artifact(decisions[0].variant)
+            self._backend.load(kernel, self._source, chosen, self._device, self._count_device_build)
         self._announce(decisions)
 
     def _announce(self, decisions: Sequence[Decision]) -> None:
@@ -98,7 +100,6 @@ class Pipeline:
                         self._complete(kernel)
                     finally:
                         trials.timer = None
-                        self._on_build(None)
             kernel.run(*args)
 
         own = trials.variant(self._config.for_kernel(self._source.kernel.name).grf_mode or self._source.kernel.grf_mode)
@@ -117,7 +118,7 @@ class Pipeline:
             return time_launches(launches, values, is_pointer, self._device, self._backend)
 
     def _building(self, target: Target) -> None:
-        self._on_build(f"{self._source.kernel.name} for {target.name}")
+        self._activity.what = f"{self._source.kernel.name} for {target.name}"
 
     def _count_device_build(self) -> None:
         self._device_builds += 1

@@ -1,4 +1,4 @@
-"""A line for each build that takes long, where there is no terminal for a spinner."""
+"""Which kernels are being built, and a line for each that takes long, where there is no terminal for a spinner."""
 
 from __future__ import annotations
 
@@ -6,35 +6,59 @@ import contextlib
 import os
 import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 
 from xpu_core._model.errors import printable
-from xpu_core._model.locks import ProcessLock
 
 _FIRST_S, _REPEAT_S = 5.0, 30.0
 
 
+class Activity:
+    """One kernel's builds. It is on display while any thread is inside it."""
+
+    def __init__(self, what: str, display: Display) -> None:
+        self.what, self._display = what, display
+        self._lock, self._threads, self._shown = threading.Lock(), 0, contextlib.ExitStack()
+
+    def __str__(self) -> str:
+        return printable(self.what)
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._threads:
+                self._shown.enter_context(self._display(self))
+            self._threads += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._threads -= 1
+            if not self._threads:
+                self._shown.close()
+
+
+Display = Callable[[Activity], AbstractContextManager[None]]
+
+
 class SlowBuilds:
-    """Is told what is being built, and None at the end."""
+    """With `patient`, for a program that asked for no output, the first line comes as late as the others."""
 
-    def __init__(self, descriptor: int = 2, prefix: str = "") -> None:
-        self._descriptor, self._prefix, self._what = descriptor, prefix, ""
-        self._lock = ProcessLock()
-        self._ended: threading.Event | None = None
+    def __init__(self, descriptor: int = 2, prefix: str = "", *, patient: bool = False) -> None:
+        self._descriptor, self._prefix, self._patient = descriptor, prefix, patient
 
-    def __call__(self, what: str | None) -> None:
-        with self._lock():
-            self._what = what or self._what
-            if what is not None and self._ended is None:
-                self._ended = threading.Event()
-                threading.Thread(target=self._watch, args=(self._ended,), daemon=True).start()
-            elif what is None and self._ended is not None:
-                self._ended.set()
-                self._ended = None
+    @contextlib.contextmanager
+    def __call__(self, activity: Activity) -> Iterator[None]:
+        ended = threading.Event()
+        threading.Thread(target=self._watch, args=(activity, ended), daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()
 
-    def _watch(self, ended: threading.Event) -> None:
-        began, wait = time.monotonic(), _FIRST_S
+    def _watch(self, activity: Activity, ended: threading.Event) -> None:
+        began, wait = time.monotonic(), _REPEAT_S if self._patient else _FIRST_S
         while not ended.wait(wait):
-            line = f"xpu-core: still building {printable(self._what)}, for {time.monotonic() - began:.0f} s\n"
+            line = f"xpu-core: still building {activity}, for {time.monotonic() - began:.0f} s\n"
             with contextlib.suppress(OSError):  # nobody reads any more
                 os.write(self._descriptor, (self._prefix + line).encode())
             wait = _REPEAT_S

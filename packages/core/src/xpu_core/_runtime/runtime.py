@@ -23,6 +23,7 @@ from xpu_core._runtime.imports import when_imported
 from xpu_core._runtime.logging import debug_logging
 from xpu_core._runtime.pipeline import Pipeline, refuse_timing_without_hardware
 from xpu_core._runtime.plugins import start_services
+from xpu_core._runtime.progress import Display, SlowBuilds
 from xpu_core._select.selection import Selector
 from xpu_core._triton.compatibility import UnknownTritonError
 from xpu_core._triton.installation import triton_code
@@ -54,7 +55,7 @@ class Runtime:
         #: The modules that plugins wait for.
         self._awaited: list[str] = []
         #: Told what is being built, then None. The command line shows it.
-        self._progress: Callable[[str | None], None] = outer._progress if outer else lambda what: None
+        self._progress: Display = outer._progress if outer else SlowBuilds(patient=True)
 
     @property
     def device(self) -> Device:
@@ -207,7 +208,7 @@ class Runtime:
             backend=self._backend,
             selector=self._selector,
             config=self.config,
-            on_build=lambda what: self._progress(what),
+            display=self._progress,
             on_ready=self._announce,
         )
         if source.editor or is_observed():  # they expect to see every call of `compile`
@@ -230,8 +231,6 @@ class Runtime:
         except (KeyboardInterrupt, SystemExit):
             self._services.workers._interrupt()
             raise
-        finally:
-            self._progress(None)
 
     def _announce(self, record: KernelReport) -> None:
         for runtime in self._and_outer():

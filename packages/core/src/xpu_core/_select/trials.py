@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from xpu_core._backends.protocol import Artifact, Backend
@@ -30,7 +31,13 @@ class Trials:
     """Builds each variant once, in the caller's thread or in the background, and keeps the outcome."""
 
     def __init__(
-        self, backend: Backend[Any], source: Source, target: Target, entry: KernelConfig, on_miss: Callable[[], None]
+        self,
+        backend: Backend[Any],
+        source: Source,
+        target: Target,
+        entry: KernelConfig,
+        activity: AbstractContextManager[None],
+        on_miss: Callable[[], None],
     ) -> None:
         self.source, self.target = source, target
         self.num_warps = entry.num_warps or source.kernel.num_warps
@@ -39,7 +46,7 @@ class Trials:
         self.builds = 0
         self.timer: Timer | None = None
         self.times_ms: dict[Variant, float] = {}
-        self._backend, self._on_miss = backend, on_miss
+        self._backend, self._activity, self._on_miss = backend, activity, on_miss
         self.config_pins_warps = bool(entry.num_warps or entry.sub_group_size)
         self._lock = threading.Lock()
         self._futures: dict[Variant, Future[Build]] = {}
@@ -154,7 +161,8 @@ class Trials:
 
     def _build(self, variant: Variant, future: Future[Build]) -> None:
         try:
-            self._artifacts[variant] = self._backend.build(self.source, self.target, variant, self._count)
+            with self._activity:
+                self._artifacts[variant] = self._backend.build(self.source, self.target, variant, self._count)
         except BaseException as error:  # whoever asks for the result gets it
             future.set_exception(error)
         else:
