@@ -38,6 +38,24 @@ def test_kernels_of_every_kind_of_child_reach_one_report_and_its_gate(tmp_path):
     assert len(json.loads((tmp_path / "t.json").read_text())["kernels"]) == 4
 
 
+def test_a_pools_worker_that_is_ended_on_its_way_out_has_not_died(tmp_path):
+    program = """
+        import atexit, multiprocessing, os, signal
+
+        def work():
+            import triton
+            atexit.register(os.kill, os.getpid(), signal.SIGTERM)
+
+        if __name__ == "__main__":
+            pool = multiprocessing.get_context("spawn").Pool(1)
+            pool.apply(work)
+            pool.close()
+            pool.join()
+    """
+    command(*GATE, "--allow-empty", "--report", "r.json", write_program(tmp_path / "main.py", program), cwd=tmp_path)
+    assert Report.load(tmp_path / "r.json").complete
+
+
 @pytest.mark.parametrize(
     "launcher",
     [

@@ -131,7 +131,7 @@ def test_a_baseline_fails_on_a_regression_only(spilling, tmp_path):
         (["--target=pcv", "p.py"], "Unknown target pcv"),
         (["--policy=best", "p.py"], "policy = 'best'"),
         (["--max-spill=-1", "p.py"], "not a number of bytes"),
-        (["--max-spill=0", "p.py"], "need spill figures"),
+        (["--max-spill=0", "p.py"], "need a GPU or a target"),
         (["--report=r.txt", "p.py"], "must end in .json or .html"),
         (["--report=p.py/r.json", "p.py"], "Cannot write"),
         (["--target=pvc", "--baseline=p.py", "p.py"], "not valid JSON"),

@@ -6,7 +6,6 @@ A journal is a folder with a file of JSON lines for each process: who it is, a r
 from __future__ import annotations
 
 import atexit
-import contextlib
 import errno
 import faulthandler
 import fcntl
@@ -98,7 +97,7 @@ class Journal:
             self._write(_Line(report=self._blank.model_copy(update={"notes": self._report().notes}), ended=True))
 
     def _open(self, folder: Path) -> list[int]:
-        """The lock tells the reader that this process lives. A SIGTERM leaves its stack beside the file."""
+        """The lock tells the reader that this process lives. A pool's SIGTERM leaves a stack beside the file."""
         path, flags = folder / f"{time.time_ns()}-{uuid.uuid4().hex}.jsonl", os.O_WRONLY | os.O_CREAT | os.O_APPEND
         try:
             file, stack = (os.open(each, flags, 0o600) for each in (path, path.with_suffix(".stack")))
@@ -106,8 +105,8 @@ class Journal:
             print(f"xpu-core: this process cannot report to its parent's journal: {error}", file=sys.stderr)
             return []
         fcntl.lockf(file, fcntl.LOCK_EX)
-        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-            faulthandler.register(signal.SIGTERM, stack, all_threads=False, chain=True)
+        if _is_pool_worker() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            faulthandler.register(signal.SIGTERM, stack, chain=True)
         return [file]
 
     def _write(self, line: _Line) -> None:
@@ -155,10 +154,11 @@ def _is_locked(path: Path) -> bool:
     return False
 
 
+def _is_pool_worker() -> bool:
+    """A `multiprocessing.Pool` ends its workers with SIGTERM, also those that are starting or already leaving."""
+    processes = sys.modules.get("multiprocessing.process")
+    return processes is not None and "PoolWorker" in processes.current_process().name
+
+
 def _was_dismissed(stack: Path) -> bool:
-    """A `multiprocessing.Pool` ends its workers with SIGTERM, also those that are still starting."""
-    with contextlib.suppress(OSError):
-        frames = stack.read_bytes()
-        is_starting = b"multiprocessing/spawn.py" in frames and b"multiprocessing/process.py" not in frames
-        return is_starting or b"multiprocessing/pool.py" in frames
-    return False
+    return stack.exists() and stack.stat().st_size > 0
