@@ -7,11 +7,15 @@ import importlib.metadata
 import os
 from pathlib import Path
 
-from xpu_core import Build, Device, Launcher, NativeCode, Program, Target, Unavailable, Workers, hookimpl
+from xpu_core import Build, BuildError, Device, Launcher, NativeCode, Program, Target, Unavailable, Workers, hookimpl
 from xpu_core_cpu._launcher import CpuLauncher
 from xpu_core_cpu._opencl import INSTALL, find_library
 
 _DRIVER = "cpu"
+_BUILD = "xpu_core_cpu._worker:build"
+#: This optimisation of the runtime's crashes on some kernels with many barriers under branches, as of 2026.2.
+_FRAGILE_PASS = "sycl-kernel-reduce-cross-barrier-values"
+_WITHOUT_FRAGILE_PASS = {"CL_CONFIG_LLVM_OPTIONS": "-sycl-barrier-copy-instruction-threshold=0"}
 
 
 def _processor() -> dict[str, str]:
@@ -61,7 +65,12 @@ def xpu_compile(program: Program, target: Target, workers: Workers) -> NativeCod
         "num_warps": program.num_warps,
         "lanes": program.sub_group_size,
     }
-    reply = workers.run("xpu_core_cpu._worker:build", request, program.spirv)
+    try:
+        reply = workers.run(_BUILD, request, program.spirv)
+    except BuildError as error:
+        if not (error.crashed and _FRAGILE_PASS in error.log):
+            raise
+        reply = workers.run(_BUILD, request, program.spirv, env=_WITHOUT_FRAGILE_PASS)
     return NativeCode(binary=reply.data, registers=0, spill_bytes=0, log=reply.log)
 
 

@@ -38,7 +38,7 @@ class NativeCompiler:
             except BuildError as error:
                 error.stage = f"native code for {target.name}" + f", grf_mode {mode}" * target.is_gpu
                 request = {"name": program.name, "target": target.name, "mode": mode, "compiler": target.compiler}
-                request |= {"flags": program.build_flags}
+                request |= {"flags": program.build_flags, "shape": (program.num_warps, program.sub_group_size)}
                 save_reproducer(error, name, self._cache, "kernel.spv", program.spirv, request)
                 raise
             return [code.registers, code.spill_bytes, round(time.perf_counter() - began, 3)], code.binary
