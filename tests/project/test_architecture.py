@@ -35,6 +35,7 @@ HOOKS = {
     "xpu_activate": "runtime",
     "xpu_select_grf": "kernel target build config",
     "xpu_compile": "program target mode config workers",
+    "xpu_disassemble": "binary config",
     "xpu_launch": "kernel build device config",
     "xpu_kernel_ready": "report",
 }

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from xpu_core import Build, Device, Launcher, NativeCode, Program, Target, Unavailable, Workers, hookimpl
 from xpu_core_l0 import _devices
-from xpu_core_l0._build import compilers
+from xpu_core_l0._build import compilers, disassembler
 from xpu_core_l0._settings import SECTION, Settings
 
 if TYPE_CHECKING:
@@ -44,6 +44,11 @@ def xpu_activate(runtime: Runtime) -> None:
 @hookimpl
 def xpu_compile(program: Program, target: Target, mode: str, config: Config, workers: Workers) -> NativeCode | None:
     return compilers.build(program, target, mode, config.section(SECTION, Settings), workers)
+
+
+@hookimpl
+def xpu_disassemble(binary: bytes, config: Config) -> Mapping[str, str]:
+    return disassembler.disassemble(binary, config.section(SECTION, Settings), config.build_timeout_s)
 
 
 @hookimpl

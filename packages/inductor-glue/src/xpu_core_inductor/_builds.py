@@ -10,7 +10,7 @@ from typing import Any
 from xpu_core import Runtime
 from xpu_core_inductor._choice import Choice, TileSearch
 from xpu_core_inductor._inductor import options
-from xpu_core_inductor._inductor.autotuner import Kernel, load_autotuner
+from xpu_core_inductor._inductor.autotuner import Kernel, load_autotuner, name_ops
 from xpu_core_inductor._tiles import for_cpu
 
 _TIMED_CANDIDATES = 3
@@ -51,6 +51,11 @@ class Builds:
                 self._pool.shutdown(wait=False, cancel_futures=True)
                 self._pool = None
 
+    @property
+    def _loads_last(self) -> bool:
+        """Loading reports a kernel, and its profile names ops that are known only once the whole graph is written."""
+        return self._may_give_up or self.runtime.config.profile
+
     def adopt(self, autotuner: Any) -> Any:
         return Kernel(autotuner, self).autotuner
 
@@ -58,17 +63,20 @@ class Builds:
         key = source.strip()
         if key not in self._started:
             kernel = load_autotuner(name, source).xpu_core_kernel
-            work = self._choose if self._may_give_up else self.prepare
+            work = self._choose if self._loads_last else self.prepare
             self._started[key] = kernel, self._threads().submit(work, kernel)
         return self._started[key][0].autotuner
 
-    def finish(self) -> None:
+    def finish(self, scope: dict[str, Any]) -> None:
         choices = {kernel: future.result() for kernel, future in self._started.values()}
         self._started.clear()
         if self._may_give_up:
             self.gave_up = any(choice.overfused for choice in choices.values())
             if self.gave_up:
                 raise OverfusedError
+        if self.runtime.config.profile:
+            name_ops(scope)
+        if self._loads_last:
             list(self._threads().map(self._load, choices, choices.values()))
         for kernel in choices:
             kernel.make_launchers()

@@ -15,6 +15,7 @@ from xpu_core._model.targets import Target
 from xpu_core._model.types import Build, Device
 from xpu_core._model.variants import Variant
 from xpu_core._plugins.manager import Plugins
+from xpu_core._report.profile import Profile
 from xpu_core._triton.installation import Problem
 
 if TYPE_CHECKING:
@@ -86,6 +87,12 @@ class Backend(Protocol[Built]):
 
     def build(self, source: Source, target: Target, variant: Variant, on_miss: OnMiss) -> Built:
         """One variant. Any thread may call this."""
+
+    def profile(self, source: Source, artifact: Built) -> Profile:
+        """Raises an `XpuCoreError` that says why, if its machine code cannot be read."""
+
+    def spills_in_loop(self, artifact: Built) -> bool:
+        """Raises as `profile` does."""
 
     def new_kernel(self, source: Source, device: Device) -> Any:
         """The `CompiledKernel` that the caller will get, still empty."""

@@ -8,7 +8,7 @@ import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xpu_core._backends.gpu import index_getter
 from xpu_core._backends.native import NativeCompiler
@@ -16,9 +16,11 @@ from xpu_core._backends.protocol import Artifact, OnMiss, Services
 from xpu_core._build.keys import code_of, key_of
 from xpu_core._build.workers.pool import unless_passing
 from xpu_core._model.errors import BuildError, LimitError
+from xpu_core._model.locks import cached_property
 from xpu_core._model.targets import Target
 from xpu_core._model.types import Device, Launcher
 from xpu_core._model.variants import Variant, check_variant
+from xpu_core._report.profile import Profile
 from xpu_core._triton import debug_hooks, patches
 from xpu_core._triton.backend import backend_class, gpu_target
 from xpu_core._triton.capabilities import describe_arch
@@ -29,6 +31,9 @@ from xpu_core._triton.ir import rewrites
 from xpu_core._triton.ir.analysis import Analysis
 from xpu_core._triton.lowering import Asserts, Lowered, compile_in_process, lower, warm_worker
 from xpu_core._triton.source import Source
+
+if TYPE_CHECKING:
+    from xpu_core._profile.profiler import Profiler
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +109,21 @@ class SpirvBackend(abc.ABC):
         if compiler_lacks_asserts:
             self._services.cache.put("fact", self._lacks_asserts_key(target), (True, b""))
         return artifact
+
+    def profile(self, source: Source, artifact: SpirvArtifact) -> Profile:
+        def ttgir() -> str:
+            return artifact.lowered.texts()["ttgir"]
+
+        return self._profiler.of_build(source.kernel, source.key, artifact.build, artifact.target.features, ttgir)
+
+    def spills_in_loop(self, artifact: SpirvArtifact) -> bool:
+        return self._profiler.spills_in_loop(artifact.build)
+
+    @cached_property
+    def _profiler(self) -> Profiler:
+        from xpu_core._profile.profiler import Profiler
+
+        return Profiler(self._services.plugins, self._services.config, self._services.cache)
 
     def new_kernel(self, source: Source, device: Device) -> Any:
         current_stream = self._driver.get_current_stream

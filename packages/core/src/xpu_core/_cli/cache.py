@@ -10,7 +10,13 @@ from rich.filesize import decimal
 from xpu_core._build.cache import Cache
 from xpu_core._runtime.plugins import load_plugins
 
-_KINDS = {".program": "SPIR-V programs", ".native": "native builds", ".decision": "decisions", ".zip": "reproducers"}
+_KINDS = {
+    ".program": "SPIR-V programs",
+    ".native": "native builds",
+    ".decision": "decisions",
+    ".profile": "profiles",
+    ".zip": "reproducers",
+}
 
 
 def main(options: argparse.Namespace) -> int:

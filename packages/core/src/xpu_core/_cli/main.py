@@ -16,7 +16,10 @@ from xpu_core._report.options import (
     BUILD_ONLY_HELP,
     CHECK_HELP,
     EMULATE_HELP,
+    FAIL_ON_HELP,
+    PROFILE_HELP,
     byte_count,
+    finding_kinds,
 )
 
 FAILED, WRONG_USAGE, GATE_FAILED = 1, 2, 3
@@ -26,10 +29,11 @@ def _add_outputs(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--max-spill", type=byte_count, metavar="BYTES", help="exit with 3 if a kernel spills more")
     add("--baseline", type=Path, metavar="FILE.json", help="exit with 3 if a kernel is worse than in that report")
+    add("--fail-on", type=finding_kinds, action="extend", default=[], metavar="KINDS", help=FAIL_ON_HELP)
     add("--allow-empty", action="store_true", help=ALLOW_EMPTY_HELP)
     add("--report", type=Path, action="append", default=[], metavar="FILE", help="write a .json or .html report")
     add("--save-tuning", type=Path, metavar="FILE", help="add the decisions to a tuning file")
-    add("-v", "--verbose", action="store_true", help="show each kernel's trials")
+    add("-v", "--verbose", action="store_true", help="show each kernel's trials, and its profile")
     add("-q", "--quiet", action="store_true", help="show no table")
 
 
@@ -59,6 +63,7 @@ def make_parser() -> argparse.ArgumentParser:
     run.add_argument("--check", action="append", metavar="LIST", help=CHECK_HELP)
     run.add_argument("--emulate-xpu", action="store_true", default=None, help=EMULATE_HELP)
     run.add_argument("--autotune", metavar="first|all", help=AUTOTUNE_HELP)
+    run.add_argument("--profile", action="store_true", default=None, help=PROFILE_HELP)
     run.add_argument("--patch", action="store_true", help="give the fused ops to each model of Transformers")
     _add_outputs(run)
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments")
@@ -68,7 +73,11 @@ def make_parser() -> argparse.ArgumentParser:
     report.add_argument("files", type=Path, nargs="+", metavar="FILE.json")
     _add_outputs(report)
 
-    command("inspect", "describe SPIR-V and zebin files").add_argument("files", type=Path, nargs="+", metavar="FILE")
+    inspect = command("inspect", "describe SPIR-V files, and profile zebin files")
+    inspect.add_argument("files", type=Path, nargs="+", metavar="FILE")
+    inspect.add_argument("--profile", action="store_true", help="fail if a zebin's profile cannot be made")
+    inspect.add_argument("-v", "--verbose", action="store_true", help="show a zebin's counts for each line")
+
     command("rebuild", "repeat a failed build from its reproducer").add_argument("file", type=Path, metavar="FILE.zip")
     command("cache", "show or empty the build cache").add_argument("action", choices=("info", "clear"))
 

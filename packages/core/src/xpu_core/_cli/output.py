@@ -32,7 +32,7 @@ class Output:
     def __init__(self, options: argparse.Namespace) -> None:
         self._options = options
         self.files = Outputs(options.report, options.save_tuning, options.baseline)
-        self.gate = Gate(options.max_spill, options.baseline, allow_empty=options.allow_empty)
+        self.gate = Gate(options.max_spill, options.baseline, fail_on=options.fail_on, allow_empty=options.allow_empty)
 
     def finish(self, parts: Sequence[Report], console: Console, *, all_ranks: bool = False) -> int:
         """Returns the exit code."""

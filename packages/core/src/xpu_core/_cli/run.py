@@ -20,7 +20,7 @@ from xpu_core._model.errors import ConfigError, MissingComponentError, XpuCoreEr
 from xpu_core._report.journal import new_folder, read_journal
 from xpu_core._report.options import given_settings
 
-_SETTINGS = ("device", "target", "policy", "tuning_file", "build_only", "check", "emulate_xpu", "autotune")
+_SETTINGS = ("device", "target", "policy", "tuning_file", "build_only", "check", "emulate_xpu", "autotune", "profile")
 _FORWARDED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
 _TICK_S = 0.25
 #: Helpers such as a fork server end just after their parent.
@@ -41,6 +41,8 @@ def main(options: argparse.Namespace) -> int:
             raise MissingComponentError('--patch needs the fused ops. Run: pip install "xpu-core[kernels]"')
         settings["ops"] = {"patch": True}
     output, journal = Output(options), new_folder()
+    if output.gate.needs_profiles:
+        settings["profile"] = True
     gate = {"covered": output.gate.covered} if output.gate.is_set else None
     request = {"settings": settings, "is_module": is_module, "gate": gate, "journal": str(journal)}
     arguments = ["-m", "xpu_core._cli.program", json.dumps(request | {"parent": os.getpid()}), *words]

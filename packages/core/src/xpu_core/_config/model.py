@@ -107,6 +107,7 @@ class Config(BaseModel):
     build_only: bool = False
     check: Annotated[tuple[_Check, ...], BeforeValidator(_check_names)] = ()
     emulate_xpu: bool = False
+    profile: bool = False
     autotune: Annotated[Literal["first", "all"] | None, BeforeValidator(_lower)] = None
     build_timeout_s: Annotated[float, Field(gt=0, le=86400)] = 600
     workers: Annotated[int, Field(ge=1)] = Field(default_factory=lambda: min(len(os.sched_getaffinity(0)), 8))

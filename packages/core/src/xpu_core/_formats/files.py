@@ -101,9 +101,9 @@ def is_too_deep(data: object) -> bool:
     return bool(level)
 
 
-def read_versioned_json(path: Path, model: type[Model], what: str) -> Model:
+def read_versioned_json(path: Path, model: type[Model], what: str, limit: int = MAX_TEXT_BYTES) -> Model:
     """Read a JSON file whose `format` is at most the model's own."""
-    content = read_bytes(path, MAX_TEXT_BYTES)
+    content = read_bytes(path, limit)
     try:
         if is_too_deep(data := json.loads(content)):
             raise RecursionError

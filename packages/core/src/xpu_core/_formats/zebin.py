@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,8 @@ _MAX_INFO_BYTES = 8 << 20
 _MAX_SECTIONS = 1 << 14
 _MAX_DEPTH = 16
 _SECTION_ZE_INFO = 0xFF000011
+#: An ELF note: the sizes of its owner and its value, its type, the owner and the value.
+_PRODUCT_NOTE = re.compile(rb"\x08\0\0\0\x04\0\0\0\x06\0\0\0IntelGT\0(.{4})", re.DOTALL)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +45,14 @@ def read_zebin(data: bytes) -> tuple[ZebinKernel, ...]:
         return tuple(_kernel(entry) for entry in info["kernels"])
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise FormatError(f"Damaged zebin: .ze_info lacks a field or has a wrong one ({error!r:.100})") from None
+
+
+def ip_version(data: bytes) -> str | None:
+    """That of the GPU which a zebin was built for, such as `20.1.0`. Older compilers do not record it."""
+    if not (found := _PRODUCT_NOTE.search(data)):
+        return None
+    packed = int.from_bytes(found[1], "little")
+    return f"{packed >> 22}.{packed >> 14 & 0xFF}.{packed & 0x3F}"
 
 
 def _info_section(data: bytes) -> bytes:

@@ -156,6 +156,9 @@ class Builder(Protocol):
     def start(self, mode: str | int, num_warps: int | None = None, sub_group_size: int | None = None) -> Future[Build]:
         """Begin a build and return at once, so that several run in parallel."""
 
+    def spills_in_loop(self, variant: Variant) -> bool | None:
+        """Whether its machine code spills or fills inside a loop. None where that code cannot be read."""
+
     def time(self, variants: Sequence[Variant]) -> list[list[float]] | str:
         """Samples in milliseconds for each variant, or why the kernel cannot be timed. For a `timed` policy only."""
 

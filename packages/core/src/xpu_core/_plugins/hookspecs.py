@@ -1,8 +1,8 @@
 """The hooks, in the order in which they fire. An implementation declares only the arguments that it uses.
 
 On activation: `xpu_policies`, `xpu_config_sections`, `xpu_devices`, `xpu_target`, `xpu_activate`.
-Once for each kernel: `xpu_select_grf`, whose trial builds call `xpu_compile`; `xpu_launch`; `xpu_kernel_ready`.
-No hook fires on a later launch.
+Once for each kernel: `xpu_select_grf`, whose trial builds call `xpu_compile`; `xpu_launch`; `xpu_disassemble`;
+`xpu_kernel_ready`. No hook fires on a later launch.
 """
 
 # mypy: disable-error-code="empty-body"
@@ -112,6 +112,14 @@ def xpu_compile(program: Program, target: Target, mode: str, config: Config, wor
 
     `mode` is `128`, `256`, `512` or `auto`. Run a compiler that can crash through `workers`, and raise `BuildError`
     when it fails. The first answer wins; return None for a target that is not yours.
+    """
+
+
+@hookspec(firstresult=True)
+def xpu_disassemble(binary: bytes, config: Config) -> Mapping[str, str] | None:
+    """Give the text that Intel's disassembler makes of each kernel in a zebin, by the kernel's name.
+
+    It fires on a cache miss only: for a profile, and where all of a kernel's variants spill. The first answer wins.
     """
 
 

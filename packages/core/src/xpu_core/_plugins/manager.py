@@ -15,7 +15,7 @@ from xpu_core._build.keys import code_of, key_of, unique_key
 from xpu_core._build.workers.pool import Workers
 from xpu_core._config.model import Config
 from xpu_core._formats.files import nearest
-from xpu_core._model.errors import ConfigError
+from xpu_core._model.errors import ConfigError, MissingComponentError
 from xpu_core._model.targets import Target
 from xpu_core._model.types import Build, Builder, Device, GrfChoice, Kernel, Launcher, NativeCode, Program, Unavailable
 from xpu_core._plugins.hookspecs import PROJECT, Policy
@@ -140,6 +140,11 @@ class Plugins:
                 raise blame(plugin, f"answered xpu_compile with the impossible {code!r}")
             return code  # type: ignore[no-any-return]
         return None
+
+    def disassemble(self, binary: bytes, config: Config) -> Mapping[str, str]:
+        for _, listings in self._relay.answers("xpu_disassemble", Mapping, binary=binary, config=config):
+            return listings  # type: ignore[no-any-return]
+        raise MissingComponentError('No plugin has a disassembler. Run: pip install "xpu-core[driver]"')
 
     def launch(self, kernel: Kernel, build: Build, device: Device, config: Config) -> Launcher:
         arguments: dict[str, Any] = {"kernel": kernel, "build": build, "device": device, "config": config}

@@ -1,6 +1,6 @@
 """The `fit` policy: search modes, warps and lanes for no spills at the best occupancy, else for the least spill.
 
-A program's data is shared among its warps, so twice the warps need about half the registers each.
+A spill that lies outside loops counts as less than any that does not. A program's data is shared among its warps, so twice the warps need about half the registers each.
 """
 
 from __future__ import annotations
@@ -28,6 +28,8 @@ def choose(kernel: Kernel, target: Target, build: Builder, config: Config) -> Gr
         reason += f", {spills(build(*best))} with {shown}"
     elif len(search.tried) > 1:
         reason += ", and no other variant was better"
+    if best != search.best():
+        reason += "; a smaller spill lay in a loop"
     if not search.fits(best) and build.warps_pinned:
         reason += f"; its warps stay, as {build.warps_pinned}"
     return GrfChoice(best.mode, reason, best.num_warps, best.sub_group_size)
@@ -54,7 +56,16 @@ class VariantSearch(SpillSearch[Variant]):
         # With the warps settled, the compiler may need fewer registers than the fixed mode gives.
         if self._sized_by_compiler and len(self.tried) < self._max_trials:
             self.build(self._builder.variant("auto", *best[1:]))
-        return self.best() or best
+        best = self.best() or best
+        return best if self.fits(best) else self._outside_loops(best)
+
+    def _outside_loops(self, least: Variant) -> Variant:
+        """A spill in a loop is paid in every turn, so any variant that has none there is preferred."""
+        sizes = {each: built.spill_bytes for each, built in self.tried.items() if isinstance(built, Build)}
+        others = sorted(sizes.keys() - {least}, key=lambda each: (sizes[each], -self.preference(each), each))
+        if not others or not self._builder.spills_in_loop(least):
+            return least
+        return next((each for each in others if self._builder.spills_in_loop(each) is False), least)
 
     def candidates(self) -> Iterator[Variant]:
         """Every legal variant with at least the kernel's own warps. Lanes are halved only to make room for warps."""

@@ -12,7 +12,10 @@ from xpu_core._report.options import (
     BUILD_ONLY_HELP,
     CHECK_HELP,
     EMULATE_HELP,
+    FAIL_ON_HELP,
+    PROFILE_HELP,
     byte_count,
+    finding_kinds,
 )
 
 #: The setting for each option that is one.
@@ -23,8 +26,9 @@ _SETTINGS = {
     "xpu_emulate": "emulate_xpu",
     "xpu_autotune": "autotune",
     "xpu_build_only": "build_only",
+    "xpu_profile": "profile",
 }
-_OPTIONS = (*_SETTINGS, "xpu_max_spill", "xpu_baseline", "xpu_report")
+_OPTIONS = (*_SETTINGS, "xpu_max_spill", "xpu_baseline", "xpu_fail_on", "xpu_report")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -35,6 +39,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--xpu-emulate", action="store_true", default=None, help=EMULATE_HELP)
     add("--xpu-autotune", metavar="first|all", help=AUTOTUNE_HELP)
     add("--xpu-build-only", action="store_true", default=None, help=BUILD_ONLY_HELP)
+    add("--xpu-profile", action="store_true", default=None, help=PROFILE_HELP)
+    add("--xpu-fail-on", type=finding_kinds, action="extend", metavar="KINDS", help=FAIL_ON_HELP)
     add("--xpu-max-spill", type=byte_count, metavar="BYTES", help="fail a test whose kernel spills more")
     add("--xpu-baseline", type=Path, metavar="FILE", help="fail a test whose kernel is worse than in this JSON report")
     add("--xpu-allow-empty", action="store_true", help=ALLOW_EMPTY_HELP)

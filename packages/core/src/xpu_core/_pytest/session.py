@@ -57,7 +57,13 @@ class _Saver:
 class _Session:
     def __init__(self, config: pytest.Config, options: argparse.Namespace, settings: Mapping[str, Any]) -> None:
         self._outputs = Outputs(options.xpu_report or (), None, options.xpu_baseline)
-        self._gate = Gate(options.xpu_max_spill, options.xpu_baseline, allow_empty=bool(options.xpu_allow_empty))
+        self._gate = Gate(
+            options.xpu_max_spill,
+            options.xpu_baseline,
+            fail_on=options.xpu_fail_on or (),
+            allow_empty=bool(options.xpu_allow_empty),
+        )
+        settings = {**settings, "profile": self._gate.needs_profiles or settings["profile"]}
         self._saver = _Saver(self._outputs)
         self._runtime = activate(None, plugins=[self._saver], **given_settings(settings))
         config.add_cleanup(self._runtime.close)

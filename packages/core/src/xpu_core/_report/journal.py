@@ -21,10 +21,10 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from xpu_core._formats.files import MAX_TEXT_BYTES, read_bytes
+from xpu_core._formats.files import read_bytes
 from xpu_core._model.errors import FormatError, MissingComponentError
 from xpu_core._model.locks import ProcessLock
-from xpu_core._report.model import Report, merge_reports
+from xpu_core._report.model import MAX_BYTES, Report, merge_reports
 
 #: The variables with which torchrun, MPI and Slurm tell a process its rank, and how many there are.
 _RANKS = (
@@ -131,7 +131,7 @@ def read_journal(folder: Path, *, patience_s: float = 0, own: Report | None = No
         while (is_alive := _is_locked(path)) and time.monotonic() < deadline:
             time.sleep(_POLL_S)
         lines = []
-        for text in read_bytes(path, 16 * MAX_TEXT_BYTES).split(b"\n")[:-1]:  # the last may be cut short
+        for text in read_bytes(path, MAX_BYTES).split(b"\n")[:-1]:  # the last may be cut short
             try:
                 lines.append(_Line.model_validate_json(text))
             except ValidationError:

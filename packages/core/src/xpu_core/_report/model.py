@@ -13,8 +13,11 @@ from pydantic import BaseModel, ConfigDict, FailFast, ValidationError
 from xpu_core._formats.files import explain, read_versioned_json, write_text
 from xpu_core._formats.tuning import TunedKernel, save_tuning
 from xpu_core._model.errors import ConfigError, FormatError, printable
+from xpu_core._report.profile import Profile
 
 SUFFIXES = (".json", ".html")
+#: A kernel with a profile takes tens of KiB.
+MAX_BYTES = 1 << 30
 _Texts = Annotated[tuple[str, ...], FailFast()]
 
 
@@ -72,6 +75,8 @@ class KernelReport(BaseModel):
     #: A hash of the kernel's IR, and the native compiler's version.
     code: str = ""
     compiler: str = ""
+    #: With the `profile` setting. Where one could not be made, a note says why.
+    profile: Profile | None = None
 
 
 class UnbuiltKernel(BaseModel):
@@ -110,7 +115,7 @@ class Report(BaseModel):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Report:
         """Read a JSON report. Raises `FormatError`."""
-        return read_versioned_json(Path(path), cls, "report")
+        return read_versioned_json(Path(path), cls, "report", MAX_BYTES)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON, or one self-contained page, by the suffix `.json` or `.html`."""
@@ -149,7 +154,7 @@ def merge_kernels(kernels: Iterable[KernelReport]) -> tuple[KernelReport, ...]:
         key = (*built, kernel.mode, kernel.num_warps, kernel.reason)
         if first := merged.get(key):
             counts = {name: getattr(first, name) + getattr(kernel, name) for name in ("builds", "device_builds")}
-            kernel = first.model_copy(update=counts)
+            kernel = (first if first.profile or not kernel.profile else kernel).model_copy(update=counts)
         merged[key] = kernel
     return tuple(merged.values())
 

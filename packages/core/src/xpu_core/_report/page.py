@@ -1,23 +1,35 @@
-"""The report as one HTML page with no script and no outside resource."""
+"""The report as one HTML page with no outside resource. Only a page with profiles has a script."""
 
 from __future__ import annotations
 
+import base64
+import hashlib
+import json
+import os
 from importlib import resources
 from typing import Any
 
 import jinja2
 
 from xpu_core._report.figures import figure
+from xpu_core._report.profile import Profile
+from xpu_core._report.source_view import CAVEAT, COLUMNS, cells, ranked, short
+
+_TOP_FINDINGS, _OPEN_VIEWS = 50, 3
 
 
 def render_page(report: Any, summary: str, compilers: list[str]) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters["figure"] = figure
-    template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
+    environment.filters |= {"figure": figure, "short": short, "source_view": _source_view}
+    template, script = (
+        resources.files(__package__).joinpath(f"page.{end}").read_text("utf-8") for end in ("html", "js")
+    )
     kernels = list(enumerate(report.kernels, 1))
     charted = [(number, k) for number, k in kernels if k.spill_bytes or k.default_spill_bytes]
     charted.sort(key=lambda pair: (-(pair[1].spill_bytes or 0), -(pair[1].default_spill_bytes or 0)))
-    return template.render(
+    findings = [(int(number), finding) for number, finding in ranked((str(n), k.profile) for n, k in kernels)]
+    profiled = [*(number for number, _ in findings), *(number for number, kernel in kernels if kernel.profile)]
+    return environment.from_string(template).render(
         report=report,
         summary=summary,
         compilers=compilers,
@@ -25,4 +37,35 @@ def render_page(report: Any, summary: str, compilers: list[str]) -> str:
         kernels=kernels,
         charted=charted,
         largest=max((max(k.spill_bytes or 0, k.default_spill_bytes or 0) for _, k in charted), default=1),
+        caveat=CAVEAT,
+        findings=findings[:_TOP_FINDINGS],
+        finding_count=len(findings),
+        opened=list(dict.fromkeys(profiled))[:_OPEN_VIEWS],
+        script=script if profiled else "",
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
+
+
+def _source_view(profile: Profile) -> str:
+    """What the script builds the view from. A browser is slow to lay out the views of many kernels at once."""
+    shown = [at for at, total in enumerate(cells(profile)) if total]
+    most = max((line.counts.get("instructions", 0) for line in profile.lines), default=0) or 1
+    found = {(finding.location, finding.caller) for finding in profile.findings}
+    lines = []
+    for line in profile.lines:
+        texts, file = cells(line), os.path.basename(line.location.rpartition(":")[0])
+        lines.append(
+            {
+                "number": line.location.rpartition(":")[2],
+                "source": f"    \N{DOWNWARDS ARROW WITH TIP RIGHTWARDS} {line.source.strip()}  ({file})"
+                if line.caller
+                else line.source,
+                "title": short(line.location) + f", called from {short(line.caller)}" * bool(line.caller),
+                "cells": [texts[at] for at in shown],
+                "heat": round(line.counts.get("instructions", 0) / most, 3),
+                "loop": line.in_loop,
+                "findings": (line.location, line.caller) in found,
+            }
+        )
+    view = {"columns": [list(COLUMNS)[at] for at in shown], "lines": lines, "listing": profile.listing}
+    return json.dumps(view, separators=(",", ":"))

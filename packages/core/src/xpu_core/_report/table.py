@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-
 from rich import box
 from rich.console import Group
 from rich.table import Column, Table
@@ -13,6 +10,9 @@ from rich.text import Text
 from xpu_core._model.errors import printable
 from xpu_core._report.figures import figure
 from xpu_core._report.model import KernelReport, Report, TrialReport, compilers, summary
+from xpu_core._report.source_view import CAVEAT, annotated_source, describe, ranked, short
+
+_TOP_FINDINGS = 10
 
 
 def plain(text: object, style: str = "") -> Text:
@@ -49,10 +49,20 @@ def render_table(report: Report, *, details: bool = False) -> Group:
         )
         if details or kernel.spill_bytes or kernel.notes or len(kernel.trials) > 1:
             accounts.append(_account(number, kernel, details))
-    unbuilt = [f"  {kernel.name}  {_short(kernel.location)}" for kernel in report.unbuilt]
+    unbuilt = [f"  {kernel.name}  {short(kernel.location)}" for kernel in report.unbuilt]
     unbuilt = [f"Kernels of the project that were not built ({len(unbuilt)}):", *unbuilt] if unbuilt else []
     closing = [plain(line) for line in (*unbuilt, *compilers(report), *report.notes, summary(report))]
-    return Group(table, *accounts, Text(), *closing) if report.kernels else Group(*closing)
+    return Group(table, *accounts, *_findings(report, details), Text(), *closing) if report.kernels else Group(*closing)
+
+
+def _findings(report: Report, details: bool) -> list[Text]:
+    if not any(kernel.profile for kernel in report.kernels):
+        return []
+    findings = ranked((f"{kernel.name} on {kernel.target}", kernel.profile) for kernel in report.kernels)
+    shown = findings if details else findings[:_TOP_FINDINGS]
+    heading = f"Findings, likely costliest first ({len(shown)} of {len(findings)}):" if findings else "No findings."
+    lines = [plain(f"{number:>3}. {name}: {describe(finding)}") for number, (name, finding) in enumerate(shown, 1)]
+    return [plain(f"\n{heading}", "bold"), *lines, plain(CAVEAT, "dim")]
 
 
 def _account(number: int, kernel: KernelReport, details: bool) -> Text:
@@ -61,15 +71,10 @@ def _account(number: int, kernel: KernelReport, details: bool) -> Text:
         lines = [kernel.signature, *map(_trial, kernel.trials), *lines]
     if kernel.advice and (details or kernel.spill_bytes):
         lines.append(f"Next: {kernel.advice}")
-    heading = plain(f"\n{number}. {kernel.name}", "bold") + plain(f"  {_short(kernel.location)}", "not bold dim")
+    if kernel.profile and details:
+        lines += annotated_source(kernel.profile)
+    heading = plain(f"\n{number}. {kernel.name}", "bold") + plain(f"  {short(kernel.location)}", "not bold dim")
     return Text().append(heading).append(plain("".join(f"\n   {line}" for line in lines)))
-
-
-def _short(location: str) -> str:
-    location = location.rpartition("/site-packages/")[2]
-    with contextlib.suppress(FileNotFoundError):  # the program has deleted the working folder
-        return location.removeprefix(f"{os.getcwd()}/")
-    return location
 
 
 def _trial(trial: TrialReport) -> str:

@@ -55,12 +55,13 @@ class Pipeline:
         self._kernel: Any = None
         self._device_builds = 0
         self._note = ""
+        self._ops: Sequence[str] = ()
 
-    def compile(self, note: str) -> Any:
+    def compile(self, note: str, ops: Sequence[str]) -> Any:
         """The `CompiledKernel`, made on the first call."""
         with self._lock:
             if self._kernel is None:
-                self._note = note
+                self._note, self._ops = note, ops
                 kernel = self._backend.new_kernel(self._source, self._device)
                 name, policy = self._selector.policy_for(self._source.kernel.name, self._source.kernel.origin)
                 if policy.timed:
@@ -84,7 +85,8 @@ class Pipeline:
     def _announce(self, decisions: Sequence[Decision]) -> None:
         for trials, decision in zip(self.trials, decisions, strict=True):
             device_builds = self._device_builds if trials is self.trials[0] else 0
-            self._on_ready(make_record(trials, decision, device_builds, self._note))
+            ops = self._ops if self._config.profile else None
+            self._on_ready(make_record(trials, decision, device_builds, self._note, ops))
 
     def _wait_for_launch(self, kernel: Any) -> None:
         """Stand in for `kernel.run` until a launch brings arguments on which to time the candidates."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
 
 from xpu_core._backends.protocol import Artifact
-from xpu_core._model.errors import printable
+from xpu_core._model.errors import BuildError, FormatError, MissingComponentError, printable
 from xpu_core._report.model import KernelReport
 from xpu_core._select.selection import Decision
 from xpu_core._select.trials import Trials
@@ -13,12 +14,21 @@ from xpu_core._select.trials import Trials
 _log = logging.getLogger("xpu_core")
 
 
-def make_record(trials: Trials, decision: Decision, device_builds: int, note: str) -> KernelReport:
+def make_record(
+    trials: Trials, decision: Decision, device_builds: int, note: str, ops: Sequence[str] | None
+) -> KernelReport:
+    """`ops` is None where no profile is wanted."""
     kernel, target, artifact = trials.source.kernel, trials.target, trials.artifact(decision.variant)
     chosen = trials.report(decision.variant)
     notes = [*decision.notes, *filter(None, [note]), *artifact.notes]
     if decision.provisional:
         notes.append("A trial's compiler died or was stopped, so this decision is neither cached nor saved.")
+    profile = None
+    if ops is not None:
+        try:
+            profile = trials.profile(decision.variant).model_copy(update={"ops": tuple(ops)})
+        except (BuildError, FormatError, MissingComponentError) as error:
+            notes.append(f"It has no profile: {error}.")
     record = KernelReport(
         name=kernel.name,
         target=target.name,
@@ -44,6 +54,7 @@ def make_record(trials: Trials, decision: Decision, device_builds: int, note: st
         provisional=decision.provisional,
         code=artifact.analysis.digest,
         compiler=target.compiler_version,
+        profile=profile,
     )
     figures = (
         f"{record.grf} registers, spills {record.default_spill_bytes} -> {record.spill_bytes} bytes, " * target.is_gpu

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from xpu_core._build.keys import code_of, key_of
@@ -113,19 +113,20 @@ class Runtime:
         *,
         origin: str = "user",
         note: str = "",
+        ops: Sequence[str] = (),
         warps_pinned: str | None = None,
     ) -> Any:
         """What `triton.compile` does while active: choose, build and load, and return a `CompiledKernel`.
 
         `src` is an `ASTSource` or the path of an IR file. `origin` picks the default policy, and `note` goes into the
-        report. `warps_pinned` is a reason for which no policy may change the kernel's warps.
+        report, as do the model's `ops` with a profile. `warps_pinned` is a reason why no policy may change its warps.
         """
         bypass = self._backend.bypass
         reason = bypass and bypass.reason_for_all()
         if not bypass or not reason:
             try:
                 with self._compiling():
-                    return self._pipeline(src, options, origin, warps_pinned).compile(note)
+                    return self._pipeline(src, options, origin, warps_pinned).compile(note, ops)
             except UnknownTritonError as error:
                 if not bypass:
                     raise

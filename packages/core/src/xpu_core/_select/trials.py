@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 from xpu_core._backends.protocol import Artifact, Backend
 from xpu_core._config.model import KernelConfig
-from xpu_core._model.errors import BuildError
+from xpu_core._model.errors import BuildError, XpuCoreError
 from xpu_core._model.locks import cached_property
 from xpu_core._model.targets import Target, register_file
 from xpu_core._model.types import Build
 from xpu_core._model.variants import Variant, check_variant
 from xpu_core._report.model import TrialReport
+from xpu_core._report.profile import Profile
 from xpu_core._triton.ir.analysis import Analysis, digest
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ class Trials:
         self._futures: dict[Variant, Future[Build]] = {}
         self._artifacts: dict[Variant, Artifact] = {}
         self._analyses: dict[Variant, Analysis] = {}
+        self._unread: list[XpuCoreError] = []
 
     def variant(self, mode: str | int, num_warps: int | None = None, sub_group_size: int | None = None) -> Variant:
         """Fill in what is left out, and refuse what the target cannot run."""
@@ -80,6 +82,17 @@ class Trials:
     @property
     def live_bytes(self) -> int:
         return self.analysis(self.variant("default")).live_bytes
+
+    def spills_in_loop(self, variant: Variant) -> bool | None:
+        artifact = self.artifact(self.variant(*variant))
+        try:
+            return self._backend.spills_in_loop(artifact)
+        except XpuCoreError as error:
+            self._unread.append(error)
+            return None
+
+    def profile(self, variant: Variant) -> Profile:
+        return self._backend.profile(self.source, self.artifact(variant))
 
     def time(self, variants: Sequence[Variant]) -> list[list[float]] | str:
         if self.timer is None:
@@ -118,11 +131,12 @@ class Trials:
         """Let a later attempt build again what failed."""
         with self._lock:
             self._futures = {v: f for v, f in self._futures.items() if not f.done() or not f.exception()}
+            self._unread.clear()
 
     @property
     def interrupted(self) -> bool:
         """Whether a trial ended for a reason that may not recur."""
-        errors = [future.exception() for future in self._futures.values()]
+        errors = [*(future.exception() for future in self._futures.values()), *self._unread]
         return any(isinstance(error, BuildError) and (error.stopped or error.crashed) for error in errors)
 
     def history(self) -> list[TrialReport]:

@@ -52,6 +52,11 @@ def driver_version(stack: Stack) -> str:
     return f"1.6.{found[1]}" if code == 0 and found else ""
 
 
+def reads_zebins(stack: Stack) -> bool:
+    """Whether its `disasm` does. That of 2022 knows only an older format."""
+    return "Zebin" in _ask(stack, "disasm", "--help")[1]
+
+
 def _ask(stack: Stack, *arguments: str) -> tuple[int | None, str]:
     program = stack.ocloc()
     return _answer(stack, fingerprint(program), arguments) if program else (None, "")
@@ -59,22 +64,30 @@ def _ask(stack: Stack, *arguments: str) -> tuple[int | None, str]:
 
 @functools.cache
 def _answer(stack: Stack, version: str, arguments: tuple[str, ...]) -> tuple[int | None, str]:
-    environment = {key: value for key, value in {**os.environ, **stack.environment()}.items() if value is not None}
+    with scratch_folder() as folder:  # a query also writes a file
+        return run(stack, arguments, folder, _TIMEOUT_S)
+
+
+def scratch_folder() -> tempfile.TemporaryDirectory[str]:
     try:
-        temporary = tempfile.TemporaryDirectory(prefix="xpu-core-ocloc-")  # a query also writes a file
+        return tempfile.TemporaryDirectory(prefix="xpu-core-ocloc-")
     except OSError as error:
         raise MissingComponentError(f"The temporary folder is unusable: {error}. Set TMPDIR to another") from None
+
+
+def run(stack: Stack, arguments: tuple[str, ...], folder: str, timeout_s: float) -> tuple[int | None, str]:
+    """Its exit code and its output, or None and why it did not run to its end."""
+    environment = {key: value for key, value in {**os.environ, **stack.environment()}.items() if value is not None}
     try:
-        with temporary as folder:
-            done = subprocess.run(
-                [*command(stack), *arguments],
-                cwd=folder,
-                env=environment,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                errors="replace",
-                timeout=_TIMEOUT_S,
-            )
+        done = subprocess.run(
+            [*command(stack), *arguments],
+            cwd=folder,
+            env=environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            timeout=timeout_s,
+        )
     except (OSError, subprocess.TimeoutExpired) as error:
         return None, str(error)
     return done.returncode, done.stdout

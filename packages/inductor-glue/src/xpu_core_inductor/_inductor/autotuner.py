@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import linecache
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from typing import Any, Protocol
 
@@ -22,6 +23,7 @@ _BLOCK = re.compile(r"([XYZ]|R\d_)BLOCK")
 _LANES = "threads_per_warp"  # core takes either name of this option on any Triton
 _KINDS: dict[str, Kind] = {"POINTWISE": "pointwise", "REDUCTION": "looped", "PERSISTENT_REDUCTION": "persistent"}
 _SLOT_BYTES = 4
+_ORIGINS = re.compile(r"Source Nodes: \[(.*)\], Original ATen: \[(.*)\]\n(?:#.*\n)*(\w+) = async_compile")
 
 
 class Owner(Protocol):
@@ -51,6 +53,8 @@ class Kernel:
         self.label: str = str(meta.get("backend_hash")).partition("-")[2]
         #: Set after an error or Ctrl-C, to end a search at its next build.
         self.abandoned = False
+        #: What Inductor fused into it, if a profile is wanted.
+        self.ops: tuple[str, ...] = ()
         self._note = ""
         # Kernels that loop over a list of tensors count as templates too, but nobody chose their warps.
         is_template = autotuner.heuristic_type.name == "TEMPLATE" and "combo_grid_meta" not in meta
@@ -84,7 +88,7 @@ class Kernel:
         source, options, meta = self._source(config)
         with self._on_device():
             binary = self.owner.runtime.compile(
-                source, options, origin=self.origin, note=self._note, warps_pinned=self._warps_pinned
+                source, options, origin=self.origin, note=self._note, ops=self.ops, warps_pinned=self._warps_pinned
             )
         return _result_class()(binary, config, meta, self.autotuner.inductor_meta)
 
@@ -128,6 +132,13 @@ def load_autotuner(name: str, source: str) -> Any:
     key, path = require("torch._inductor.codecache:PyCodeCache.write")(source)
     load = require("torch._inductor.codecache:PyCodeCache.load_by_key_path", "attrs")
     return getattr(load(key, path, attrs={}), name)
+
+
+def name_ops(scope: Mapping[str, Any]) -> None:
+    """Inductor tells what it fused only in a comment above each kernel, in the module whose globals these are."""
+    for nodes, operators, name in _ORIGINS.findall("".join(linecache.getlines(scope.get("__file__", "")))):
+        if kernel := getattr(scope.get(name), "xpu_core_kernel", None):
+            kernel.ops = tuple(filter(None, f"{operators}, {nodes}".split(", ")))
 
 
 def spill_slots(spill_bytes: int, lanes: int) -> int:

@@ -38,8 +38,8 @@ class Compiler(Protocol):
     def start(self, name: str, source: str) -> Any:
         """Begin to build a kernel from the source of its module, and return its autotuner."""
 
-    def finish(self) -> None:
-        """Wait for the kernels that were started."""
+    def finish(self, scope: dict[str, Any]) -> None:
+        """Wait for the kernels that were started. `scope` is the globals of the module that calls them."""
 
 
 @contextlib.contextmanager
@@ -179,7 +179,7 @@ def _waiting(compiler: Compiler) -> Callable[..., None]:
     @_in_place_of(stock)
     def wait(self: Any, scope: dict[str, Any]) -> None:
         stock(self, scope)
-        compiler.finish()
+        compiler.finish(scope)
 
     return wait
 

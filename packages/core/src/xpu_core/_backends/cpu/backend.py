@@ -27,6 +27,8 @@ class CpuBackend(SpirvBackend):
             raise ConfigError("With build_only no kernel runs, so nothing would be checked. Drop it, or drop check")
         if services.config.emulate_xpu and not named:
             raise ConfigError("emulate_xpu needs a GPU to show to the program. Name a target, such as bmg")
+        if services.config.profile and not named:
+            raise ConfigError("A profile reads a GPU's machine code. Name a target, such as bmg")
         super().__init__(services, devices, named)
 
     def targets(self, device: Device) -> list[Target]:

@@ -13,15 +13,18 @@ import torch
 from xpu_core._backends.gpu import index_getter
 from xpu_core._backends.protocol import Artifact, OnMiss, Services
 from xpu_core._build.keys import key_of
+from xpu_core._model.errors import ConfigError
 from xpu_core._model.targets import Target
 from xpu_core._model.types import Build, Device, Param, Program
 from xpu_core._model.variants import Variant
+from xpu_core._report.profile import Profile
 from xpu_core._triton import nvidia, patches
 from xpu_core._triton.bypass import Bypass
 from xpu_core._triton.driver import GPU_CACHE_FLUSH_BYTES
 from xpu_core._triton.ir.analysis import Analysis, analyse
 from xpu_core._triton.source import Source
 
+_NO_PROFILES = "A profile reads Intel's machine code. Use --device cpu with a target, such as --target bmg"
 _SPILL_SLOT_BYTES = 4 * 32  # Triton counts 32-bit slots of one lane, and our reports count a whole warp's bytes
 
 
@@ -47,6 +50,8 @@ class CudaBackend:
     key = "cuda"  # the source's key covers Triton, and the target's covers ptxas
 
     def __init__(self, services: Services, devices: Sequence[Device]) -> None:
+        if services.config.profile:
+            raise ConfigError(_NO_PROFILES)
         self._services = services
         self.devices: Mapping[int, Device] = {device.index: device for device in devices}
         self.current_index = index_getter(devices)
@@ -91,6 +96,12 @@ class CudaBackend:
             build_seconds=seconds,
         )
         return CudaArtifact(build=build, target=target, analysis=_analysis(source, kernel), kernel=kernel)
+
+    def profile(self, source: Source, artifact: CudaArtifact) -> Profile:
+        raise ConfigError(_NO_PROFILES)
+
+    def spills_in_loop(self, artifact: CudaArtifact) -> bool:
+        raise ConfigError(_NO_PROFILES)
 
     def new_kernel(self, source: Source, device: Device) -> Any:
         return nvidia.KernelProxy()

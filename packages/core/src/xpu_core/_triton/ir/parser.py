@@ -37,6 +37,8 @@ class Operation:
     #: All that follows the name, with attributes and types but no strings or locations.
     text: str
     regions: list[list[Block]] = field(default_factory=list)
+    #: The alias of its place in the source, such as `#loc7`.
+    location: str = ""
 
     def walk(self) -> Iterator[Operation]:
         yield self
@@ -60,17 +62,23 @@ def parse(ir: str) -> Operation:
             if line.endswith("{"):
                 open_operations[-1].regions.append([Block()])
             else:
+                open_operations[-1].location = _location(raw)
                 open_operations.pop().text += line
         elif line.startswith("^"):
             _start_block(open_operations[-1].regions[-1], line.partition("//")[0])
         else:
             operation = _operation(line)
+            operation.location = _location(raw)
             (open_operations[-1].regions[-1][-1] if open_operations else top).operations.append(operation)
             if operation.regions:
                 open_operations.append(operation)
     if open_operations or [operation.name for operation in top.operations] != ["module"]:
         raise UnreadableError("no single, whole module")
     return top.operations[0]
+
+
+def _location(line: str) -> str:
+    return line.rpartition(" loc(")[2].removesuffix(")") if line.endswith(")") else ""
 
 
 def _without_locations(line: str) -> str:

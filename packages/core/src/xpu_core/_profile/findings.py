@@ -1,0 +1,197 @@
+"""The rules that turn a kernel's instructions into findings."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from xpu_core._formats.debug_lines import Frames
+from xpu_core._profile.attribution import Place, Placed
+from xpu_core._report.profile import Finding
+from xpu_core._triton.ir.outline import TensorOp
+
+#: The turns that a loop is taken to make, and the instructions that a message is taken to cost.
+_TURNS, _MESSAGE = 16, 8
+#: Bytes for each lane: of a narrow message, of the widest, and what a 2D block message is taken to move.
+_NARROW, _WIDE, _BLOCK = 4, 16, 64
+#: Narrow messages matter from this share of a kernel's bytes, and a line is named from this share of theirs.
+_BULK, _WORTH_NAMING = 0.2, 0.1
+#: A reduction passes each warp's partial results through local memory. It takes more than those to be a finding.
+_REDUCTION_BYTES = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    placed: Sequence[Placed]
+    #: Empty where there is only machine code.
+    operations: Sequence[TensorOp]
+    place_of: Callable[[Frames], Place]
+    features: frozenset[str]
+    #: The lanes of one program.
+    lanes: int
+
+
+def find(evidence: Evidence) -> tuple[Finding, ...]:
+    rules = (_spill, _narrow_access, _no_dpas, _no_block_io, _layout_conversion)
+    findings = sorted((finding for rule in rules for finding in rule(evidence)), key=lambda finding: finding.rank)
+    first: dict[tuple[str, str], Finding] = {}
+    for finding in findings:
+        first.setdefault((finding.kind, finding.location), finding)
+    return tuple(first.values())
+
+
+def turns(item: Placed) -> int:
+    return _TURNS if item.instruction.in_loop else 1
+
+
+def _of_kind(evidence: Evidence, *kinds: str) -> list[Placed]:
+    return [item for item in evidence.placed if item.instruction.kind in kinds]
+
+
+def _by_place(items: Iterable[Placed]) -> dict[Place, list[Placed]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[item.place].append(item)
+    return groups
+
+
+def _bytes(items: Iterable[Placed]) -> int:
+    return sum(
+        turns(item) * (_BLOCK if "block" in item.instruction.kind else item.instruction.lane_bytes) for item in items
+    )
+
+
+def _finding(kind: str, place: Place, items: Sequence[Placed], message: str, advice: str) -> Finding:
+    return Finding(
+        kind=kind,
+        location=place.location,
+        caller=place.caller,
+        message=message,
+        advice=advice,
+        in_loop=any(item.instruction.in_loop for item in items),
+        score=sum(turns(item) * (1 if item.instruction.kind == "other" else _MESSAGE) for item in items),
+    )
+
+
+def _spill(evidence: Evidence) -> Iterator[Finding]:
+    """One for the kernel, at its worst line, as the cause is what is alive there and not that line alone."""
+    traffic = _of_kind(evidence, "spill", "fill")
+    looping = [item for item in traffic if item.instruction.in_loop]
+    if traffic:
+        place, here = max(_by_place(looping or traffic).items(), key=lambda group: len(group[1]))
+        where = f"{len(looping)} of them in a loop" if looping else "none in a loop"
+        yield _finding(
+            "spill",
+            place,
+            traffic,
+            f"{len(traffic)} spill stores and fills, {where}, and {len(here)} at this line",
+            "Hold less in each warp here: make the blocks smaller and loop over them, or add warps",
+        )
+
+
+def _narrow_access(evidence: Evidence) -> Iterator[Finding]:
+    traffic = _of_kind(evidence, "load", "store", "block_load", "block_store")
+    narrow = [item for item in traffic if 0 < item.instruction.lane_bytes <= _NARROW and _could_widen(item, evidence)]
+    if _bytes(narrow) < _BULK * _bytes(traffic):
+        return
+    for place, items in _by_place(narrow).items():
+        first = items[0]
+        if _bytes(items) >= _WORTH_NAMING * _bytes(narrow) and (first.operation or len(items) > 1):
+            kinds = " and ".join(sorted({f"{item.instruction.kind}s" for item in items}))
+            width = first.instruction.lane_bytes
+            cause, advice = _why_narrow(first.operation, evidence)
+            message = f"{kinds} move {width} byte{'s' * (width > 1)} a lane, where {_WIDE} are possible{cause}"
+            yield _finding("narrow_access", place, items, message, advice)
+
+
+def _lane_bytes(operation: TensorOp, evidence: Evidence) -> int:
+    """What a lane holds of the tensor."""
+    return operation.size // evidence.lanes * max(operation.element_bytes, 1)
+
+
+def _could_widen(item: Placed, evidence: Evidence) -> bool:
+    """Scalars and tensors with fewer elements than lanes are no matter, and neither is a small block of whole words."""
+    if not item.operation:
+        return not evidence.operations
+    return _lane_bytes(item.operation, evidence) not in (0, _NARROW)
+
+
+def _why_narrow(operation: TensorOp | None, evidence: Evidence) -> tuple[str, str]:
+    if operation and _lane_bytes(operation, evidence) < _NARROW:
+        return ": the block has no more for each lane", "Make the block larger, or use fewer warps"
+    if not operation or not operation.obstacle:
+        return "", "Read adjacent elements, from addresses and with mask bounds that are multiples of 16"
+    kind, culprits = operation.obstacle
+    culprit = " or ".join(culprits)
+    if kind == "gather":
+        return ": the addresses come from memory", "Load one index for each row, and read the row's elements in order"
+    if kind == "stride":
+        return (
+            ": neighbouring elements lie a stride apart",
+            "Make the tensor contiguous along the block, or take a 2D block that has the contiguous axis too",
+        )
+    if kind == "mask":
+        return (
+            f": the mask's bound{f', {culprit},' * bool(culprit)} is not a known multiple of 16",
+            "Pad the size to a multiple of 16, or give whole blocks a branch with no mask",
+        )
+    return (
+        f": the address is unaligned, as {culprit or 'its offset'} is not a known multiple of 16",
+        "Pad rows to a multiple of 16 elements and pass aligned tensors, or tell what you know with tl.multiple_of",
+    )
+
+
+def _no_dpas(evidence: Evidence) -> Iterator[Finding]:
+    has_any = bool(_of_kind(evidence, "dpas"))
+    for dot in evidence.operations if "dpas" in evidence.features else ():
+        if dot.kind != "dot" or (dot.uses_dpas and has_any):
+            continue
+        advice = "Cast both operands to bfloat16 or float16"
+        if dot.dtype == "f32" and "dpas_tf32" in evidence.features:
+            advice += ', or pass input_precision="tf32"'
+        elif dot.dtype in ("bf16", "f16", "i8"):
+            advice = (
+                "Give each side of the tiles 16 elements or more. If they have, this Triton lacks this GPU's engine"
+            )
+        place = evidence.place_of(dot.frames)
+        items = [item for item in evidence.placed if item.place == place]
+        yield _finding("no_dpas", place, items, f"this dot of {dot.dtype} does not use the matrix engine", advice)
+
+
+def _no_block_io(evidence: Evidence) -> Iterator[Finding]:
+    if "block_io" not in evidence.features or not _of_kind(evidence, "dpas"):
+        return
+    loads = [item for item in _of_kind(evidence, "load") if item.instruction.lane_bytes]
+    if evidence.operations:
+        tiles = [tile for dot in evidence.operations if dot.uses_dpas for tile in dot.tiles]
+        loads = [item for item in loads if item.operation in tiles]
+    elif _of_kind(evidence, "block_load"):
+        return
+    for place, items in _by_place(loads).items():
+        tile = items[0].operation
+        advice = "Load the tile through tl.make_block_ptr or a tensor descriptor"
+        if tile and tile.is_block:
+            advice = "Give the matrix one stride of 1, another that is a multiple of 16, and an aligned start"
+        detours = [item for item in _of_kind(evidence, "local_load", "local_store") if item.place == place]
+        message = f"a dot's tile is gathered in {len(items)} messages, where 2D block loads could serve"
+        yield _finding("no_block_io", place, [*items, *detours], message, advice)
+
+
+def _layout_conversion(evidence: Evidence) -> Iterator[Finding]:
+    trips = [item for item in _of_kind(evidence, "local_load", "local_store") if item.instruction.in_loop]
+    tiles = {evidence.place_of(tile.frames) for dot in evidence.operations for tile in dot.tiles}
+    for place, items in _by_place(trips).items():
+        stores = [item for item in items if item.instruction.kind == "local_store"]
+        is_reduction = all(item.operation and item.operation.kind == "reduction" for item in stores)
+        stored = sum(item.instruction.lane_bytes for item in stores)
+        if stored < (_REDUCTION_BYTES if is_reduction else _WIDE):
+            continue
+        if is_reduction:
+            advice = "Accumulate element by element in the loop, and reduce once after it"
+        elif place in tiles and "block_io" in evidence.features:
+            advice = "Load the tile through a block pointer or a descriptor, in a type that the matrix engine takes"
+        else:
+            advice = "Keep one layout in the loop: transpose or reshape after it, or store the operands in one order"
+        message = f"{stored} bytes a lane go through local memory in each turn of a loop, in {len(items)} messages"
+        yield _finding("layout_conversion", place, items, message, advice)

@@ -1,0 +1,112 @@
+"""The operations of a kernel that a profile explains, from Triton's IR with layouts, each at its place in the source."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from xpu_core._formats.debug_lines import Frames, Position
+from xpu_core._model.errors import printable
+from xpu_core._triton.ir.parser import Operation, parse
+from xpu_core._triton.ir.strides import Obstacle, Strides
+
+_Kind = Literal["load", "store", "dot", "reduction"]
+_KINDS: dict[str, _Kind] = {
+    **dict.fromkeys(("tt.load", "tt.descriptor_load"), "load"),
+    **dict.fromkeys(("tt.store", "tt.descriptor_store"), "store"),
+    **dict.fromkeys(("tt.dot", "tt.dot_scaled"), "dot"),
+    **dict.fromkeys(("tt.reduce", "tt.scan"), "reduction"),
+}
+#: What a tile may pass through between its load and a dot.
+_PASSES_TILES = re.compile(
+    r".*\.(convert_layout|local_alloc|local_load|memdesc_trans|trans|fp_to_fp|extf|truncf|bitcast)"
+)
+_TENSOR = re.compile(r"tensor<((?:\d+x)+)(?:!tt\.ptr<)?([a-z]+(\d+)\w*)")
+
+
+@dataclass(eq=False)
+class TensorOp:
+    kind: _Kind
+    frames: Frames
+    in_loop: bool
+    #: Of an access, its elements. Of a dot, its multiplications.
+    size: int
+    dtype: str
+    element_bytes: int
+    obstacle: Obstacle | None = None
+    #: An access through a block pointer or a descriptor.
+    is_block: bool = False
+    #: A dot that Triton has laid out for the matrix engine.
+    uses_dpas: bool = False
+    #: Of a dot, the loads of its operands that are tiles of a matrix in memory.
+    tiles: list[TensorOp] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Outline:
+    operations: list[TensorOp]
+    #: Every chain of inlined calls. The machine code's debug lines keep only the two ends of each.
+    chains: set[Frames]
+
+
+def outline(ttgir: str, parameters: Sequence[str]) -> Outline:
+    """Raises `UnreadableError`."""
+    places = _locations(ttgir)
+    dpas_layouts = re.findall(r"^(#\w+) = #\w+\.dpas<", ttgir, re.MULTILINE)
+    found: dict[Operation, TensorOp] = {}
+    for function in parse(ttgir).regions[0][0].operations:
+        if function.name != "tt.func" or not function.regions:
+            continue
+        strides = Strides(function, parameters if "public" in function.text else ())
+        makers = {result: operation for operation in function.walk() for result in operation.results}
+        for operation, in_loop in _walk(function, False):
+            if not (kind := _KINDS.get(operation.name)) or not (tensors := _TENSOR.findall(operation.text)):
+                continue
+            shape, dtype, bits = tensors[0]
+            frames = places.get(operation.location, ())
+            found[operation] = own = TensorOp(kind, frames, in_loop, math.prod(_sizes(shape)), dtype, int(bits) // 8)
+            if kind == "dot":
+                own.size *= _sizes(tensors[-1][0])[-1]
+                layout = operation.text.rpartition("->")[2]
+                own.uses_dpas = ".dpas<" in layout or any(f"{name}>" in layout for name in dpas_layouts)
+                loads = filter(None, (_load_of(value, makers) for value in operation.operands[:2]))
+                own.tiles = [found[load] for load in loads if load in found and strides.is_tile(load.operands[0])]
+            elif kind != "reduction":
+                own.is_block = "descriptor" in operation.name or strides.is_block_pointer(operation.operands[0])
+                own.obstacle = strides.obstacle(operation)
+    return Outline(list(found.values()), set(filter(None, places.values())))
+
+
+def _sizes(shape: str) -> list[int]:
+    return [int(size) for size in shape.split("x")[:-1]]
+
+
+def _walk(operation: Operation, in_loop: bool) -> Iterator[tuple[Operation, bool]]:
+    yield operation, in_loop
+    for region in operation.regions:
+        for block in region:
+            for inner in block.operations:
+                yield from _walk(inner, in_loop or operation.name in ("scf.for", "scf.while"))
+
+
+def _load_of(value: str, makers: Mapping[str, Operation]) -> Operation | None:
+    while (maker := makers.get(value)) and _PASSES_TILES.fullmatch(maker.name) and maker.operands:
+        value = maker.operands[0]
+    return maker if maker and maker.name == "tt.load" else None
+
+
+def _locations(ir: str) -> dict[str, Frames]:
+    """The printer defines each alias before those that use it."""
+    places: dict[str, Frames] = {}
+    for alias, text in re.findall(r"^(#loc\d*) = loc\((.*)\)$", ir, re.MULTILINE):
+        if place := re.fullmatch(r'"(.*)":(\d+):(\d+)', text):
+            file = re.sub(rb"\\([0-9A-F]{2})", lambda byte: bytes.fromhex(byte[1].decode()), place[1].encode())
+            places[alias] = (Position(printable(os.fsdecode(file)), int(place[2]), int(place[3])),)
+        else:
+            parts = [places.get(other, ()) for other in re.findall(r"#loc\d*", text)]
+            places[alias] = sum(parts if text.startswith("callsite") else parts[:1], ())
+    return places
