@@ -143,3 +143,12 @@ def test_a_template_keeps_the_warps_that_inductor_tuned(no_cpp):
     for kernel in templates:
         assert {trial.num_warps for trial in kernel.trials} == {kernel.num_warps}
         assert "Inductor tuned them" in kernel.reason
+
+
+@pytest.mark.parametrize("cache", ["cold", "warm"])
+def test_a_profile_names_the_ops_that_a_kernel_came_from(cache):
+    with xpu_core.activate(target="bmg", profile=True) as runtime:
+        torch.compile(lambda x: x.tanh().softmax(-1), backend="xpu_core")(torch.randn(8, 256))
+    (record,) = runtime.report().kernels
+    assert {"aten.tanh", "aten._softmax"} <= set(record.profile.ops)
+    assert any("tl.load" in line.source and line.counts.get("load") for line in record.profile.lines)

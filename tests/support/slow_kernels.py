@@ -66,7 +66,7 @@ def column_sums(x, out, count, IN_LOOP: tl.constexpr):
     for turn in range(count):
         tile = tl.load(x + (turn * 8 + down)[:, None] * 512 + across)
         if IN_LOOP:
-            total += tl.sum(tile, 0)
+            total += tl.sum(tile, 0)  # column sum
         else:
             partial += tile
     tl.store(out + across, total if IN_LOOP else tl.sum(partial, 0))

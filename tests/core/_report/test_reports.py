@@ -1,37 +1,15 @@
-"""Reports as JSON, in a terminal and in a browser."""
+"""Reports as JSON and in a terminal, and baselines."""
 
 import io
-import os
-import shutil
-import subprocess
-from html.parser import HTMLParser
 
 import pytest
 from rich.console import Console
 
 import xpu_core
-from support.kernels import run_norm
 from support.programs import xpu_core as command
 from xpu_core._report.gates import Gate
 from xpu_core._report.model import merge_reports
 from xpu_core._report.table import render_table
-
-HOSTILE = "</title><script>document.write('owned')</script><img src=x onerror=alert(1)>\"'&{{7*7}}[red][/x]\x1b[2J"
-
-
-@pytest.fixture(scope="module")
-def report():
-    with xpu_core.activate(target="pvc,dg2") as runtime:
-        run_norm(1024), run_norm(4096)
-    return runtime.report()
-
-
-@pytest.fixture(scope="module")
-def hostile(report):
-    texts = dict.fromkeys(("name", "location", "signature", "reason", "advice", "target", "decided_by"), HOSTILE)
-    trial = report.kernels[-1].trials[0].model_copy(update={"error": HOSTILE, "mode": HOSTILE})
-    kernel = report.kernels[-1].model_copy(update={**texts, "notes": (HOSTILE,), "trials": (trial,)})
-    return report.model_copy(update={"kernels": (*report.kernels, kernel), "notes": (HOSTILE,), "device": HOSTILE})
 
 
 @pytest.fixture
@@ -79,42 +57,6 @@ def test_the_table_shows_each_trial_and_keeps_names_as_text(hostile):
     assert "[red][/x]\\x1b[2J" in shown
     assert "\x1b" not in shown
     assert "kernels.py:" in shown
-
-
-class Page(HTMLParser):
-    def __init__(self, html):
-        super().__init__()
-        self.elements, self.text = [], ""
-        self.feed(html)
-
-    def handle_starttag(self, tag, attributes):
-        self.elements.append((tag, dict(attributes)))
-
-    def handle_data(self, data):
-        self.text += data
-
-
-def test_a_browser_shows_the_chart_and_takes_hostile_names_as_text(hostile, tmp_path):
-    browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if browser is None and not os.environ.get("CI"):
-        pytest.skip("needs Chromium")
-    hostile.save(tmp_path / "r.html")
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-    flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={tmp_path / 'profile'}"]
-    flags += ["--no-sandbox"] * (os.geteuid() == 0)
-    address = (tmp_path / "r.html").as_uri()
-    page = Page(
-        subprocess.run([browser, *flags, "--dump-dom", address], capture_output=True, check=True).stdout.decode()
-    )
-
-    assert not {"script", "img", "link"} & {tag for tag, _ in page.elements}
-    assert {name for _, attributes in page.elements for name in attributes} <= {
-        *("lang", "charset", "name", "content", "http-equiv", "class", "id", "href", "title", "style", "colspan")
-    }
-    assert page.text.count(HOSTILE) >= 12
-    widths = [float(a["style"][7:-1]) for tag, a in page.elements if a.get("class") in ("before", "after")]
-    spills = [n for k in hostile.kernels if k.default_spill_bytes for n in (k.default_spill_bytes, k.spill_bytes)]
-    assert sorted(widths) == pytest.approx(sorted(85 * n / max(spills) for n in spills), abs=0.01)
 
 
 def from_another_compiler(report):

@@ -37,9 +37,9 @@ class NativeCompiler:
                 code = self.compile(program, target, mode)
             except BuildError as error:
                 error.stage = f"native code for {target.name}" + f", grf_mode {mode}" * target.is_gpu
-                request = {"name": program.name, "target": target.name, "mode": mode, "compiler": target.compiler}
-                request |= {"flags": program.build_flags, "shape": (program.num_warps, program.sub_group_size)}
-                save_reproducer(error, name, self._cache, "kernel.spv", program.spirv, request)
+                where = {"name": program.name, "target": target.name, "mode": mode, "compiler": target.compiler}
+                how = {"flags": program.build_flags, "shape": (program.num_warps, program.sub_group_size)}
+                save_reproducer(error, name, self._cache, "kernel.spv", program.spirv, {**where, **how})
                 raise
             return [code.registers, code.spill_bytes, round(time.perf_counter() - began, 3)], code.binary
 

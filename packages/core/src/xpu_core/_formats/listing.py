@@ -28,6 +28,8 @@ _LABEL = re.compile(r"L(\d+):")
 _OPERATION = re.compile(r"(?:\((?P<predicate>[^)]*)\))? ?(?P<name>[a-z][\w.]*)(?: \((?P<lanes>\d{1,2})\|M\d+\))?")
 #: The comment on a message, such as `load.ugm.d32x4.a64`: an action, a memory, bits, a count, and `t` if transposed.
 _MESSAGE = re.compile(r"\b(load|store|atomic)(\w*)\.(ugm|slm)\w*\.d(\d{1,2})(?:u32h?)?(?:x(\d{1,2}))?(t?)")
+#: Before Xe-HPC, from it on, and from Xe3P on.
+_SCRATCH = re.compile(r"scratch|\.ss\[|t\.a32 surf\[")
 _JUMPS = ("jmpi", "goto", "while", "if", "else", "break", "cont", "brc", "brd", "halt")
 
 
@@ -69,7 +71,7 @@ def _classify(text: str) -> tuple[Kind, int]:
     if "sync.bar" in text:
         return "barrier", 0
     comment = text.partition("//")[2]
-    if "scratch" in comment or ".ss[" in comment:
+    if _SCRATCH.search(comment):
         return "spill" if "write" in comment or "store" in comment else "fill", 0
     if not (message := _MESSAGE.search(comment)):
         return "other", 0

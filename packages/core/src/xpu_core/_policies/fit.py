@@ -1,6 +1,7 @@
 """The `fit` policy: search modes, warps and lanes for no spills at the best occupancy, else for the least spill.
 
-A spill that lies outside loops counts as less than any that does not. A program's data is shared among its warps, so twice the warps need about half the registers each.
+A program's data is shared among its warps, so twice the warps need about half the registers each.
+A spill that lies outside loops counts as less than any that does not.
 """
 
 from __future__ import annotations

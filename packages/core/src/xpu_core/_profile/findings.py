@@ -18,7 +18,7 @@ _NARROW, _WIDE, _BLOCK = 4, 16, 64
 #: Narrow messages matter from this share of a kernel's bytes, and a line is named from this share of theirs.
 _BULK, _WORTH_NAMING = 0.2, 0.1
 #: A reduction passes each warp's partial results through local memory. It takes more than those to be a finding.
-_REDUCTION_BYTES = 64
+_REDUCTION_BYTES = 32
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -69,10 +69,15 @@ class Profiler:
                 'Triton\'s own driver keeps the machine code. Run: pip install "xpu-core[driver]"'
             )
         listings = self._plugins.disassemble(binary, self._config)
-        names = [kernel.name for kernel in read_zebin(binary) if not kernel.name.startswith("Intel_Symbol_Table")]
-        kernels = {name: read_listing(listings.get(name, "")) for name in names}
-        if missing := [name for name in names if not kernels[name]]:
-            raise FormatError(f"the disassembler gave no code for {missing[0]}")
+        kernels = {}
+        for kernel in read_zebin(binary):
+            if kernel.name.startswith("Intel_Symbol_Table"):
+                continue
+            code = kernels[kernel.name] = read_listing(listings.get(kernel.name, ""))
+            if not code:
+                raise FormatError(f"the disassembler gave no code for {kernel.name}")
+            if kernel.spill_bytes and not any(each.kind in ("spill", "fill") for each in code):
+                raise FormatError(f"{kernel.name} spills with messages that this version does not know")
         return kernels
 
 

@@ -1,4 +1,4 @@
-"""What fails a run: a limit on spills, a finding, a comparison with an earlier report, and a report that proves nothing."""
+"""What fails a run: a limit on spills, a finding, a regression, and a report that proves nothing."""
 
 from __future__ import annotations
 

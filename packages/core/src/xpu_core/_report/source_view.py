@@ -58,7 +58,7 @@ def annotated_source(profile: Profile) -> Iterator[str]:
 
 
 def ranked(profiles: Iterable[tuple[str, Profile | None]]) -> list[tuple[str, Finding]]:
-    """Each finding with its kernel's name, likely costliest first. One that recurs in a kernel's builds is named once."""
+    """Each finding with its kernel's name, likely costliest first. One that recurs is named once."""
     findings = [(name, finding) for name, profile in profiles if profile for finding in profile.findings]
     first: dict[tuple[str, ...], tuple[str, Finding]] = {}
     for name, finding in sorted(findings, key=lambda pair: pair[1].rank):

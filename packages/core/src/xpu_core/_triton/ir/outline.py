@@ -1,4 +1,4 @@
-"""The operations of a kernel that a profile explains, from Triton's IR with layouts, each at its place in the source."""
+"""The operations of a kernel that a profile explains, from Triton's IR with layouts, with their source lines."""
 
 from __future__ import annotations
 
@@ -73,8 +73,10 @@ def outline(ttgir: str, parameters: Sequence[str]) -> Outline:
                 own.size *= _sizes(tensors[-1][0])[-1]
                 layout = operation.text.rpartition("->")[2]
                 own.uses_dpas = ".dpas<" in layout or any(f"{name}>" in layout for name in dpas_layouts)
-                loads = filter(None, (_load_of(value, makers) for value in operation.operands[:2]))
-                own.tiles = [found[load] for load in loads if load in found and strides.is_tile(load.operands[0])]
+                chains = [list(_makers_of(value, makers)) for value in operation.operands[:2]]
+                loads = [step for chain in chains for step in chain if step.name == "tt.load" and step in found]
+                own.tiles = [found[load] for load in loads if strides.is_tile(load.operands[0])]
+                own.dtype = _before_widening(chains) or dtype
             elif kind != "reduction":
                 own.is_block = "descriptor" in operation.name or strides.is_block_pointer(operation.operands[0])
                 own.obstacle = strides.obstacle(operation)
@@ -93,10 +95,20 @@ def _walk(operation: Operation, in_loop: bool) -> Iterator[tuple[Operation, bool
                 yield from _walk(inner, in_loop or operation.name in ("scf.for", "scf.while"))
 
 
-def _load_of(value: str, makers: Mapping[str, Operation]) -> Operation | None:
-    while (maker := makers.get(value)) and _PASSES_TILES.fullmatch(maker.name) and maker.operands:
+def _makers_of(value: str, makers: Mapping[str, Operation]) -> Iterator[Operation]:
+    """Backwards, as far as the tile is only moved or cast."""
+    while maker := makers.get(value):
+        yield maker
+        if not _PASSES_TILES.fullmatch(maker.name) or not maker.operands:
+            return
         value = maker.operands[0]
-    return maker if maker and maker.name == "tt.load" else None
+
+
+def _before_widening(chains: Sequence[Sequence[Operation]]) -> str | None:
+    """Triton widens both operands of a dot that misses the matrix engine, so their type there is not the author's."""
+    casts = [next((step for step in chain if step.name.endswith((".fp_to_fp", ".extf"))), None) for chain in chains]
+    dtypes = {_TENSOR.findall(cast.text)[0][1] if cast else None for cast in casts}
+    return dtypes.pop() if len(dtypes) == 1 else None
 
 
 def _locations(ir: str) -> dict[str, Frames]:
