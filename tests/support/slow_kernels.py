@@ -61,10 +61,10 @@ def product(a, b, out, depth, PRECISION: tl.constexpr):
 
 @triton.jit
 def column_sums(x, out, count, IN_LOOP: tl.constexpr):
-    down, across = tl.arange(0, 8), tl.arange(0, 512)
-    partial, total = tl.zeros((8, 512), tl.float32), tl.zeros((512,), tl.float32)
+    down, across = tl.arange(0, 16), tl.arange(0, 128)
+    partial, total = tl.zeros((16, 128), tl.float32), tl.zeros((128,), tl.float32)
     for turn in range(count):
-        tile = tl.load(x + (turn * 8 + down)[:, None] * 512 + across)
+        tile = tl.load(x + (turn * 16 + down)[:, None] * 128 + across)
         if IN_LOOP:
             total += tl.sum(tile, 0)  # column sum
         else:

@@ -16,9 +16,13 @@ from support.kernels import run_norm
 from xpu_core._build.reproducers import read_reproducer
 from xpu_core._cli.main import main
 from xpu_core._config.sources import load_config
+from xpu_core._formats.debug_lines import read_debug_lines
+from xpu_core._formats.listing import read_listing
 from xpu_core._formats.tuning import read_tuning
 from xpu_core._report.journal import read_journal
 from xpu_core._triton.ir.parser import UnreadableError, parse
+from xpu_core_l0._build.disassembler import disassemble
+from xpu_core_l0._settings import Settings
 
 STORED = Path(__file__).with_name("stored") / "format-1"
 pytestmark = pytest.mark.parametrize("count", [60, pytest.param(5000, marks=pytest.mark.slow)])
@@ -122,6 +126,25 @@ def test_journals_and_reproducers(count, tmp_path):
             (tmp_path / "r.zip").write_bytes(content)
             with read_or_refused():
                 read_reproducer(tmp_path / "r.zip")
+
+
+def test_machine_code_and_its_debug_lines(count):
+    class Keep:
+        @xpu_core.hookimpl
+        def xpu_select_grf(self, build):
+            self.binary = build("default").binary
+
+    with xpu_core.activate(target="pvc", plugins=[kept := Keep()]):
+        run_norm(128)
+    (listing,) = disassemble(kept.binary, Settings(), 60).values()
+
+    @fuzz(count, edits)
+    def attempt(changes):
+        with read_or_refused():
+            read_listing(edited(listing.encode(), changes).decode(errors="replace"))
+        with read_or_refused():
+            binary = edited(kept.binary, [(at, len(new), new) for at, _, new in changes])
+            assert len(read_debug_lines(binary, [0, 400]).frames) == 2
 
 
 def test_what_compilers_write(count):

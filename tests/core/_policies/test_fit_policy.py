@@ -8,8 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import xpu_core
+from support import slow_kernels
 from support.kernels import norm, run_norm
+from support.slow_kernels import FLOAT, accumulate, rows
 from support.stand_ins import StandInCompiler
+from xpu_core._profile.profiler import Profiler
 
 
 def test_a_kernel_that_does_not_spill_takes_one_build(decide, tmp_path):
@@ -145,3 +148,28 @@ def test_it_fits_each_config_of_an_autotuned_kernel():
         tuned[(2,)](x, weight, out, 4096, 1e-6)
     torch.testing.assert_close(out, torch.nn.functional.rms_norm(x, (4096,), weight, 1e-6))
     assert [(k.default_spill_bytes > 0, k.spill_bytes) for k in runtime.report().kernels] == [(True, 0)] * 2
+
+
+@pytest.mark.parametrize(("looping", "least"), [((), True), ((64,), False), ((4, 8, 16, 32, 64), True)])
+def test_where_all_variants_spill_one_that_spills_outside_loops_wins(looping, least, monkeypatch):
+    """With stand-ins, as no kernel makes the real compiler do that on demand."""
+    monkeypatch.setattr(Profiler, "spills_in_loop", lambda self, build: build.num_warps in looping)
+    compiler = StandInCompiler(lambda program, mode: 2048 + (1 << 19) // program.num_warps)
+    with xpu_core.activate(target="pvc", policy="fit", build_only=True, plugins=[compiler]) as runtime:
+        x = torch.empty(1024)
+        norm[(1,)](x, x, x, 1024, 1e-6, 1024)
+    (record,) = runtime.report().kernels
+    assert (record.num_warps == 64, "lay in a loop" in record.reason) == (least, not least)
+
+
+def test_a_policy_can_ask_whether_a_build_spills_in_a_loop():
+    answers = []
+
+    class Asking:
+        @xpu_core.hookimpl
+        def xpu_select_grf(self, build):
+            answers.append((build("128").spill_bytes > 0, build.spills_in_loop(build.variant("128"))))
+
+    for arguments in [(accumulate, FLOAT, FLOAT, 7, 8192), (rows, FLOAT, FLOAT, 16, 16, 1, 8192)]:
+        slow_kernels.build(*arguments, settings={"plugins": [Asking()], "profile": False})
+    assert answers == [(True, True), (True, False)]

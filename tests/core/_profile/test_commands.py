@@ -9,7 +9,7 @@ from support.programs import xpu_core as command
 from support.slow_kernels import FLOAT, HALF, build, location
 from xpu_core._cli.main import main
 
-WIDE, NARROW = ((kernels.rows, HALF, HALF, stride, 1024, 1, 1024) for stride in (1024, 1027))
+WIDE, NARROW = ((kernels.rows, HALF, HALF, 1024, width, 1, 1024) for width in (1024, 1021))
 BLOCKS = (kernels.product, HALF, HALF, FLOAT, 64, "ieee")
 
 

@@ -1,5 +1,7 @@
 """Each finding names the right line, and goes once its advice is followed."""
 
+import re
+
 import pytest
 import torch
 
@@ -24,8 +26,7 @@ def test_a_spill_goes_with_more_warps():
 
 
 def test_a_spill_in_a_loop_ranks_first():
-    unaligned = FLOAT[1:]
-    first, *others = profile(kernels.accumulate, unaligned, FLOAT, 7, 4096, grf_mode="128").findings
+    first, *others = profile(kernels.accumulate, HALF[1:], FLOAT, 7, 4096, grf_mode="128").findings
     assert (first.kind, [other.kind for other in others]) == ("spill", ["narrow_access"])
 
 
@@ -42,7 +43,7 @@ def test_a_spill_in_a_loop_ranks_first():
 def test_a_narrow_load_has_its_cause(arguments, cause):
     finding = only(kernels.rows, *arguments, 1024)
     assert (finding.kind, finding.location) == ("narrow_access", location("row load"))
-    assert "2 bytes a lane" in finding.message
+    assert re.match("loads move [24] bytes a lane", finding.message)
     assert cause in finding.message
 
 

@@ -5,6 +5,7 @@ import collections
 import runpy
 import shutil
 import zlib
+from unittest import mock
 
 import pytest
 
@@ -12,6 +13,7 @@ import xpu_core
 from l0.harness.machine import old_stack
 from support import slow_kernels as kernels
 from support.slow_kernels import FLOAT, HALF, build, location, profile
+from xpu_core_l0._build import disassembler
 
 ROWS = (kernels.rows, HALF, HALF, 1024, 1024, 1, 1024)
 
@@ -19,15 +21,6 @@ ROWS = (kernels.rows, HALF, HALF, 1024, 1024, 1, 1024)
 def line(each, mark):
     (found,) = (line for line in each.lines if line.location == location(mark))
     return found
-
-
-class Disassemblies:
-    def __init__(self):
-        self.count = 0
-
-    @xpu_core.hookimpl
-    def xpu_disassemble(self):
-        self.count += 1
 
 
 @pytest.mark.parametrize("target", ["bmg", "pvc", "dg2", "mtl", "ptl", "cri"])
@@ -70,11 +63,12 @@ def test_each_target_has_its_own():
     assert {record.target: "dpas" in record.profile.counts for record in report.kernels} == {"bmg": True, "mtl": False}
 
 
-def test_it_is_cached_and_off_it_reads_nothing_and_changes_nothing(tmp_path):
-    seen, records = Disassemblies(), []
+def test_it_is_cached_and_off_it_reads_nothing_and_changes_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(disassembler, "disassemble", spy := mock.Mock(wraps=disassembler.disassemble))
+    records = []
     for wanted, count in [(False, 0), (True, 1), (True, 1)]:
-        records += build(*ROWS, settings={"profile": wanted, "plugins": [seen], "cache_dir": tmp_path}).kernels
-        assert seen.count == count
+        records += build(*ROWS, settings={"profile": wanted, "cache_dir": tmp_path}).kernels
+        assert spy.call_count == count
     off, cold, warm = records
     assert (off.profile, cold.profile, cold.builds, cold.trials) == (None, warm.profile, 0, off.trials)
 

@@ -42,7 +42,7 @@ def show(browser, tmp_path):
 
 @pytest.fixture(scope="module")
 def profiled():
-    return build(rows, HALF, HALF, 4099, 4096, 1, 4096)
+    return build(rows, HALF, HALF, 4096, 4093, 1, 4096)
 
 
 def test_the_chart_is_to_scale_and_hostile_names_stay_text(hostile, show):
