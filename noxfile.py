@@ -21,6 +21,7 @@ BENCHMARKS = {
     "spills": "benchmarks/spills/liger.py",
     "scaling": "benchmarks/scaling.py",
     "checks": "benchmarks/checks.py",
+    "profiles": "benchmarks/profiles/cost.py",
 }
 
 

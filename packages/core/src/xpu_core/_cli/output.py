@@ -40,7 +40,7 @@ class Output:
         failures = self.gate.failures(report.kernels) + self.gate.doubts(report, all_ranks=all_ranks)
         with contextlib.suppress(OSError):  # a full disk, or a terminal that has hung up
             if not self._options.quiet:
-                console.print(render_table(report, details=self._options.verbose))
+                console.print(render_table(report, details=self._options.verbose), crop=False)
             for note in report.notes if self._options.quiet and not report.complete else ():
                 console.print(plain(note), soft_wrap=True)
             for change in self.gate.compiler_changes(report.kernels):

@@ -143,7 +143,9 @@ class _Session:
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         text = io.StringIO()
-        Console(file=text, width=120).print(render_table(self._final, details=terminalreporter.verbosity > 1))
+        Console(file=text, width=120).print(
+            render_table(self._final, details=terminalreporter.verbosity > 1), crop=False
+        )
         terminalreporter.section("xpu-core")
         terminalreporter.write(text.getvalue())
         for change in self._gate.compiler_changes(self._final.kernels):

@@ -21,7 +21,10 @@ def plain(text: object, style: str = "") -> Text:
 
 
 def render_table(report: Report, *, details: bool = False) -> Group:
-    """A row for each kernel, then the account of those that were changed or need a look, or with `details` of all."""
+    """A row for each kernel, then the account of those that were changed or need a look, or with `details` of all.
+
+    Print it with `crop=False`, so that long lines of source stay whole.
+    """
     numbers = ("GRF", "Warps", "Spill\nbefore", "Spill\nafter", "Local\nbytes", "Occu-\npancy", "Builds")
     table = Table(
         Column("#", justify="right", no_wrap=True),
@@ -49,6 +52,9 @@ def render_table(report: Report, *, details: bool = False) -> Group:
         )
         if details or kernel.spill_bytes or kernel.notes or len(kernel.trials) > 1:
             accounts.append(_account(number, kernel, details))
+        if details and kernel.profile:
+            source = "\n".join(f"   {line}" for line in annotated_source(kernel.profile))
+            accounts.append(Text(printable(source), no_wrap=True, overflow="ignore"))
     unbuilt = [f"  {kernel.name}  {short(kernel.location)}" for kernel in report.unbuilt]
     unbuilt = [f"Kernels of the project that were not built ({len(unbuilt)}):", *unbuilt] if unbuilt else []
     closing = [plain(line) for line in (*unbuilt, *compilers(report), *report.notes, summary(report))]
@@ -71,8 +77,6 @@ def _account(number: int, kernel: KernelReport, details: bool) -> Text:
         lines = [kernel.signature, *map(_trial, kernel.trials), *lines]
     if kernel.advice and (details or kernel.spill_bytes):
         lines.append(f"Next: {kernel.advice}")
-    if kernel.profile and details:
-        lines += annotated_source(kernel.profile)
     heading = plain(f"\n{number}. {kernel.name}", "bold") + plain(f"  {short(kernel.location)}", "not bold dim")
     return Text().append(heading).append(plain("".join(f"\n   {line}" for line in lines)))
 
