@@ -1,8 +1,10 @@
 """The ops, shapes and contenders. Liger runs with its own defaults, which overwrite inputs; ours overwrite nothing."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from random import Random
 from typing import Any
 
 import torch
@@ -13,6 +15,35 @@ from xpu_core_kernels._lib.public import FORMULAS
 
 Op = Callable[..., Any]
 HEADS, KEY_HEADS = 32, 8
+TENSOR_BYTES = 128 * 2**20
+#: The fewest times that forward plus backward must move a tensor of the case's shape.
+PASSES = {
+    "rms_norm": 5,
+    "fused_add_rms_norm": 8,
+    "layer_norm": 5,
+    "softmax": 5,
+    "cross_entropy": 3,
+    "geglu": 8,
+    "swiglu": 8,
+    "rope": 4,
+}
+#: The ops that need a row after its sum, and the float32 sums over all rows that their backward pass also holds.
+_SUMS_OF_PARAMETERS = {"rms_norm": 1, "fused_add_rms_norm": 1, "layer_norm": 2, "softmax": 0}
+_HIDDEN_SIZES = (768, 1152, 4096, 5120)
+_MODEL_WIDTHS = {
+    "softmax": (197, 2048, 50257),
+    "cross_entropy": (1000, 32000, 50257, 128256),
+    "geglu": (9216,),
+    "swiglu": (14336,),
+    "rope": (64, 128),
+}
+
+
+#: Where PyTorch has one op for what the formula spells out.
+_SINGLE_OPS: dict[str, Op] = {
+    "rms_norm": lambda x, weight: torch.rms_norm(x, weight.shape, weight, 1e-6),
+    "fused_add_rms_norm": lambda x, rest, weight: (torch.rms_norm(x := x + rest, weight.shape, weight, 1e-6), x),
+}
 
 
 def _liger(op: str) -> Op:
@@ -36,34 +67,45 @@ def _liger(op: str) -> Op:
 class Case:
     op: str
     shape: tuple[int, ...]
-    passes: int = 0
-    """The fewest times that forward plus backward must move a tensor of this shape."""
+    dtype: torch.dtype = torch.bfloat16
+    #: Whether the head of `linear_cross_entropy` needs no gradient.
+    frozen: bool = False
 
     @property
     def name(self) -> str:
-        return f"{self.op} {'x'.join(map(str, self.shape))}"
+        remarks = " float32" * (self.dtype == torch.float32) + ", frozen head" * self.frozen
+        return f"{self.op} {'x'.join(map(str, self.shape))}{remarks}"
 
-    def floor_bytes(self) -> int:
-        heads = HEADS + KEY_HEADS if self.op == "rope" else 1
-        return self.passes * heads * torch.Size(self.shape).numel() * torch.bfloat16.itemsize
+    def floor_bytes(self, core_bytes: float = math.inf) -> int:
+        """The fewest bytes that must move, if a row is read again where a core cannot hold what is needed of it."""
+        width, heads = self.shape[-1], HEADS + KEY_HEADS if self.op == "rope" else 1
+        passes = PASSES[self.op]
+        if self.op in _SUMS_OF_PARAMETERS:
+            row = width * self.dtype.itemsize
+            passes += (row > core_bytes) + 2 * (2 * row + 4 * width * _SUMS_OF_PARAMETERS[self.op] > core_bytes)
+        return passes * heads * math.prod(self.shape) * self.dtype.itemsize
 
     def inputs(self, device: str) -> list[Tensor]:
         """The same random arguments on every call."""
         torch.manual_seed(0)
 
         def normal(*shape: int, scale: float = 1.0, mean: float = 0.0) -> Tensor:
-            return torch.empty(shape, device=device, dtype=torch.bfloat16).normal_(mean, scale).requires_grad_()
+            return torch.empty(shape, device=device, dtype=self.dtype).normal_(mean, scale).requires_grad_()
 
         rows, width = self.shape[0], self.shape[-1]
         if self.op == "rope":
             batch, length, size = self.shape
-            angles = torch.randn(1, length, size // 2, device=device).repeat(1, 1, 2)
+            angles = torch.randn(1, length, (size + 1) // 2, device=device).repeat(1, 1, 2)[..., :size]
             q, k = (normal(batch, length, heads, size).detach().transpose(1, 2) for heads in (HEADS, KEY_HEADS))
-            return [q.requires_grad_(), k.requires_grad_(), angles.cos().bfloat16(), angles.sin().bfloat16()]
+            return [q.requires_grad_(), k.requires_grad_(), angles.cos().to(self.dtype), angles.sin().to(self.dtype)]
         if self.op == "linear_cross_entropy":
             hidden = self.shape[1]
             target = torch.randint(width, (rows,), device=device)
-            return [normal(rows, hidden), normal(width, hidden, scale=hidden**-0.5), target]
+            return [
+                normal(rows, hidden),
+                normal(width, hidden, scale=hidden**-0.5).requires_grad_(not self.frozen),
+                target,
+            ]
         if self.op == "cross_entropy":
             return [normal(rows, width), torch.randint(width, (rows,), device=device)]
         matrices = 2 if self.op in ("fused_add_rms_norm", "geglu", "swiglu") else 1
@@ -77,9 +119,8 @@ class Case:
 
     def contenders(self) -> dict[str, Op]:
         formula, ours = self.formula_and_ours()
-        torch.compiler.reset()
         contenders = {
-            "eager": formula,
+            "PyTorch": _SINGLE_OPS.get(self.op, formula),
             "torch.compile": torch.compile(formula, fullgraph=True, dynamic=False),
             "Liger": _liger(self.op),
             "ours": ours,
@@ -89,20 +130,28 @@ class Case:
         return contenders
 
 
-_ROWS = ((65536, 768), (16384, 4096), (8192, 16384))
-BANDWIDTH = [
-    *(Case("rms_norm", shape, 5) for shape in _ROWS),
-    *(Case("fused_add_rms_norm", shape, 8) for shape in _ROWS),
-    *(Case("layer_norm", shape, 5) for shape in _ROWS),
-    Case("geglu", (8192, 14336), 8),
-    Case("swiglu", (8192, 14336), 8),
-    Case("cross_entropy", (8192, 32000), 3),
-    Case("cross_entropy", (4096, 128256), 3),
-    *(Case("softmax", shape, 5) for shape in _ROWS),
-    Case("rope", (4, 4096, 128), 4),
+def sweep(seed: int, drawn: int) -> list[Case]:
+    """For each op, the widths of real models, and `drawn` more: one from each equal stretch of the logarithm.
+
+    A third of those are odd and the rest multiples of 8, and every fifth is in float32.
+    """
+    random, cases = Random(seed), []
+    for op in PASSES:
+        # Rope's width is the size of a head.
+        low, high = (32, 512) if op == "rope" else (32, 262144)
+        shapes = [(width, torch.bfloat16) for width in _MODEL_WIDTHS.get(op, _HIDDEN_SIZES)]
+        for index in range(drawn):
+            width, turn = int(low * (high / low) ** ((index + random.random()) / drawn)), index + seed
+            dtype = torch.float32 if turn % 5 == 0 else torch.bfloat16
+            shapes.append((width | 1 if turn % 3 == 0 else width // 8 * 8, dtype))
+        for width, dtype in sorted(dict.fromkeys(shapes), key=lambda each: each[0]):
+            rows = math.ceil(TENSOR_BYTES / dtype.itemsize / width)
+            cases.append(Case(op, (4, math.ceil(rows / 4 / HEADS), width) if op == "rope" else (rows, width), dtype))
+    return cases
+
+
+LINEAR = [
+    Case("linear_cross_entropy", (8192, 4096, 128256)),
+    Case("linear_cross_entropy", (1024, 64, 262144), frozen=True),
 ]
-LINEAR = Case("linear_cross_entropy", (8192, 4096, 128256))
-SMALL = [
-    *(Case(op, (8, 4096)) for op in dict.fromkeys(case.op for case in BANDWIDTH) if op != "rope"),
-    Case("rope", (1, 8, 128)),
-]
+SMALL = [Case(op, (1, 8, 128) if op == "rope" else (8, 4096)) for op in PASSES]

@@ -63,6 +63,12 @@ def extra_gib(step: Step, device: str) -> float:
     return float((gpu.max_memory_allocated() - before) / 2**30)
 
 
+def core_bytes(device: str) -> int:
+    """What one core can hold of a row: its local memory, which is about as large as its registers."""
+    properties = torch.get_device_module(device).get_device_properties()
+    return properties.shared_memory_per_block_optin if device == "cuda" else properties.local_mem_size
+
+
 def copy_rate(device: str) -> float:
     """Bytes read plus bytes written per millisecond, in a copy of 1 GiB."""
     source = torch.randn(2**28, device=device)

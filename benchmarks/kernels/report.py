@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
-NAMES = ("eager", "torch.compile", "Liger", "ours")
+NAMES = ("PyTorch", "torch.compile", "Liger", "ours")
 Results = dict[str, Any]
 
 
@@ -13,34 +14,50 @@ def _table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     return "\n".join("| " + " | ".join(row) + " |" for row in [titles, ["---"] * len(titles), *rows])
 
 
+def _by_op(sweep: Results) -> dict[str, list[Results]]:
+    return {op: [row for row in sweep.values() if row["op"] == op] for op in (row["op"] for row in sweep.values())}
+
+
+def _shares(rows: list[Results], name: str, floor: str = "floor_ms") -> list[tuple[float, int]]:
+    """Floor / time, and the width."""
+    return [(row[floor] / row["ms"][name], row["width"]) for row in rows if name in row["ms"]]
+
+
+def _summary(op: str, rows: list[Results]) -> list[str]:
+    def mean(shares: list[tuple[float, int]]) -> str:
+        return f"{geometric_mean(share for share, _ in shares):.0%}" + f" ({len(shares)})" * (len(shares) < len(rows))
+
+    reread = _shares(rows, "ours", "second_read_floor_ms")
+    ahead = [
+        (min(ms for name, ms in row["ms"].items() if name != "ours") / row["ms"]["ours"], row["width"]) for row in rows
+    ]
+    return [
+        op,
+        str(len(rows)),
+        *(mean(_shares(rows, name)) for name in NAMES),
+        mean(reread),
+        "{:.0%} at {}".format(*min(reread)),
+        "{:.2f}x at {}".format(*min(ahead)),
+    ]
+
+
 def tables(results: Results) -> str:
     """Markdown for the parts that were run."""
     parts = [", ".join(f"{key} {value}" for key, value in results["setup"].items())]
-    if "bandwidth" in results:
+    if "sweep" in results:
+        header = ["Op", "Shapes", *NAMES, "ours, with second reads", "Its worst", "Worst beside the best peer"]
+        parts.append(_table(header, [_summary(*each) for each in _by_op(results["sweep"]).items()]))
+    for case, row in results.get("linear", {}).items():
         rows = [
-            [case, f"{row['floor_ms']:.3f}", *(f"{row['floor_ms'] / row['ms'][name]:.1%}" for name in NAMES)]
-            for case, row in results["bandwidth"].items()
-        ]
-        parts.append(_table(["Op and shape", "Floor, ms", *NAMES], rows))
-    if "linear" in results:
-        row = results["linear"]
-        rows = [
-            [name, f"{ms:.1f}", f"{ms / row['ms']['torch.compile']:.2f}", f"{row['extra_gib'][name]:.2f}"]
+            [name, f"{ms:.1f}", f"{ms / row['ms']['torch.compile']:.2f}", f"{row['extra_gib'][name] * 1024:.0f}"]
             for name, ms in row["ms"].items()
         ]
-        parts.append(_table(["linear_cross_entropy", "ms", "Time / torch.compile's", "Extra memory, GiB"], rows))
+        parts.append(_table([case, "ms", "Time / torch.compile's", "Extra memory, MiB"], rows))
     if "small" in results:
-        rows = [
-            [
-                case,
-                *(f"{modes['training'][name] * 1e3:.0f}" for name in NAMES),
-                *(f"{ms['ours'] / ms['Liger']:.2f}" for ms in modes.values()),
-            ]
-            for case, modes in results["small"].items()
-        ]
-        parts.append(_table(["Forward call, µs", *NAMES, "ours / Liger", "The same under no_grad"], rows))
-    if "llama" in results:
-        liger = results["llama"]["Liger"]
+        rows = [[case, *(f"{row['ms'][name] * 1e3:.0f}" for name in NAMES)] for case, row in results["small"].items()]
+        parts.append(_table(["Forward call, µs", *NAMES], rows))
+    for model, variants in results.get("models", {}).items():
+        liger = variants["Liger"]
         rows = [
             [
                 name,
@@ -49,26 +66,25 @@ def tables(results: Results) -> str:
                 f"{row['peak_gib']:.2f}",
                 f"{row['peak_gib'] / liger['peak_gib']:.2f}",
             ]
-            for name, row in results["llama"].items()
+            for name, row in variants.items()
         ]
-        parts.append(_table(["Llama step", "ms", "Time / Liger's", "Peak memory, GiB", "Memory / Liger's"], rows))
+        parts.append(_table([model, "ms", "Time / Liger's", "Peak memory, GiB", "Memory / Liger's"], rows))
     return "\n\n".join(parts)
 
 
 def plot(results: Results, path: Path) -> None:
-    """Each contender's share of the memory floor, as groups of bars."""
+    """Each contender's share of the memory floor against the width, in a panel for each op."""
     from matplotlib.figure import Figure
 
-    cases = results["bandwidth"]
-    figure = Figure(figsize=(8, 1.2 + 0.45 * len(cases)), layout="constrained")
-    axes = figure.subplots()
-    for index, (name, colour) in enumerate(zip(NAMES, ("#bbbbbb", "#e69f00", "#009e73", "#0072b2"), strict=True)):
-        shares = [100 * row["floor_ms"] / row["ms"][name] for row in cases.values()]
-        axes.barh([place + 0.21 * (index - 1.5) for place in range(len(cases))], shares, 0.2, label=name, color=colour)
-    axes.axvline(100, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(cases)), list(cases))
-    axes.set_ylim(len(cases) - 0.5, -0.5)
-    axes.set_xlabel("Memory floor / time, % (more is better)")
-    axes.set_title(f"{results['setup']['gpu']}, bfloat16, forward + backward")
-    figure.legend(loc="outside lower center", ncols=len(NAMES), frameon=False)
-    figure.savefig(path, dpi=100)
+    ops = _by_op(results["sweep"])
+    figure = Figure(figsize=(10, 10), layout="constrained")
+    for axes, (op, rows) in zip(figure.subplots(len(ops) // 2, 2, sharey=True).flat, ops.items(), strict=True):
+        for name, colour in zip(NAMES, ("#999999", "#e69f00", "#009e73", "#0072b2"), strict=True):
+            shares, widths = zip(*_shares(rows, name), strict=True)
+            axes.plot(widths, [100 * share for share in shares], ".-", label=name, color=colour, linewidth=0.8)
+        axes.axhline(100, color="black", linewidth=0.5)
+        axes.set(xscale="log", title=op, ylim=(0, 110))
+    figure.supxlabel("Width")
+    figure.supylabel("Memory floor / time, % (more is better)")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=len(NAMES), frameon=False)
+    figure.savefig(path, dpi=90)

@@ -21,8 +21,8 @@ DRIVER = SimpleNamespace(
 
 @pytest.fixture
 def built(monkeypatch, tmp_path):
-    def build(kernel, programs, warps, *arguments):
-        kernels.append(kernel.warmup(*(each for group in arguments for each in group), grid=(1,), num_warps=warps))
+    def build(kernel, programs, tile, *arguments):
+        kernels.append(kernel.warmup(*(each for group in arguments for each in group), grid=(1,), num_warps=tile.warps))
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda where: H100)

@@ -32,6 +32,8 @@ def check_model_widths(target, dtype):
         for op in OPS:
             for width in WIDTHS:
                 build(op, width, dtype)
+        for op in ("fused_add_rms_norm", "layer_norm", "softmax"):
+            build(op, 4099, dtype)
         for size in (64, 128):
             build("rope", size, dtype)
         for op in ("cross_entropy", "linear_cross_entropy"):
@@ -47,6 +49,6 @@ def check_model_widths(target, dtype):
 def check_other_widths(target, dtype):
     with xpu_core.activate(device="cpu", target=target, build_only=True) as runtime:
         for op in OPS:
-            for width in (64, 123, 768, 2048, 4231, 8192):
+            for width in (41, 64, 72, 123, 768, 2048, 4231, 8192, 50257):
                 build(op, width, dtype)
         assert_lean(runtime.report().kernels)

@@ -49,7 +49,7 @@ def test_the_report_names_what_really_runs(model_type):
     assert not report.skipped
     assert f"rms_norm: {norms} replaced" in str(report)
     ran = fused_ops_in(model(**batch(DEVICE)).loss)
-    assert ran == {"RmsNorm": norms, "Glu": 2, "Rope": 2, "LinearCrossEntropy": 1}
+    assert ran == {"RmsNorm": norms, "_GatedMLP": 2, "Rope": 2, "LinearCrossEntropy": 1}
     assert patch(model) == report
 
 
@@ -157,3 +157,32 @@ def test_a_patched_model_compiles_to_one_graph_with_the_fused_ops():
     assert_identical(loss, model(**batch(DEVICE)).loss)
     (graph,) = graphs
     assert all(f"xpu_core_kernels.{op}." in graph for op in ("rms_norm", "rope", "glu", "linear_cross_entropy"))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "given", "masked"),
+    [
+        ("llama", None, 0),
+        ("qwen3", None, 0),
+        ("mistral", None, 2),
+        ("llama", "attention_mask", 2),
+        ("llama", "position_ids", 2),
+    ],
+)
+def test_a_compiled_model_makes_a_mask_only_where_it_needs_one(model_type, given, masked):
+    torch.compiler.reset()
+    window = {"sliding_window": 4} if model_type == "mistral" else {}
+    model, masks = patched(model_type, use_cache=False, _attn_implementation="sdpa", **window), []
+    tokens = batch(DEVICE)["input_ids"]
+    positions = torch.arange(16, device=DEVICE).expand(4, 16)
+    inputs = {"attention_mask": (positions > 2).long(), "position_ids": positions % 8}
+    inputs = {"input_ids": tokens, "labels": tokens} | ({given: inputs[given]} if given else {})
+
+    def backend(graph, inputs):
+        masks.extend(node.kwargs["attn_mask"] for node in graph.graph.nodes if "scaled_dot_product" in str(node.target))
+        return graph
+
+    torch.testing.assert_close(
+        torch.compile(model, fullgraph=True, backend=backend)(**inputs).loss, model(**inputs).loss
+    )
+    assert (len(masks), sum(mask is not None for mask in masks)) == (2, masked)

@@ -205,8 +205,15 @@ def test_ignored_labels_under_torch_compile():
     check("linear_cross_entropy", *args)
 
 
+def test_a_small_head_keeps_few_logits():
+    x, weight, saved = randn(512, 16), randn(16384, 16, grad=False), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each.nbytes) or each, lambda each: each):
+        linear_cross_entropy(x, weight, labels(512, classes=16384))
+    assert max(saved) <= 1.5 * weight.nbytes
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(("low_memory", "gib"), [(False, 2.0), (True, 1.3)])
+@pytest.mark.parametrize(("low_memory", "gib"), [(False, 2.0), (True, 1.2)])
 def test_memory_for_a_llama_head(low_memory, gib):
     gpu = torch.get_device_module(DEVICE)
     x, weight = (torch.randn(rows, 4096, device=DEVICE, dtype=BF16, requires_grad=True) for rows in (8192, 128256))

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from xpu_core_kernels._hf.labels import checked_labels
+from xpu_core_kernels._lib.modules import is_plain_linear
 from xpu_core_kernels._lib.public import public
 from xpu_core_kernels._ops.activations.glu import GEGLUMLP, SwiGLUMLP
 from xpu_core_kernels._ops.embeddings.rope import rope
@@ -20,6 +22,7 @@ from xpu_core_kernels._ops.norms.layer_norm import LayerNorm
 from xpu_core_kernels._ops.norms.rms_norm import rms_norm
 
 Forward = Callable[..., Any]
+_NOTHING_TO_MASK = ("input_ids", "inputs_embeds", "use_cache", "return_dict", "num_items_in_batch", "shift_labels")
 
 
 def _llama_norm(self: Any, hidden_states: Tensor) -> Tensor:
@@ -96,16 +99,6 @@ def causal_lm_loss(
     return _per_item(cross_entropy_with(logits.reshape(-1, vocab_size), target, options) + alarm, num_items_in_batch)
 
 
-def head_is_plain(head: nn.Module) -> bool:
-    """Whether the head is only its weight and bias: no adapter, quantiser, hook or sharding of its own."""
-    return (
-        type(head) is nn.Linear
-        and type(head.weight) in (nn.Parameter, Tensor)
-        and "forward" not in head.__dict__
-        and not (head._forward_pre_hooks or head._forward_hooks or head._backward_pre_hooks or head._backward_hooks)
-    )
-
-
 def _causal_lm(original: Forward, capped: bool) -> Forward:
     from transformers.modeling_outputs import CausalLMOutputWithPast
 
@@ -116,7 +109,7 @@ def _causal_lm(original: Forward, capped: bool) -> Forward:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = {**dict(zip(names, args, strict=False)), **kwargs}
         labels, keep = given.pop("labels", None), given.pop("logits_to_keep", 0)
-        fusable = self.loss_function is causal_lm_loss and head_is_plain(self.lm_head)
+        fusable = self.loss_function is causal_lm_loss and is_plain_linear(self.lm_head)
         if labels is None or not self.training or not fusable or isinstance(keep, Tensor) or keep:
             return original(self, *args, **kwargs)
 
@@ -136,6 +129,30 @@ def _causal_lm(original: Forward, capped: bool) -> Forward:
     return forward
 
 
+def _decoder(original: Forward) -> Forward | None:
+    """Transformers leaves the causal mask to SDPA where the positions' values allow it, which it cannot see in a graph.
+
+    Attention with a mask is far slower. Where no mask, positions or cache are given, no value needs to be seen.
+    """
+    unmasked = with_global(original, "create_causal_mask", lambda *args, **kwargs: None)
+    if unmasked is None:
+        return None
+
+    @functools.wraps(original)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        is_plain = (
+            is_compiling()
+            and self.training
+            and self.config._attn_implementation == "sdpa"
+            and getattr(self.config, "is_causal", True)
+            and len(args) < 2
+            and all(value is None or name in _NOTHING_TO_MASK for name, value in kwargs.items())
+        )
+        return (unmasked if is_plain else original)(self, *args, **kwargs)
+
+    return forward
+
+
 MAKERS: dict[str, Callable[[Forward], Forward | None]] = {
     "rms_norm": lambda original: _llama_norm,
     "rms_norm:gemma": lambda original: _gemma_norm,
@@ -143,6 +160,7 @@ MAKERS: dict[str, Callable[[Forward], Forward | None]] = {
     "swiglu": lambda original: SwiGLUMLP.forward,
     "geglu": lambda original: GEGLUMLP.forward,
     "rope": lambda original: with_global(original, "apply_rotary_pos_emb", _apply_rope),
+    "decoder": _decoder,
     "cross_entropy": lambda original: with_global(original, "CrossEntropyLoss", _CheckedLoss),
     "linear_cross_entropy": lambda original: _causal_lm(original, capped=False),
     "linear_cross_entropy:capped": lambda original: _causal_lm(original, capped=True),

@@ -7,8 +7,9 @@ from typing import Any
 from torch import nn
 
 from xpu_core_kernels._hf.classes import patched_class, recipe_of
-from xpu_core_kernels._hf.forwards import causal_lm_loss, head_is_plain
+from xpu_core_kernels._hf.forwards import causal_lm_loss
 from xpu_core_kernels._lib.errors import InputTypeError, UnsupportedError
+from xpu_core_kernels._lib.modules import is_plain_linear
 from xpu_core_kernels._lib.public import public
 
 _DECODERS = ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2")
@@ -18,6 +19,7 @@ _RECIPES = {
     **{f"{name}MLP": "glu" for name in _DECODERS},
     **{f"{name}Attention": "rope" for name in _DECODERS},
     **{f"{name}ForCausalLM": "linear_cross_entropy" for name in _DECODERS},
+    **{f"{name}Model": "decoder" for name in _DECODERS},
     "Gemma2ForCausalLM": "linear_cross_entropy:capped",
     "AlbertForMaskedLM": "cross_entropy",
     "AlbertForPreTraining": "cross_entropy",
@@ -73,6 +75,8 @@ def patch(model: nn.Module, *, fuse_head: bool = True) -> PatchReport:
         if recipe is None:
             continue
         obstacle = None if recipe_of(module) else _apply(module, recipe, fuse_head)
+        if recipe == "decoder":  # It uses no op, and is right with its own forward too.
+            continue
         if obstacle is None:
             # Only a causal model whose head is not fused is patched without a change of class.
             report.replaced[name] = (recipe_of(module) or "cross_entropy").partition(":")[0]
@@ -103,7 +107,7 @@ def _apply(module: nn.Module, recipe: str, fuse_head: bool) -> str | None:
         if getattr(module.loss_function, "__name__", None) not in ("ForCausalLMLoss", causal_lm_loss.__name__):
             return "it has a loss function of its own"
         module.loss_function = causal_lm_loss  # type: ignore[assignment]
-        if not fuse_head or not head_is_plain(module.get_submodule("lm_head")):
+        if not fuse_head or not is_plain_linear(module.get_submodule("lm_head")):
             return None
     base: Any = type(module)
     cls = patched_class(base, recipe)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from xpu_core_kernels._lib.errors import InputError, InputTypeError
 
-_FLOATS = (torch.bfloat16, torch.float32, torch.float16)
+FLOATS = (torch.bfloat16, torch.float32, torch.float16)
 _DENSE = torch.strided
 
 
@@ -26,7 +26,7 @@ def check_float(op: str, name: str, value: Tensor, like: Tensor | None = None) -
     """Require a dense tensor of a dtype that the kernels are built for."""
     if (
         isinstance(value, Tensor)
-        and value.dtype in _FLOATS
+        and value.dtype in FLOATS
         and value.layout is _DENSE
         and not value.is_nested
         and (like is None or value.device == like.device)

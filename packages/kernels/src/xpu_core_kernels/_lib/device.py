@@ -1,7 +1,7 @@
 """The device that a tensor lives on: its tiles, and launches there."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,23 +9,22 @@ from torch import Tensor
 
 from xpu_core import Runtime, active, dispatcher, ensure_active
 from xpu_core_kernels._lib.errors import InputError
-from xpu_core_kernels._lib.layout import ceil_div
-from xpu_core_kernels._lib.tiles import Budget, IntelLimits, Tile, Tiling, choose
+from xpu_core_kernels._lib.layout import access, bulk_width, ceil_div
+from xpu_core_kernels._lib.tiles import LANES, Budget, CudaLimits, IntelLimits, Tile, Tiling, choose
 
 _REMEMBERED = 1024
 _RESERVED_SHARED_BYTES = 16384
 
 
 class Grid(NamedTuple):
-    """A tensor as a matrix, and its tile. An empty one has no programs."""
+    """How a kernel that gives each program whole rows covers matrices."""
 
     height: int
-    width: int
     programs: int
-    warps: int
-    rows: int
-    columns: int
-    whole_rows: bool
+    tile: Tile
+    ends: bool
+    constants: tuple[int, ...]
+    """ROWS, COLUMNS, WHOLE, STAGES, VEC and ENDS."""
 
 
 class Device:
@@ -33,19 +32,21 @@ class Device:
 
     def __init__(self, where: torch.device) -> None:
         self.runtime: Runtime | None = None
-        self._budget: Callable[[Tiling], Budget]
+        self._budgets: Callable[[Tiling, int, bool], Sequence[Budget]]
         if where.type == "cuda":
             if active() is not None:
                 self.runtime = ensure_active("cuda")
             properties = torch.cuda.get_device_properties(where)
             self.cores: int = properties.multi_processor_count
             room = getattr(properties, "shared_memory_per_block_optin", 48 * 1024) - _RESERVED_SHARED_BYTES
-            self._budget = lambda tiling: tiling.cuda(room)
+            self._budgets = lambda tiling, vector, ends: tiling.cuda(CudaLimits(room, ends or vector == 1))
         elif where.type in ("cpu", "xpu"):
             self.runtime = ensure_active(where.type)
             target = self.runtime.target
             self.cores = self.runtime.device.compute_units if target is None else target.cores
-            self._budget = lambda tiling: tiling.cpu if target is None else tiling.intel(IntelLimits(target))
+            self._budgets = lambda tiling, vector, ends: [
+                tiling.cpu if target is None else tiling.intel(IntelLimits(target, vector, ends))
+            ]
         else:
             raise InputError(f"The fused ops do not run on {where}; move the tensors to xpu, cuda or cpu.")
         self._index = where.index or 0
@@ -55,21 +56,22 @@ class Device:
         self.grid = functools.lru_cache(_REMEMBERED)(self._grid)
         self._launches: dict[tuple[object, ...], Callable[..., None]] = {}
 
-    def _tile(self, tiling: Tiling, width: int, item_bytes: int) -> Tile:
-        """The tile of a kernel, for rows of `width` elements of `item_bytes` each."""
-        return choose(self._budget(tiling), width, item_bytes)
+    def _tile(self, tiling: Tiling, width: int, item_bytes: int, vector: int = 8, ends: bool = False) -> Tile:
+        """The tile of a kernel, for rows of `width` elements of `item_bytes` each, with that VEC and ENDS."""
+        return choose(self._budgets(tiling, vector, ends), bulk_width(width, ends), item_bytes)
 
-    def _grid(self, tiling: Tiling, shape: torch.Size, item_bytes: int) -> Grid:
-        """How a kernel that gives each program whole rows covers a tensor."""
-        width = shape[-1] if shape else 1
-        height, tile = shape[:-1].numel() if width else 0, self.tile(tiling, width, item_bytes)
-        return Grid(height, width, ceil_div(height, tile.rows), tile.warps, tile.rows, tile.columns, tile.whole_rows)
+    def _grid(self, tiling: Tiling, elements: int, width: int, item_bytes: int, *strides: int) -> Grid:
+        """For inputs with those row strides, and contiguous outputs."""
+        vector, ends = access(width, width, *strides)
+        height, tile = elements // width, self.tile(tiling, width, item_bytes, vector, ends)
+        constants = (tile.rows, tile.columns, tile.whole_rows, tile.stages, vector, ends)
+        return Grid(height, ceil_div(height, tile.rows), tile, ends, constants)
 
     def launch(
         self,
         kernel: Any,
         programs: int,
-        warps: int,
+        tile: Tile,
         tensors: tuple[Tensor | None, ...],
         scalars: tuple[float, ...],
         constants: tuple[int, ...],
@@ -77,12 +79,13 @@ class Device:
         """Run `kernel(*tensors, *scalars, *constants)`."""
         if self._has_siblings and self._module.current_device() != self._index:
             with self._module.device(self._index):
-                return self.launch(kernel, programs, warps, tensors, scalars, constants)
-        key = id(kernel), warps, constants
+                return self.launch(kernel, programs, tile, tensors, scalars, constants)
+        key = id(kernel), tile, constants
         launch = self._launches.get(key)
         if launch is None:
             named = zip(kernel.arg_names[len(tensors) + len(scalars) :], constants, strict=True)
-            launch = self._launches[key] = dispatcher(kernel, **dict(named), num_warps=warps)
+            lanes = {} if tile.lanes == LANES else {"threads_per_warp": tile.lanes}
+            launch = self._launches[key] = dispatcher(kernel, **dict(named), num_warps=tile.warps, **lanes)
         return launch((programs,), *tensors, *scalars)
 
 

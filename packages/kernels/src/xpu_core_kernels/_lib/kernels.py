@@ -1,7 +1,12 @@
 """Addressing and arithmetic that the kernels share.
 
 Sizes and strides are 64-bit and unspecialised, so offsets never wrap and a new size never causes a new build. What the
-compiler needs for wide accesses comes through the constant VEC, which divides every width and stride.
+compiler needs for wide accesses comes through the constant VEC: a block starts at a multiple of it, and is masked in
+whole multiples of it.
+
+Where rows do not start or end at such multiples, a kernel has ENDS. Each row is then cut into a bulk, which starts at
+the row's first aligned element, and the 7 to 14 elements before and after it. Those are one more small block, which is
+moved element by element. No access leaves its row.
 
 Parameters come in the order that `Device.launch` takes: tensors, scalars, constants.
 """
@@ -10,6 +15,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+NEGATIVE_INFINITY = tl.constexpr(float("-inf"))
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 """Where a running maximum starts. It is finite so that a block of -inf gives zeros rather than NaN."""
 
@@ -21,15 +27,42 @@ def kernel(function):
 
 
 @triton.jit
-def row_numbers(tile, ROWS: tl.constexpr):
-    """The rows of a tile, as a column."""
-    return tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+def rows_from(first, ROWS: tl.constexpr, STEP: tl.constexpr = 1):
+    """ROWS rows as a column, or one as a scalar.
+
+    Whatever there is one of for each row has that shape. A scalar is loaded once instead of once per element, and does
+    not drag the small block of ends into the layout of the bulk.
+    """
+    return first if ROWS == 1 else first + tl.arange(0, ROWS)[:, None] * STEP
 
 
 @triton.jit
-def rows_from(first, ROWS: tl.constexpr):
-    """ROWS rows as a column, or one as a scalar, which loads a per-row value once instead of once per element."""
-    return first if ROWS == 1 else first + tl.arange(0, ROWS)[:, None]
+def row_numbers(tile, ROWS: tl.constexpr):
+    return rows_from(tile.to(tl.int64) * ROWS, ROWS)
+
+
+@triton.jit
+def per_row(value, ROWS: tl.constexpr):
+    return tl.full((), value, tl.float32) if ROWS == 1 else tl.full((ROWS, 1), value, tl.float32)
+
+
+@triton.jit
+def bulk_width(width, ENDS: tl.constexpr):
+    """The columns that blocks cover. It is the same for every row, wherever the row starts."""
+    return (width - 7) // 8 * 8 if ENDS else width
+
+
+@triton.jit
+def bulk_start(rows, stride, ENDS: tl.constexpr):
+    """The column at which the bulk of each row starts."""
+    return (-rows * stride & 7).to(tl.int32) if ENDS else 0
+
+
+@triton.jit
+def row_ends(rows, live, width, stride):
+    """The `start` and the mask with which a block of VEC = 1 is the ends of `rows`."""
+    index, bulk = tl.arange(0, 16)[None, :], bulk_width(width, True)
+    return tl.where(index < bulk_start(rows, stride, True), 0, bulk), live & (index < width - bulk)
 
 
 @triton.jit
@@ -39,15 +72,21 @@ def columns_inside(width, start, COLUMNS: tl.constexpr, VEC: tl.constexpr):
 
 
 @triton.jit
-def addresses(base, rows, stride, start, COLUMNS: tl.constexpr, VEC: tl.constexpr):
-    """Pointers to the block at column `start` of `rows`."""
-    return base + start + rows * (stride // VEC * VEC) + tl.arange(0, COLUMNS)[None, :]
+def last_block(width, COLUMNS: tl.constexpr):
+    """Where a second pass over a row starts. It runs backwards, since what was read last may still be in the cache."""
+    return (width - 1) // COLUMNS * COLUMNS
 
 
 @triton.jit
-def load_block(base, rows, stride, start, mask, VEC: tl.constexpr):
-    """A block as float32, with zeros outside `mask`."""
-    return tl.load(addresses(base, rows, stride, start, mask.shape[1], VEC), mask=mask, other=0.0).to(tl.float32)
+def addresses(base, rows, stride, start, COLUMNS: tl.constexpr, VEC: tl.constexpr):
+    """Pointers to the block that lies `start` columns after the first aligned element of `rows`."""
+    return base + start + (rows * stride + (VEC - 1)) // VEC * VEC + tl.arange(0, COLUMNS)[None, :]
+
+
+@triton.jit
+def load_block(base, rows, stride, start, mask, VEC: tl.constexpr, OTHER: tl.constexpr = 0.0):
+    """A block as float32, with OTHER outside `mask`."""
+    return tl.load(addresses(base, rows, stride, start, mask.shape[1], VEC), mask=mask, other=OTHER).to(tl.float32)
 
 
 @triton.jit
@@ -63,13 +102,18 @@ def store_block(base, rows, stride, start, mask, values, VEC: tl.constexpr):
 
 
 @triton.jit
+def _flat(row):
+    return tl.reshape(row, (row.shape[1],))
+
+
+@triton.jit
 def row_sum(values):
-    return tl.sum(values, axis=1)[:, None]
+    return tl.sum(_flat(values), 0) if values.shape[0] == 1 else tl.sum(values, 1)[:, None]
 
 
 @triton.jit
 def row_max(values):
-    return tl.max(values, axis=1)[:, None]
+    return tl.max(_flat(values), 0) if values.shape[0] == 1 else tl.max(values, 1)[:, None]
 
 
 @triton.jit
@@ -80,8 +124,12 @@ def _add_pairs(a, b, other_a, other_b):
 @triton.jit
 def row_sums(a, b):
     """Two row sums for the barriers of one."""
-    sum_a, sum_b = tl.reduce((a, b), 1, _add_pairs)
-    return sum_a[:, None], sum_b[:, None]
+    if a.shape[0] == 1:
+        sum_a, sum_b = tl.reduce((_flat(a), _flat(b)), 0, _add_pairs)
+    else:
+        sums_a, sums_b = tl.reduce((a, b), 1, _add_pairs)
+        sum_a, sum_b = sums_a[:, None], sums_b[:, None]
+    return sum_a, sum_b
 
 
 @triton.jit

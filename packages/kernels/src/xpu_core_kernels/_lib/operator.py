@@ -27,6 +27,14 @@ def is_plain(*tensors: Tensor | None) -> bool:
     return not (_len_torch_dispatch_stack() or _are_functorch_transforms_active() or _is_tracing())
 
 
+def refuse_second_derivative(name: str) -> None:
+    """For the start of a backward pass."""
+    if torch.is_grad_enabled():
+        raise UnsupportedError(
+            f"{name} has first derivatives only; use its PyTorch formula where you need create_graph=True."
+        )
+
+
 @overload
 def define(
     name: str, run: Callable[_Inputs, _Output], allocate: _Function, tensors: int, *gradient: _Function
@@ -87,10 +95,7 @@ def _add_gradient(
     """Give the registered operator its gradient, and return `run` as an autograd function with the same one."""
 
     def differentiate(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise UnsupportedError(
-                f"{name} has first derivatives only; use its PyTorch formula where you need create_graph=True."
-            )
+        refuse_second_derivative(name)
         grads = grads[:1] if first_only else grads
         leading = backward(ctx, *grads) if any(grad is not None for grad in grads) else ()
         return (*leading, *[None] * (len(ctx.needs_input_grad) - len(leading)))

@@ -19,17 +19,20 @@ from triton.language.extra import libdevice
 
 from xpu_core_kernels._lib.kernels import (
     LOWEST,
-    addresses,
+    NEGATIVE_INFINITY,
+    bulk_start,
+    bulk_width,
     columns_inside,
     divide,
     exp,
     kernel,
     load_block,
+    per_row,
+    row_ends,
     row_max,
     row_numbers,
     row_sum,
     row_sums,
-    rows_from,
     store_block,
 )
 
@@ -47,6 +50,12 @@ def _tanh(x, like):
 @triton.jit
 def _shrink(x, softcap, like):
     return _tanh(divide(x, softcap) if like.dtype.element_ty == tl.float32 else x * (1.0 / softcap), like)
+
+
+@triton.jit
+def _load_capped(logits_ptr, rows, stride, start, mask, softcap, CAP: tl.constexpr, VEC: tl.constexpr):
+    x = load_block(logits_ptr, rows, stride, start, mask, VEC, NEGATIVE_INFINITY)
+    return tl.where(mask, softcap * _shrink(x, softcap, logits_ptr), NEGATIVE_INFINITY) if CAP else x
 
 
 @kernel
@@ -69,10 +78,12 @@ def loss_scan(
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
     VEC: tl.constexpr,
+    ENDS: tl.constexpr,
 ):
     """Each program takes `span` blocks of columns, and writes five numbers to `summary[piece, row]`.
 
-    They are the maximum m, sum(exp(x - m)), the target's x or else 0, sum(w * (m - x)) and sum(w).
+    They are the maximum m, sum(exp(x - m)), the target's x or else 0, sum(w * (m - x)) and sum(w). ENDS go to the
+    first piece, and are for logits with no weights.
     """
     pieces = tl.cdiv(width, span * COLUMNS).to(tl.int32)
     piece = (tl.program_id(0) % pieces).to(tl.int64)
@@ -81,19 +92,18 @@ def loss_scan(
     rows = row_numbers(tl.program_id(0) // pieces, ROWS)
     live = rows < height
     column = tl.load(target_ptr + rows, mask=live, other=-1) - first_class
-    here = live & (column >= begin) & (column < end)
-    picked = tl.load(logits_ptr + rows * stride + column, mask=here, other=0.0).to(tl.float32)
+    bulk = bulk_width(width, ENDS)
+    if ENDS:
+        at_ends, in_ends = row_ends(rows, live & (piece == 0), width, stride)
+        ends = _load_capped(logits_ptr, rows, stride, at_ends, in_ends, softcap, CAP, 1)
 
-    peak = tl.full((ROWS, 1), LOWEST, tl.float32)
+    peak = per_row(LOWEST, ROWS)
     totals = tl.zeros((ROWS, COLUMNS), tl.float32)
     gaps = tl.zeros((ROWS, COLUMNS), tl.float32)
     masses = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in tl.range(begin, end, COLUMNS, num_stages=STAGES):
-        mask = live & columns_inside(width, start, COLUMNS, VEC)
-        pointers = addresses(logits_ptr, rows, stride, start, COLUMNS, VEC)
-        x = tl.load(pointers, mask=mask, other=float("-inf")).to(tl.float32)
-        if CAP:
-            x = tl.where(mask, softcap * _shrink(x, softcap, logits_ptr), float("-inf"))
+    for start in tl.range(begin, tl.minimum(end, bulk), COLUMNS, num_stages=STAGES):
+        mask = live & columns_inside(bulk, start, COLUMNS, VEC)
+        x = _load_capped(logits_ptr, rows, stride, start, mask, softcap, CAP, VEC)
         higher = tl.maximum(peak, row_max(x))
         totals = totals * exp(peak - higher, logits_ptr) + exp(x - higher, logits_ptr)
         if SMOOTH:
@@ -105,14 +115,25 @@ def loss_scan(
             masses += weight
         peak = higher
 
+    here = live & (column >= begin) & (column < end)
+    picked = tl.load(logits_ptr + rows * stride + column, mask=here, other=0.0).to(tl.float32)
+    total = row_sum(totals)
+    if SMOOTH:
+        gap, mass = row_sums(gaps, masses)
+    if ENDS:
+        higher = tl.maximum(peak, row_max(ends))
+        total = total * exp(peak - higher, logits_ptr) + row_sum(exp(ends - higher, logits_ptr))
+        if SMOOTH:
+            gap += tl.where(peak > LOWEST, higher - peak, 0.0) * mass + row_sum(tl.where(in_ends, higher - ends, 0.0))
+            mass += row_sum(in_ends.to(tl.float32))
+        peak = higher
     if CAP:
         picked = softcap * _shrink(picked, softcap, logits_ptr)
     summary = summary_ptr + ((first_piece + piece) * height + rows) * 5
     tl.store(summary, peak, mask=live)
-    tl.store(summary + 1, row_sum(totals), mask=live)
+    tl.store(summary + 1, total, mask=live)
     tl.store(summary + 2, picked, mask=live)
     if SMOOTH:
-        gap, mass = row_sums(gaps, masses)
         tl.store(summary + 3, gap, mask=live)
         tl.store(summary + 4, mass, mask=live)
 
@@ -246,16 +267,21 @@ def loss_backward(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     VEC: tl.constexpr,
+    ENDS: tl.constexpr,
 ):
-    """One tile of the gradient."""
+    """One tile of the gradient. ENDS go with the first block, and are for logits with no weights."""
     # Last tile first: what the forward pass read last may still be in the cache.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
-    blocks = tl.cdiv(width, COLUMNS).to(tl.int32)
-    rows = rows_from((program // blocks).to(tl.int64) * ROWS, ROWS)
+    bulk = bulk_width(width, ENDS)
+    blocks = tl.cdiv(bulk, COLUMNS).to(tl.int32)
+    rows = row_numbers(program // blocks, ROWS)
     start = (program % blocks).to(tl.int64) * COLUMNS
     live = rows < height
-    mask = live & columns_inside(width, start, COLUMNS, VEC)
+    mask = live & columns_inside(bulk, start, COLUMNS, VEC)
     x = load_block(logits_ptr, rows, stride, start, mask, VEC)
+    if ENDS:
+        at_ends, in_ends = row_ends(rows, live & (start == 0), width, width)
+        ends = load_block(logits_ptr, rows, stride, at_ends, in_ends, 1)
     target = tl.load(target_ptr + rows, mask=live, other=0)
     incoming = tl.load(dloss_ptr + rows * dloss_stride, mask=live, other=0.0).to(tl.float32)
     dloss = divide(incoming, tl.load(statistics_ptr + height * 5))
@@ -266,22 +292,25 @@ def loss_backward(
     on_all = dloss * tl.load(statistics_ptr + rows * 5 + 3, mask=live, other=0.0)
     on_all += dpenalty * tl.load(statistics_ptr + rows * 5 + 4, mask=live, other=0.0)
 
-    if CAP:
-        shrunk = _shrink(x, softcap, logits_ptr)
-        x = softcap * shrunk
-    column = target - first_class - start
-    column = tl.where((column >= 0) & (column < COLUMNS), column, -1).to(tl.int32)
-    dx = exp(x - peak, logits_ptr) * scale * on_all
-    dx -= tl.where(tl.arange(0, COLUMNS)[None, :] == column, on_target, 0.0)
-    if SMOOTH:
-        if weight_ptr is None:
-            dx -= dloss * per_class
-        else:
-            dx -= (
-                dloss
-                * per_class
-                * load_block(weight_ptr, rows, weight_stride, first_class // VEC * VEC + start, mask, VEC)
-            )
-    if CAP:
-        dx *= 1.0 - shrunk * shrunk
+    on_each = dloss * per_class if SMOOTH else 0.0
+    if weight_ptr is not None:
+        on_each *= load_block(weight_ptr, rows, weight_stride, first_class // VEC * VEC + start, mask, VEC)
+    column = target - first_class - start - bulk_start(rows, width, ENDS)
+    dx = _gradient(x, column, peak, scale, on_all, on_target, on_each, softcap, logits_ptr, CAP)
     store_block(dlogits_ptr, rows, width, start, mask, tl.where(target == ignore_index, 0.0, dx), VEC)
+    if ENDS:
+        column = target - first_class - at_ends
+        ends = _gradient(ends, column, peak, scale, on_all, on_target, on_each, softcap, logits_ptr, CAP)
+        store_block(dlogits_ptr, rows, width, at_ends, in_ends, tl.where(target == ignore_index, 0.0, ends), 1)
+
+
+@triton.jit
+def _gradient(x, column, peak, scale, on_all, on_target, on_each, softcap, like, CAP: tl.constexpr):
+    """Of a block of logits, in which the label has that column."""
+    if CAP:
+        shrunk = _shrink(x, softcap, like)
+        x = softcap * shrunk
+    column = tl.where((column >= 0) & (column < x.shape[1]), column, -1).to(tl.int32)
+    dx = exp(x - peak, like) * scale * on_all - tl.where(tl.arange(0, x.shape[1])[None, :] == column, on_target, 0.0)
+    dx -= on_each
+    return dx * (1.0 - shrunk * shrunk) if CAP else dx

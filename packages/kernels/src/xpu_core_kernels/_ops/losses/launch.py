@@ -7,23 +7,28 @@ import torch
 from torch import Tensor
 
 from xpu_core_kernels._lib.device import device_of
-from xpu_core_kernels._lib.layout import as_rows, ceil_div, dense, vector_size
-from xpu_core_kernels._lib.tiles import Budget, Tiling
+from xpu_core_kernels._lib.layout import access, as_rows, bulk_width, ceil_div, dense, vector_size
+from xpu_core_kernels._lib.tiles import Budget, Tile, Tiling
 from xpu_core_kernels._ops.losses.kernels import loss_backward, loss_merge, loss_scan, loss_total
 
 _LOSS_SCAN = Tiling(
-    cuda=lambda room: Budget(16, 4, 4, prefetch_bytes=room), intel=lambda gpu: gpu.single_rows(1, gpu.warps)
+    # One warp loops over a piece, and needs no barrier for its running maximum.
+    cuda=lambda gpu: [Budget(16, 1, 1), Budget(32, 1, 1, prefetch_bytes=gpu.room)],
+    intel=lambda gpu: gpu.single_rows(1, 8),
 )
 # A maximum across warps would spill on dg2.
-_LOSS_SCAN_SMOOTH = Tiling(cuda=lambda room: Budget(16, 4, 4), intel=lambda gpu: gpu.single_rows(4, 1))
+_LOSS_SCAN_SMOOTH = Tiling(cuda=lambda gpu: [Budget(16, 4, 4)], intel=lambda gpu: gpu.single_rows(4, 1))
 _LOSS_TOTAL = Tiling(
-    cuda=lambda room: Budget(16, 8, 8, min_columns=4),
-    intel=lambda gpu: Budget(4, gpu.warps, gpu.warps, min_columns=4),
+    cuda=lambda gpu: [Budget(16, 8, 8, min_columns=4)],
+    intel=lambda gpu: Budget(4, 8, 8, min_columns=4),
     cpu=Budget(8, 1, 1, min_columns=4),
 )
-_LOSS_BACKWARD = Tiling(cuda=lambda room: Budget(16, 8, 8), intel=lambda gpu: gpu.single_rows(2, gpu.warps))
-_MERGE_ROWS, _MERGE_PIECES = 8, 4
-"""The tile of `loss_merge`: one element for each lane of one warp."""
+_LOSS_BACKWARD = Tiling(
+    cuda=lambda gpu: [Budget(16, 1, 1) if gpu.ragged else Budget(16, 4, 4, max_columns=256), Budget(32, 1, 1)],
+    intel=lambda gpu: gpu.single_rows(2, 8),
+)
+_MERGE_ONE, _MERGE_MANY = Tile(256, 1, warps=8, whole_rows=True), Tile(8, 4, warps=1, whole_rows=False)
+"""The tiles of `loss_merge`, for rows of one piece and of more. Each lane has one element."""
 PIECE_CLASSES = 16384
 """The most classes that one program scans. Short programs keep all cores busy to the end."""
 
@@ -53,6 +58,12 @@ def _blend(labels: Labels) -> tuple[float, float, Tensor | None, int]:
     return 1.0 - labels.smoothing, labels.smoothing / labels.classes, dense(weight) if labels.smoothing else None, 0
 
 
+def _access(weight: Tensor | None, first_class: int, width: int, *strides: int) -> tuple[int, bool]:
+    """Weights are not aligned with the bulk of rows that have ends."""
+    vector, ends = access(width, *strides)
+    return (1, False) if weight is not None and (ends or vector_size(first_class) < vector) else (vector, ends)
+
+
 def pieces_in(width: int) -> int:
     """How many rows of a summary a chunk of `width` classes fills."""
     return ceil_div(width, PIECE_CLASSES)
@@ -78,15 +89,16 @@ def scan(logits: Tensor, labels: Labels, summary: Tensor, first_piece: int = 0, 
     device = device_of(logits)
     _, per_class, weight, weight_stride = _blend(labels)
     smooth = per_class > 0
-    tile = device.tile(_LOSS_SCAN_SMOOTH if smooth else _LOSS_SCAN, labels.classes, logits.itemsize)
     logits, stride = as_rows(logits, width)
+    vector, ends = _access(weight, first_class, width, stride)
+    tile = device.tile(_LOSS_SCAN_SMOOTH if smooth else _LOSS_SCAN, labels.classes, logits.itemsize, vector, ends)
     device.launch(
         loss_scan,
         ceil_div(height, tile.rows) * pieces_in(width),
-        tile.warps,
+        tile,
         (logits, labels.target.contiguous(), weight, summary),
         (height, width, stride, weight_stride, first_class, first_piece, PIECE_CLASSES // tile.columns, labels.softcap),
-        (labels.softcap > 0, smooth, tile.rows, tile.columns, tile.stages, vector_size(width | stride | first_class)),
+        (labels.softcap > 0, smooth, tile.rows, tile.columns, tile.stages, vector, ends),
     )
 
 
@@ -100,21 +112,20 @@ def merge(summary: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
     device = device_of(summary)
     on_label, per_class, _, per_row = _blend(labels)
     weight = None if per_row else dense(labels.class_weight)
-    programs = ceil_div(height, _MERGE_ROWS)
+    tile = _MERGE_ONE if pieces == 1 else _MERGE_MANY
+    programs = ceil_div(height, tile.rows)
     losses, subtotals = (loss, None) if labels.reduction == "none" else (None, summary.new_empty(programs * 4))
     device.launch(
         loss_merge,
         programs,
-        1,
+        tile,
         (summary, labels.target.contiguous(), weight, statistics, losses, subtotals),
         (height, labels.classes, pieces, labels.ignore_index, on_label, per_class, labels.z_loss),
-        (per_class > 0, _MERGE_ROWS, _MERGE_PIECES),
+        (per_class > 0, tile.rows, tile.columns),
     )
     if subtotals is not None:
         tile = device.tile(_LOSS_TOTAL, 4, subtotals.itemsize)
-        device.launch(
-            loss_total, 1, tile.warps, (subtotals, statistics, loss), (height, programs, int(mean)), (tile.rows,)
-        )
+        device.launch(loss_total, 1, tile, (subtotals, statistics, loss), (height, programs, int(mean)), (tile.rows,))
     return loss, statistics
 
 
@@ -126,14 +137,15 @@ def gradient(
     if not height:
         return
     device = device_of(logits)
-    tile = device.tile(_LOSS_BACKWARD, labels.classes, logits.itemsize)
     logits, stride = as_rows(logits, width)
     _, per_class, weight, weight_stride = _blend(labels)
+    vector, ends = _access(weight, first_class, width, width, stride)
+    tile = device.tile(_LOSS_BACKWARD, labels.classes, logits.itemsize, vector, ends)
     dloss_stride = dloss.stride(0) if dloss.dim() else 0
     device.launch(
         loss_backward,
-        ceil_div(height, tile.rows) * ceil_div(width, tile.columns),
-        tile.warps,
+        ceil_div(height, tile.rows) * ceil_div(bulk_width(width, ends), tile.columns),
+        tile,
         (logits, labels.target.contiguous(), weight, statistics.contiguous(), dloss, out),
         (
             height,
@@ -146,5 +158,5 @@ def gradient(
             per_class,
             labels.softcap,
         ),
-        (labels.softcap > 0, per_class > 0, tile.rows, tile.columns, vector_size(width | stride | first_class)),
+        (labels.softcap > 0, per_class > 0, tile.rows, tile.columns, vector, ends),
     )

@@ -27,7 +27,11 @@ from xpu_core_kernels._ops.losses.options import LossModule, LossOptions, Reduct
 
 CHUNK_CLASSES = 8192
 """Wide enough for matrix products to run at full speed, and narrow enough to be one piece of a summary."""
+_LEAN_CHUNK_CLASSES = 2048, 4096
+"""With `low_memory`, for the smallest hidden sizes and for the rest."""
 KEPT_BYTES = 768 * 2**20
+_KEPT_HALF_WEIGHTS = 3
+"""The time that a kept logit saves grows with the hidden size, and so does this limit."""
 
 
 @public
@@ -53,7 +57,8 @@ def linear_cross_entropy(
         target: Class indices, in the shape of `x` without its last dimension.
         bias: (classes,).
         class_weight: The `weight` of `cross_entropy`, whose other options are the same here.
-        low_memory: Compute more logits twice, instead of keeping up to 768 MiB of them for the backward pass.
+        low_memory: Compute more logits twice, in smaller chunks. By default, up to 1.5 times the weight's size of
+            them, and at most 768 MiB, are kept for the backward pass.
     """
     options = LossOptions(class_weight, ignore_index, reduction, label_smoothing, softcap, z_loss)
     return linear_cross_entropy_with(x, weight, bias, target, options, low_memory)
@@ -127,14 +132,17 @@ def linear_cross_entropy_with(
     height = target.numel()
     x = x.reshape(height, hidden).contiguous()  # cuBLAS reads out of bounds when rows lie 2**30 elements apart.
     training = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, weight, bias))
-    keep = KEPT_BYTES // x.itemsize if training and not low_memory else 0
+    keep = min(KEPT_BYTES // x.itemsize, _KEPT_HALF_WEIGHTS * weight.numel() // 2) if training and not low_memory else 0
+    step = min(CHUNK_CLASSES, _LEAN_CHUNK_CLASSES[1 if hidden > 128 else 0]) if low_memory else CHUNK_CLASSES
     # A compiled graph may not reuse a saved tensor as an output, so only eager mode borrows.
     borrow = training and is_plain(x, weight, bias) and weight.requires_grad and height * classes > keep
-    loss = _linear_cross_entropy_op(x, weight, bias, *labels, keep, borrow)
+    loss = _linear_cross_entropy_op(x, weight, bias, *labels, step, keep, borrow)
     return loss.view(target.shape) if options.reduction == "none" else loss
 
 
-def _chunks(x: Tensor, classes: int, borrowed: Tensor, kept: Tensor) -> Iterator[tuple[slice, Tensor | None]]:
+def _chunks(
+    x: Tensor, classes: int, step: int, borrowed: Tensor, kept: Tensor
+) -> Iterator[tuple[slice, Tensor | None]]:
     """Each chunk's classes, and where its logits wait between the passes, if anywhere."""
     height, hidden = x.shape
     # At this pitch a chunk's logits never start before its own rows of the weight's gradient, so writing those rows in
@@ -142,8 +150,8 @@ def _chunks(x: Tensor, classes: int, borrowed: Tensor, kept: Tensor) -> Iterator
     pitch = max(height, hidden)
     borrowed = borrowed.view(-1)
     used = 0
-    for first in range(0, classes, CHUNK_CLASSES):
-        width = min(CHUNK_CLASSES, classes - first)
+    for first in range(0, classes, step):
+        width = min(step, classes - first)
         size = height * width
         if first * pitch + size <= borrowed.numel():
             place = borrowed[first * pitch : first * pitch + size].view(height, width)
@@ -161,10 +169,6 @@ def _project(x: Tensor, weight: Tensor, bias: Tensor | None, chunk: slice, out: 
     return torch.addmm(bias[chunk], x, weight[chunk].t(), out=out)
 
 
-def _workspace(x: Tensor, classes: int) -> Tensor:
-    return x.new_empty(x.shape[0] * min(CHUNK_CLASSES, classes))
-
-
 def _matrix(workspace: Tensor, height: int, chunk: slice) -> Tensor:
     width = chunk.stop - chunk.start
     return workspace[: height * width].view(height, width)
@@ -176,7 +180,7 @@ def _stores(x: Tensor, weight: Tensor, keep: int, borrow: bool) -> tuple[Tensor,
 
 
 def _allocate(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
-    return (*launch.new_results(Labels(*rest[:-2])), *_stores(x, weight, *rest[-2:]))
+    return (*launch.new_results(Labels(*rest[:-3])), *_stores(x, weight, *rest[-2:]))
 
 
 def _forward(
@@ -192,16 +196,17 @@ def _forward(
     z_loss: float,
     reduction: str,
     dtype: torch.dtype,
+    step: int,
     keep: int,
     borrow: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     labels = Labels(target, class_weight, classes, ignore_index, smoothing, softcap, z_loss, reduction, dtype)
     borrowed, kept = _stores(x, weight, keep, borrow)
-    summary = launch.new_summary(target, ceil_div(classes, CHUNK_CLASSES))
-    workspace = _workspace(x, classes)
+    summary = launch.new_summary(target, ceil_div(classes, step))
+    workspace = x.new_empty(len(x) * min(step, classes))
     # Whole chunks may leave a gap at the end, and an operator's outputs have to repeat.
     kept[max(len(kept) - len(workspace), 0) :].zero_()
-    for index, (chunk, place) in enumerate(_chunks(x, classes, borrowed, kept)):
+    for index, (chunk, place) in enumerate(_chunks(x, classes, step, borrowed, kept)):
         logits = _project(x, weight, bias, chunk, _matrix(workspace, len(x), chunk) if place is None else place)
         launch.scan(logits, labels, summary, index, chunk.start)
     return (*launch.merge(summary, labels), borrowed, kept)
@@ -235,10 +240,11 @@ def _gradients(
     z_loss: float,
     reduction: str,
     dtype: torch.dtype,
+    step: int,
     wanted: list[bool],
 ) -> tuple[Tensor, Tensor, Tensor]:
     labels = Labels(target, class_weight, classes, ignore_index, smoothing, softcap, z_loss, reduction, dtype)
-    return _fill(dloss, statistics, x.new_empty(0), kept, x, weight, bias, labels, wanted)
+    return _fill(dloss, statistics, x.new_empty(0), kept, x, weight, bias, labels, step, wanted)
 
 
 def _fill(
@@ -250,6 +256,7 @@ def _fill(
     weight: Tensor,
     bias: Tensor | None,
     labels: Labels,
+    step: int,
     wanted: list[bool],
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of x, weight and bias, each empty unless it is wanted. Uses up `borrowed`."""
@@ -257,8 +264,8 @@ def _fill(
     dx = x.new_zeros(x.shape if want_x else 0, dtype=torch.float32)
     dweight = borrowed if borrowed.numel() else weight.new_empty(weight.shape if want_weight else 0)
     dbias = weight.new_empty(labels.classes if want_bias else 0)
-    workspace = _workspace(x, labels.classes)
-    for chunk, place in _chunks(x, labels.classes, borrowed, kept):
+    workspace = x.new_empty(len(x) * min(step, labels.classes))
+    for chunk, place in _chunks(x, labels.classes, step, borrowed, kept):
         dlogits = _matrix(workspace, len(x), chunk)
         logits = _project(x, weight, bias, chunk, dlogits) if place is None else place
         launch.gradient(logits, labels, statistics, dloss, dlogits, chunk.start)
@@ -286,7 +293,7 @@ def _accumulate(total: Tensor, a: Tensor, b: Tensor) -> None:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     statistics, borrowed, kept = output[1:]
     ctx.save_for_backward(statistics, kept, *inputs[:5])
-    ctx.options = inputs[5:-2]
+    ctx.options, ctx.step = inputs[5:-3], inputs[-3]
     ctx.has_borrowed = inputs[-1]
     ctx.borrowed = borrowed if ctx.has_borrowed else None
 
@@ -297,11 +304,11 @@ def _backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
     wanted = list(ctx.needs_input_grad[:3])
     borrowed, ctx.borrowed = ctx.borrowed, None
     if borrowed is not None and is_plain(dloss):
-        grads = _fill(dloss, statistics, borrowed, kept, x, weight, bias, labels, wanted)
+        grads = _fill(dloss, statistics, borrowed, kept, x, weight, bias, labels, ctx.step, wanted)
     else:
         # After borrowing, `kept` holds other chunks than it would alone, so a second backward pass starts afresh.
         kept = kept[:0] if ctx.has_borrowed else kept
-        grads = _gradients_op(dloss, statistics, kept, x, weight, bias, *labels, wanted)
+        grads = _gradients_op(dloss, statistics, kept, x, weight, bias, *labels, ctx.step, wanted)
     return tuple(grad if want else None for grad, want in zip(grads, wanted, strict=True))
 
 

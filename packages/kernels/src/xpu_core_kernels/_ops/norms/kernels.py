@@ -3,6 +3,9 @@
 A row that fits a tile (WHOLE) is read once in each direction. A wider one is read again after its sums are known.
 LayerNorm is told by `moments_ptr`, where it saves each row's mean and reciprocal deviation. RMSNorm saves nothing: its
 backward pass gets the mean square from a reduction that it needs anyway.
+
+With ENDS, the weight and the bias come as the eight rows of `shifted_copies`, so that one of them is aligned with the
+bulk of any row.
 """
 
 # Triton 3.3 goes on compiling what follows a `return` inside an `if`, so the `else` is needed.
@@ -13,11 +16,15 @@ import triton.language as tl
 
 from xpu_core_kernels._lib.kernels import (
     addresses,
+    bulk_start,
+    bulk_width,
     columns_inside,
     divide,
     kernel,
+    last_block,
     load_block,
     load_vector,
+    row_ends,
     row_numbers,
     row_sum,
     row_sums,
@@ -51,16 +58,37 @@ def _load_input(x_ptr, residual_ptr, sum_ptr, rows, x_stride, residual_stride, s
 
 
 @triton.jit
-def _moments(x, squares, count, eps, CENTER: tl.constexpr):
-    """What rounding left of the mean in the centred `x`, and the reciprocal of its deviation."""
+def _sums(x, squares, CENTER: tl.constexpr):
     if CENTER:
-        total, square_total = row_sums(x, squares)
+        return row_sums(x, squares)
+    else:
+        return 0.0, row_sum(squares)
+
+
+@triton.jit
+def _moments(total, square_total, count, eps, CENTER: tl.constexpr):
+    """What is left of the mean in a row that was centred on an estimate, and the reciprocal of its deviation."""
+    if CENTER:
         drift = divide(total, count)
         variance = divide(square_total, count) - drift * drift
         return drift, rsqrt(tl.where(variance < 0.0, 0.0, variance) + eps)
     else:
-        rstd = rsqrt(divide(row_sum(squares), count) + eps)
-        return tl.zeros_like(rstd), rstd
+        return total, rsqrt(divide(square_total, count) + eps)
+
+
+@triton.jit
+def _copy_for(rows, width, ENDS: tl.constexpr):
+    """Where the copy of a parameter starts that is aligned with the bulk of `rows`."""
+    return bulk_start(rows, width, ENDS) * ((width + 7) // 8 * 8) if ENDS else 0
+
+
+@kernel
+def shifted_copies(vector_ptr, copies_ptr, width: tl.int64, COLUMNS: tl.constexpr):
+    """Row n of the copies is the vector from its n-th element on. Rows are padded to a multiple of 8."""
+    shift, start = tl.program_id(0) % 8, (tl.program_id(0) // 8).to(tl.int64) * COLUMNS
+    columns = start + tl.arange(0, COLUMNS)
+    mask = columns < width - shift
+    tl.store(copies_ptr + shift * ((width + 7) // 8 * 8) + columns, tl.load(vector_ptr + shift + columns, mask), mask)
 
 
 @triton.jit
@@ -93,57 +121,78 @@ def norm_forward(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     WHOLE: tl.constexpr,
+    STAGES: tl.constexpr,
     VEC: tl.constexpr,
+    ENDS: tl.constexpr,
 ):
     """ROUND rounds the normalised row to the input's dtype before the weight is applied, as Llama does."""
     CENTER: tl.constexpr = moments_ptr is not None
     rows = row_numbers(tl.program_id(0), ROWS)
-    count = width.to(tl.float32)
+    live, bulk, copy = rows < height, bulk_width(width, ENDS), _copy_for(rows, width, ENDS)
     like = x_ptr if sum_ptr is None else sum_ptr
+    if ENDS:
+        at_ends, in_ends = row_ends(rows, live, width, width)
+        ends = _load_input(x_ptr, residual_ptr, sum_ptr, rows, x_stride, residual_stride, at_ends, in_ends, 1)
+    mean = 0.0
     if WHOLE:
-        mask = (rows < height) & columns_inside(width, 0, COLUMNS, VEC)
+        mask = live & columns_inside(bulk, 0, COLUMNS, VEC)
         x = _load_input(x_ptr, residual_ptr, sum_ptr, rows, x_stride, residual_stride, 0, mask, VEC)
         if sum_ptr is not None:
             store_block(sum_ptr, rows, width, 0, mask, x, VEC)
         if CENTER:
-            mean = row_sum(x) / count
+            mean = (row_sum(x) + row_sum(ends) if ENDS else row_sum(x)) / width.to(tl.float32)
             x = tl.where(mask, x - mean, 0.0)
-        drift, rstd = _moments(x, x * x, count, eps, CENTER)
-        y = _scale_and_shift((x - drift) * rstd, like, weight_ptr, bias_ptr, offset, 0, mask, ROUND)
-        store_block(y_ptr, rows, width, 0, mask, y, VEC)
+        total, square_total = _sums(x, x * x, CENTER)
     else:
-        mean = _streamed_mean(x_ptr, rows, height, width, x_stride, CENTER, COLUMNS, VEC)
+        if CENTER:
+            # The mean of a row's first block is near enough to centre it for a 16-bit result, and saves a pass.
+            sample = bulk if y_ptr.dtype.element_ty == tl.float32 else tl.minimum(bulk, COLUMNS)
+            mean = _streamed_mean(x_ptr, rows, live, sample, x_stride, ROWS, COLUMNS, VEC)
         totals = tl.zeros((ROWS, COLUMNS), tl.float32)
         squares = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for start in range(0, width, COLUMNS):
-            mask = (rows < height) & columns_inside(width, start, COLUMNS, VEC)
+        for start in tl.range(0, bulk, COLUMNS, num_stages=STAGES):
+            mask = live & columns_inside(bulk, start, COLUMNS, VEC)
             x = _load_input(x_ptr, residual_ptr, sum_ptr, rows, x_stride, residual_stride, start, mask, VEC)
+            if sum_ptr is not None:
+                store_block(sum_ptr, rows, width, start, mask, x, VEC)
             if CENTER:
                 x = tl.where(mask, x - mean, 0.0)
                 totals += x
             squares += x * x
-        drift, rstd = _moments(totals, squares, count, eps, CENTER)
-        for start in range(0, width, COLUMNS):
-            mask = (rows < height) & columns_inside(width, start, COLUMNS, VEC)
-            x = _load_input(x_ptr, residual_ptr, sum_ptr, rows, x_stride, residual_stride, start, mask, VEC)
-            if sum_ptr is not None:
-                store_block(sum_ptr, rows, width, start, mask, x, VEC)
-            y = _scale_and_shift((x - mean - drift) * rstd, like, weight_ptr, bias_ptr, offset, start, mask, ROUND)
+        total, square_total = _sums(totals, squares, CENTER)
+    if ENDS:
+        if sum_ptr is not None:
+            store_block(sum_ptr, rows, width, at_ends, in_ends, ends, 1)
+        ends = tl.where(in_ends, ends - mean, 0.0)
+        end_total, end_square_total = _sums(ends, ends * ends, CENTER)
+        total, square_total = total + end_total, square_total + end_square_total
+    drift, rstd = _moments(total, square_total, width.to(tl.float32), eps, CENTER)
+    if WHOLE:
+        y = _scale_and_shift((x - drift) * rstd, like, weight_ptr, bias_ptr, offset, copy, mask, ROUND)
+        store_block(y_ptr, rows, width, 0, mask, y, VEC)
+    else:
+        if sum_ptr is not None:
+            tl.debug_barrier()  # The sum is read back, which is half the bytes of its two terms.
+        for done in tl.range(0, bulk, COLUMNS, num_stages=STAGES):
+            start = last_block(bulk, COLUMNS) - done
+            mask = live & columns_inside(bulk, start, COLUMNS, VEC)
+            x = load_block(like, rows, x_stride if sum_ptr is None else width, start, mask, VEC)
+            normed = (x - mean - drift) * rstd
+            y = _scale_and_shift(normed, like, weight_ptr, bias_ptr, offset, copy + start, mask, ROUND)
             store_block(y_ptr, rows, width, start, mask, y, VEC)
+    if ENDS:
+        ends = _scale_and_shift((ends - drift) * rstd, like, weight_ptr, bias_ptr, offset, at_ends, in_ends, ROUND)
+        store_block(y_ptr, rows, width, at_ends, in_ends, ends, 1)
     if CENTER:
         _store_pair(moments_ptr, rows, height, mean + drift, rstd)
 
 
 @triton.jit
-def _streamed_mean(x_ptr, rows, height, width, stride, CENTER: tl.constexpr, COLUMNS: tl.constexpr, VEC: tl.constexpr):
-    if CENTER:
-        totals = tl.zeros((rows.shape[0], COLUMNS), tl.float32)
-        for start in range(0, width, COLUMNS):
-            mask = (rows < height) & columns_inside(width, start, COLUMNS, VEC)
-            totals += load_block(x_ptr, rows, stride, start, mask, VEC)
-        return row_sum(totals) / width.to(tl.float32)
-    else:
-        return tl.zeros((rows.shape[0], 1), tl.float32)
+def _streamed_mean(x_ptr, rows, live, width, stride, ROWS: tl.constexpr, COLUMNS: tl.constexpr, VEC: tl.constexpr):
+    totals = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(0, width, COLUMNS):
+        totals += load_block(x_ptr, rows, stride, start, live & columns_inside(width, start, COLUMNS, VEC), VEC)
+    return row_sum(totals) / width.to(tl.float32)
 
 
 @triton.jit
@@ -166,7 +215,22 @@ def _average(total, count, like):
 @triton.jit
 def _weighted(dy, weight, offset):
     # Fused into a later subtraction, the product would no longer cancel against its own mean.
-    return tl.fma(dy, weight + offset, 0.0)
+    return tl.fma(dy, weight.to(tl.float32) + offset, 0.0)
+
+
+@triton.jit
+def _terms(x, g, mean, rstd, CENTER: tl.constexpr):
+    """Of the two sums over a row that its gradient needs. `g` is the gradient of the normalised row."""
+    if CENTER:
+        return g, g * ((x - mean) * rstd)
+    else:
+        return x * x, g * x
+
+
+@triton.jit
+def _input_gradient(normed, g, rstd, first, product, CENTER: tl.constexpr):
+    """`first` and `product` are the means of `_terms`."""
+    return (g - first - normed * product) * rstd if CENTER else (g - normed * (product * rstd)) * rstd
 
 
 @kernel
@@ -183,26 +247,48 @@ def norm_row_sums(
     offset,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
     VEC: tl.constexpr,
+    ENDS: tl.constexpr,
 ):
     """The two sums per row that `norm_backward` takes itself when it can hold a whole row."""
-    rows = rows_from(tl.program_id(0).to(tl.int64) * ROWS, ROWS)
-    if moments_ptr is not None:
+    CENTER: tl.constexpr = moments_ptr is not None
+    rows = row_numbers(tl.program_id(0), ROWS)
+    live, bulk, copy = rows < height, bulk_width(width, ENDS), _copy_for(rows, width, ENDS)
+    mean, rstd = 0.0, 1.0
+    if CENTER:
         mean, rstd = _load_pair(moments_ptr, rows, height)
     firsts = tl.zeros((ROWS, COLUMNS), tl.float32)
     products = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(0, width, COLUMNS):
-        mask = (rows < height) & columns_inside(width, start, COLUMNS, VEC)
+    for start in tl.range(0, bulk, COLUMNS, num_stages=STAGES):
+        mask = live & columns_inside(bulk, start, COLUMNS, VEC)
         x = load_block(x_ptr, rows, x_stride, start, mask, VEC)
         g = load_block(dy_ptr, rows, dy_stride, start, mask, VEC)
         if weight_ptr is not None:
-            g = _weighted(g, load_vector(weight_ptr, start, mask), offset)
-        if moments_ptr is not None:
-            x = (x - mean) * rstd
-        firsts += x * x if moments_ptr is None else g
-        products += g * x
+            g = _weighted(g, load_vector(weight_ptr, copy + start, mask), offset)
+        more_firsts, more_products = _terms(x, g, mean, rstd, CENTER)
+        firsts, products = firsts + more_firsts, products + more_products
     first, product = row_sums(firsts, products)
-    _store_pair(sums_ptr, row_numbers(tl.program_id(0), ROWS), height, first, product)
+    if ENDS:
+        at_ends, in_ends = row_ends(rows, live, width, width)
+        x_ends = load_block(x_ptr, rows, x_stride, at_ends, in_ends, 1)
+        g_ends = load_block(dy_ptr, rows, dy_stride, at_ends, in_ends, 1)
+        if weight_ptr is not None:
+            g_ends = _weighted(g_ends, load_vector(weight_ptr, at_ends, in_ends), offset)
+        first, product = _add_sums(first, product, x_ends, g_ends, mean, rstd, CENTER)
+    _store_pair(sums_ptr, rows, height, first, product)
+
+
+@triton.jit
+def _add_sums(first, product, x, g, mean, rstd, CENTER: tl.constexpr):
+    firsts, products = _terms(x, g, mean, rstd, CENTER)
+    more_first, more_product = row_sums(firsts, products)
+    return first + more_first, product + more_product
+
+
+@triton.jit
+def _load_raw(base, rows, stride, start, mask, VEC: tl.constexpr):
+    return tl.load(addresses(base, rows, stride, start, mask.shape[1], VEC), mask=mask, other=0.0)
 
 
 @kernel
@@ -229,63 +315,108 @@ def norm_backward(
     STAGES: tl.constexpr,
     RELOAD: tl.constexpr,
     VEC: tl.constexpr,
+    ENDS: tl.constexpr,
 ):
     """Each program takes one block of columns of every `groups`-th tile of rows.
 
     It leaves one row of partial weight and bias gradients for `column_sums`: atomics would not repeat from run to run.
     RELOAD reads the weight again for each row, which frees registers.
+
+    With ENDS, `groups` is a multiple of 8 and a tile is every eighth row, so that all of a program's rows have their
+    bulk in the same columns. The first block's programs take the ends, and load them a turn ahead.
     """
+    CENTER: tl.constexpr = moments_ptr is not None
+    STEP: tl.constexpr = 8 if ENDS else 1
     if sums_ptr is None:
         group = tl.program_id(0).to(tl.int64)
         start = 0
     else:
         group = (tl.program_id(0) % groups.to(tl.int32)).to(tl.int64)
         start = (tl.program_id(0) // groups.to(tl.int32)).to(tl.int64) * COLUMNS
-    inside = columns_inside(width, start, COLUMNS, VEC)
+    begin = group // STEP * STEP * ROWS + group % STEP
+    inside = columns_inside(bulk_width(width, ENDS), start, COLUMNS, VEC)
     count = width.to(tl.float32)
     if weight_ptr is not None:
-        weight_pointers = weight_ptr + start + tl.arange(0, COLUMNS)[None, :]
+        weight_pointers = weight_ptr + _copy_for(group, width, ENDS) + start + tl.arange(0, COLUMNS)[None, :]
         weight = tl.load(weight_pointers, mask=inside, other=0.0)
     dweight = tl.zeros((ROWS, COLUMNS), tl.float32)
     dbias = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for first_row in tl.range(group * ROWS, height, groups * ROWS, num_stages=STAGES):
-        rows = rows_from(first_row, ROWS)
+    if ENDS:
+        at_ends, in_ends = row_ends(group, start == 0, width, width)
+        if weight_ptr is not None:
+            weight_ends = load_vector(weight_ptr, at_ends, in_ends)
+        dweight_ends = tl.zeros((ROWS, 16), tl.float32)
+        dbias_ends = tl.zeros((ROWS, 16), tl.float32)
+        ahead = rows_from(begin, ROWS, STEP)
+        next_x = _load_raw(x_ptr, ahead, x_stride, at_ends, (ahead < height) & in_ends, 1)
+        next_dy = _load_raw(dy_ptr, ahead, dy_stride, at_ends, (ahead < height) & in_ends, 1)
+        if dsum_ptr is not None:
+            next_dsum = _load_raw(dsum_ptr, ahead, dsum_stride, at_ends, (ahead < height) & in_ends, 1)
+    for first_row in tl.range(begin, height, groups * ROWS, num_stages=STAGES):
+        rows = rows_from(first_row, ROWS, STEP)
         mask = inside if ROWS == 1 else (rows < height) & inside
-        raw_x = tl.load(addresses(x_ptr, rows, x_stride, start, COLUMNS, VEC), mask=mask, other=0.0)
-        raw_dy = tl.load(addresses(dy_ptr, rows, dy_stride, start, COLUMNS, VEC), mask=mask, other=0.0)
+        raw_x = _load_raw(x_ptr, rows, x_stride, start, mask, VEC)
+        raw_dy = _load_raw(dy_ptr, rows, dy_stride, start, mask, VEC)
         if weight_ptr is not None:
             raw_weight = tl.load(weight_pointers, mask=inside, other=0.0) if RELOAD else weight
-        x, dy = raw_x.to(tl.float32), raw_dy.to(tl.float32)
-        if moments_ptr is not None:
+        mean, rstd = 0.0, 1.0
+        if CENTER:
             mean, rstd = _load_pair(moments_ptr, rows, height)
-            x = (x - mean) * rstd
-            dweight += dy * x
+        if ENDS:
+            x_ends, dy_ends = next_x.to(tl.float32), next_dy.to(tl.float32)
+            g_ends = dy_ends if weight_ptr is None else _weighted(dy_ends, weight_ends, offset)
+            ahead = rows + groups * ROWS
+            next_x = _load_raw(x_ptr, ahead, x_stride, at_ends, (ahead < height) & in_ends, 1)
+            next_dy = _load_raw(dy_ptr, ahead, dy_stride, at_ends, (ahead < height) & in_ends, 1)
+            if dsum_ptr is not None:
+                dsum_ends = next_dsum.to(tl.float32)
+                next_dsum = _load_raw(dsum_ptr, ahead, dsum_stride, at_ends, (ahead < height) & in_ends, 1)
+        x, dy = raw_x.to(tl.float32), raw_dy.to(tl.float32)
+        if CENTER:
+            dweight += dy * ((x - mean) * rstd)
             dbias += dy
-        g = dy if weight_ptr is None else _weighted(dy, raw_weight.to(tl.float32), offset)
         if sums_ptr is None:
-            first, product = row_sums(x * x if moments_ptr is None else g, g * x)
+            g = dy if weight_ptr is None else _weighted(dy, raw_weight, offset)
+            firsts, products = _terms(x, g, mean, rstd, CENTER)
+            first, product = row_sums(firsts, products)
+            if ENDS:
+                first, product = _add_sums(first, product, x_ends, g_ends, mean, rstd, CENTER)
         else:
             first, product = _load_pair(sums_ptr, rows, height)
 
-        x, dy = _widen_again(raw_x), _widen_again(raw_dy)
-        g = dy
-        if weight_ptr is not None:
-            g = _weighted(dy, _widen_again(raw_weight) if RELOAD else raw_weight.to(tl.float32), offset)
-        if moments_ptr is None:
+        first, product = _average(first, count, dx_ptr), _average(product, count, dx_ptr)
+        if not CENTER:
             # With eps = 0, the rows past the end would get an infinite rstd.
-            rstd = tl.where(rows < height, rsqrt(_average(first, count, dx_ptr) + eps), 0.0)
-            normed = x * rstd
+            rstd = tl.where(rows < height, rsqrt(first + eps), 0.0)
+        normed, dy = (_widen_again(raw_x) - mean) * rstd, _widen_again(raw_dy)
+        g = dy if weight_ptr is None else _weighted(dy, _widen_again(raw_weight) if RELOAD else raw_weight, offset)
+        if not CENTER:
             dweight += dy * normed
-            dx = (g - normed * (_average(product, count, dx_ptr) * rstd)) * rstd
-        else:
-            dx = (g - _average(first, count, dx_ptr) - (x - mean) * rstd * _average(product, count, dx_ptr)) * rstd
+        dx = _input_gradient(normed, g, rstd, first, product, CENTER)
         if dsum_ptr is not None:
             dx += load_block(dsum_ptr, rows, dsum_stride, start, mask, VEC)
         store_block(dx_ptr, rows, width, start, mask, dx, VEC)
-    if dweight_ptr is not None:
-        store_block(dweight_ptr, group, width, start, inside, tl.sum(dweight, axis=0)[None, :], VEC)
-    if dbias_ptr is not None:
-        store_block(dbias_ptr, group, width, start, inside, tl.sum(dbias, axis=0)[None, :], VEC)
+        if ENDS:
+            x_ends = (x_ends - mean) * rstd
+            dweight_ends += dy_ends * x_ends
+            dbias_ends += dy_ends
+            dx_ends = _input_gradient(x_ends, g_ends, rstd, first, product, CENTER)
+            if dsum_ptr is not None:
+                dx_ends += dsum_ends
+            store_block(dx_ptr, rows, width, at_ends, (rows < height) & in_ends, dx_ends, 1)
+    start += bulk_start(group, width, ENDS)
+    _store_partial(dweight_ptr, group, width, start, inside, dweight)
+    _store_partial(dbias_ptr, group, width, start, inside, dbias)
+    if ENDS:
+        _store_partial(dweight_ptr, group, width, at_ends, in_ends, dweight_ends)
+        _store_partial(dbias_ptr, group, width, at_ends, in_ends, dbias_ends)
+
+
+@triton.jit
+def _store_partial(partial_ptr, group, width, start, mask, terms):
+    """The rows of partial sums are padded to a multiple of 8."""
+    if partial_ptr is not None:
+        store_block(partial_ptr, group, (width + 7) // 8 * 8, start, mask, tl.sum(terms, axis=0)[None, :], 8)
 
 
 @kernel
@@ -298,26 +429,23 @@ def column_sums(
     width: tl.int64,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    VEC: tl.constexpr,
 ):
-    """Adds up the rows of one or two float32 matrices, in a fixed order."""
+    """Adds up the rows of one or two matrices of partial sums, in a fixed order."""
     program = tl.program_id(0)
     if other_partial_ptr is None:
-        _sum_block(partial_ptr, out_ptr, program, height, width, ROWS, COLUMNS, VEC)
+        _sum_block(partial_ptr, out_ptr, program, height, width, ROWS, COLUMNS)
     elif program % 2 == 0:
-        _sum_block(partial_ptr, out_ptr, program // 2, height, width, ROWS, COLUMNS, VEC)
+        _sum_block(partial_ptr, out_ptr, program // 2, height, width, ROWS, COLUMNS)
     else:
-        _sum_block(other_partial_ptr, other_out_ptr, program // 2, height, width, ROWS, COLUMNS, VEC)
+        _sum_block(other_partial_ptr, other_out_ptr, program // 2, height, width, ROWS, COLUMNS)
 
 
 @triton.jit
-def _sum_block(
-    partial_ptr, out_ptr, block, height, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr, VEC: tl.constexpr
-):
-    start = block.to(tl.int64) * COLUMNS
-    inside = columns_inside(width, start, COLUMNS, VEC)
+def _sum_block(partial_ptr, out_ptr, block, height, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    start, padded = block.to(tl.int64) * COLUMNS, (width + 7) // 8 * 8
+    inside = columns_inside(padded, start, COLUMNS, 8)
     totals = tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in range(0, height, ROWS):
         rows = first + tl.arange(0, ROWS)[:, None]
-        totals += load_block(partial_ptr, rows, width, start, (rows < height) & inside, VEC)
-    store_block(out_ptr, 0, width, start, inside, tl.sum(totals, axis=0)[None, :], VEC)
+        totals += load_block(partial_ptr, rows, padded, start, (rows < height) & inside, 8)
+    store_block(out_ptr, 0, 0, start, columns_inside(width, start, COLUMNS, 1), tl.sum(totals, axis=0)[None, :], 1)

@@ -4,27 +4,48 @@ import torch
 from torch import Tensor
 
 from xpu_core_kernels._lib.device import device_of
-from xpu_core_kernels._lib.layout import as_rows, ceil_div, dense, empty_dense, vector_size
+from xpu_core_kernels._lib.layout import access, as_rows, bulk_width, ceil_div, dense, empty_dense
 from xpu_core_kernels._lib.operator import define, is_plain
-from xpu_core_kernels._lib.tiles import Budget, Tiling
-from xpu_core_kernels._ops.norms.kernels import column_sums, norm_backward, norm_forward, norm_row_sums
+from xpu_core_kernels._lib.tiles import Budget, CudaLimits, Tile, Tiling
+from xpu_core_kernels._ops.norms.kernels import column_sums, norm_backward, norm_forward, norm_row_sums, shifted_copies
+
+
+def _backward_on_cuda(gpu: CudaLimits, widest: Budget) -> list[Budget]:
+    budgets = [
+        Budget(8, 1, 1, warps_per_core=16) if gpu.ragged else Budget(16, 4, 4, max_columns=128, warps_per_core=16),
+        Budget(16, 1, 1, warps_per_core=16),
+        Budget(32, 1, 4, warps_per_core=8),
+        Budget(16, 1, 16, warps_per_core=16),
+        widest,
+        Budget(16, 4, 4, warps_per_core=16),
+    ]
+    return [budget._replace(prefetch_bytes=gpu.room) for budget in budgets]
+
 
 _NORM_FORWARD = Tiling(
-    cuda=lambda room: Budget(32, 1, 16, max_lane_bytes=128),
-    intel=lambda gpu: gpu.whole_rows()._replace(ragged_per_lane=gpu.per_lane // 2),
+    cuda=lambda gpu: [
+        Budget(16 if gpu.ragged else 32, 1, 1),
+        Budget(32, 1, 8),
+        Budget(32, 1, 16, max_lane_bytes=128, min_fill=0.75),
+        Budget(16, 8, 8, prefetch_bytes=0 if gpu.ragged else gpu.room),
+    ],
+    intel=lambda gpu: gpu.whole_rows(),
 )
 _RMS_NORM_BACKWARD = Tiling(
-    cuda=lambda room: Budget(16, 2, 16, max_lane_bytes=64, prefetch_bytes=room, warps_per_core=8),
-    intel=lambda gpu: gpu.single_rows(2, gpu.max_warps)._replace(ragged_per_lane=gpu.per_lane // 4),
+    cuda=lambda gpu: _backward_on_cuda(gpu, Budget(16, 1, 16, max_lane_bytes=64, warps_per_core=16)),
+    intel=lambda gpu: gpu.single_rows(2, 64),
 )
 _LAYER_NORM_BACKWARD = Tiling(
-    cuda=lambda room: Budget(16, 4, 8, max_lane_bytes=128, prefetch_bytes=room, warps_per_core=12),
-    intel=lambda gpu: gpu.single_rows(2, gpu.max_warps),
+    cuda=lambda gpu: _backward_on_cuda(gpu, Budget(16, 1, 8, max_lane_bytes=128, min_fill=0.75, warps_per_core=8)),
+    intel=lambda gpu: gpu.single_rows(2, 64),
 )
-_NORM_ROW_SUMS = Tiling(cuda=lambda room: Budget(16, 8, 8), intel=lambda gpu: gpu.single_rows(2, gpu.warps))
-_COLUMN_SUMS = Tiling(cuda=lambda room: Budget(16, 8, 8), intel=lambda gpu: gpu.stacked_rows(2), cpu=Budget(8, 1, 1))
+_NORM_ROW_SUMS = Tiling(
+    cuda=lambda gpu: [Budget(16, 8, 8, prefetch_bytes=gpu.room)], intel=lambda gpu: gpu.single_rows(2, 8)
+)
+_COLUMN_SUMS = Tiling(cuda=lambda gpu: [Budget(16, 8, 8)], intel=lambda gpu: gpu.stacked_rows(2), cpu=Budget(8, 1, 1))
 _SUM_COLUMNS = 16
-"""Columns per program of `column_sums`: few, so that a narrow weight still spreads over many cores."""
+"""Columns per program of `column_sums`: few, so that a narrow weight still spreads over many cores. Rows that
+are cut into blocks leave a wide and flat matrix, of which a program takes more."""
 
 
 def forward(
@@ -40,21 +61,40 @@ def forward(
     round_first: bool,
 ) -> None:
     """Fill `y` with the norm of `x`, or of `x + residual`, which then goes to `total`. `moments` asks for LayerNorm."""
-    device = device_of(x)
-    height, width, programs, warps, rows, columns, whole = device.grid(_NORM_FORWARD, x.shape, x.itemsize)
-    if not programs:
+    elements = x.numel()
+    if not elements:
         return
+    device, width = device_of(x), x.shape[-1]
     x, x_stride = as_rows(x, width)
-    residual, residual_stride = (None, 0) if residual is None else as_rows(residual, width)
-    vector = vector_size(width | x_stride | residual_stride)
+    residual, residual_stride = (None, width) if residual is None else as_rows(residual, width)
+    height, programs, tile, ends, constants = device.grid(
+        _NORM_FORWARD, elements, width, x.itemsize, x_stride, residual_stride
+    )
     device.launch(
         norm_forward,
         programs,
-        warps,
-        (x, residual, dense(weight), dense(bias), y, total, moments),
+        tile,
+        (x, residual, _parameter(weight, ends), _parameter(bias, ends), y, total, moments),
         (height, width, x_stride, residual_stride, eps, offset),
-        (round_first, rows, columns, whole, vector),
+        (round_first, *constants),
     )
+
+
+def _padded(width: int) -> int:
+    return ceil_div(width, 8) * 8
+
+
+def _parameter(vector: Tensor | None, ends: bool) -> Tensor | None:
+    """A weight or a bias, as the kernels read it."""
+    if vector is None or not ends:
+        return dense(vector)
+    width = len(vector)
+    copies = vector.new_empty(8 * _padded(width))
+    # There is little to copy, so it is spread over as many lanes as can each move a word.
+    tile = Tile(1, 128 * 4 // vector.itemsize, warps=4, whole_rows=False)
+    programs = 8 * ceil_div(width, tile.columns)
+    device_of(vector).launch(shifted_copies, programs, tile, (vector.contiguous(), copies), (width,), (tile.columns,))
+    return copies
 
 
 def gradients(
@@ -134,51 +174,53 @@ def _fill(
     height = x.numel() // width
     device = device_of(x)
     item_bytes = max(each.itemsize for each in (dy, x, weight, dsum) if each is not None)
-    tile = device.tile(_RMS_NORM_BACKWARD if moments is None else _LAYER_NORM_BACKWARD, width, item_bytes)
-    weight, moments = dense(weight), dense(moments)
     dy, dy_stride = as_rows(dy, width)
     x, x_stride = as_rows(x, width)
-    dsum, dsum_stride = (None, 0) if dsum is None else as_rows(dsum, width)
-    vector = vector_size(width | dy_stride | x_stride | dsum_stride)
+    dsum, dsum_stride = (None, width) if dsum is None else as_rows(dsum, width)
+    vector, ends = access(width, width, dy_stride, x_stride, dsum_stride)
+    tile = device.tile(_RMS_NORM_BACKWARD if moments is None else _LAYER_NORM_BACKWARD, width, item_bytes, vector, ends)
+    weight, moments = _parameter(weight, ends), dense(moments)
 
     sums = None
     if not tile.whole_rows:
         sums = x.new_empty((height, 2), dtype=torch.float32)
-        scan = device.tile(_NORM_ROW_SUMS, width, item_bytes)
+        scan = device.tile(_NORM_ROW_SUMS, width, item_bytes, vector, ends)
         device.launch(
             norm_row_sums,
             ceil_div(height, scan.rows),
-            scan.warps,
+            scan,
             (dy, x, weight, moments, sums),
             (height, width, dy_stride, x_stride, offset),
-            (scan.rows, scan.columns, vector),
+            (scan.rows, scan.columns, scan.stages, vector, ends),
         )
 
-    blocks = ceil_div(width, tile.columns)
-    row_tiles = ceil_div(height, tile.rows)
+    blocks, step = ceil_div(bulk_width(width, ends), tile.columns), 8 if ends else 1
+    row_tiles = ceil_div(height, tile.rows * step) * step
     # A long running sum in one register loses digits that a float32 result would show.
     longest_sum = 16 if torch.float32 in (dweight.dtype, dbias.dtype) else 1024
-    wave = max(device.cores * tile.programs_per_core // blocks, 1)
+    wave = max(device.cores * tile.programs_per_core // blocks // step, 1) * step
     groups = min(row_tiles, wave * ceil_div(row_tiles, wave * longest_sum))
-    partials = [x.new_empty((groups, width), dtype=torch.float32) if out.numel() else None for out in (dweight, dbias)]
+    partials = [
+        x.new_empty((groups, _padded(width)), dtype=torch.float32) if out.numel() else None for out in (dweight, dbias)
+    ]
     device.launch(
         norm_backward,
         groups * blocks,
-        tile.warps,
+        tile,
         (dy, x, weight, dsum, moments, sums, dx, *partials),
         (height, width, dy_stride, x_stride, dsum_stride, groups, eps, offset),
-        (tile.rows, tile.columns, tile.stages, tile.register_bound and dsum is None, vector),
+        (tile.rows, tile.columns, tile.stages, tile.register_bound and dsum is None, vector, ends),
     )
     pairs = [(partial, out) for partial, out in zip(partials, (dweight, dbias), strict=True) if partial is not None]
     if pairs:
-        tile = device.tile(_COLUMN_SUMS, _SUM_COLUMNS, torch.float32.itemsize)
+        tile = device.tile(_COLUMN_SUMS, _SUM_COLUMNS * (1 if tile.whole_rows else 16), torch.float32.itemsize)
         device.launch(
             column_sums,
             len(pairs) * ceil_div(width, tile.columns),
-            tile.warps,
+            tile,
             (*pairs[0], *(pairs[1] if len(pairs) > 1 else (None, None))),
             (groups, width),
-            (tile.rows, tile.columns, vector_size(width)),
+            (tile.rows, tile.columns),
         )
 
 

@@ -7,16 +7,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from xpu_core_kernels._lib.checks import check_float, common_shape, promoted
-from xpu_core_kernels._lib.device import device_of
-from xpu_core_kernels._lib.layout import as_rows, ceil_div, empty_dense, vector_size
+from xpu_core_kernels._lib.layout import empty_dense
 from xpu_core_kernels._lib.operator import define
 from xpu_core_kernels._lib.public import formula_of, public
-from xpu_core_kernels._lib.tiles import Budget, Tiling
-from xpu_core_kernels._ops.activations.glu.kernels import glu_backward, glu_forward
-
-_GLU = Tiling(cuda=lambda room: Budget(8, 8, 8), intel=lambda gpu: gpu.stacked_rows(2))
-_NARROWEST_ROW = 128
-"""Narrower strided rows would leave most of each program idle, so they are copied together instead."""
+from xpu_core_kernels._ops.activations.glu import launch, mlp
 
 
 @public
@@ -52,8 +46,7 @@ class SwiGLUMLP(_GatedMLP):
     """The feed-forward block of Llama, Mistral and Qwen."""
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = self.down_proj(swiglu(self.gate_proj(x), self.up_proj(x)))
-        return y
+        return _feed_forward(self, x, gelu=False)
 
 
 @public
@@ -61,8 +54,15 @@ class GEGLUMLP(_GatedMLP):
     """The feed-forward block of Gemma."""
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = self.down_proj(geglu(self.gate_proj(x), self.up_proj(x)))
-        return y
+        return _feed_forward(self, x, gelu=True)
+
+
+def _feed_forward(block: _GatedMLP, x: Tensor, gelu: bool) -> Tensor:
+    gate, up, down = block.gate_proj, block.up_proj, block.down_proj
+    if mlp.applies(x, gate, up, down):
+        return mlp.gated_mlp(x, gate.weight, up.weight, down.weight, gelu)
+    y: Tensor = down((geglu if gelu else swiglu)(gate(x), up(x)))
+    return y
 
 
 @formula_of("geglu")
@@ -85,44 +85,12 @@ def _glu(op: str, a: Tensor, b: Tensor, gelu: bool) -> Tensor:
     return _glu_op(a, b, gelu, dtype)
 
 
-def _launch(kernel: Any, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...], gelu: bool) -> None:
-    first = inputs[0]
-    elements = first.numel()
-    if not elements:
-        return
-    # Dense inputs are one long row. The last dimension still sets the vector size, so that row counts cause no build.
-    sizes = last = first.shape[-1] if first.dim() else 1
-    width, strides = elements, [0] * len(inputs)
-    for tensor in inputs:
-        if not tensor.is_contiguous():
-            width = last if last >= _NARROWEST_ROW else elements
-            inputs, spacings = zip(*[as_rows(each, width) for each in inputs], strict=True)
-            if width == last:
-                strides = list(spacings)
-                for stride in strides:
-                    sizes |= stride
-            break
-    device = device_of(first)
-    tile = device.tile(_GLU, 1 << 30, first.itemsize)
-    blocks = ceil_div(width, tile.columns)
-    device.launch(
-        kernel,
-        elements // width * blocks,
-        tile.warps,
-        inputs + outputs,
-        (width, blocks, *strides),
-        (gelu, tile.columns, vector_size(sizes)),
-    )
-
-
 def _allocate(a: Tensor, b: Tensor, gelu: bool, dtype: torch.dtype) -> Tensor:
     return empty_dense(a, dtype)
 
 
 def _forward(a: Tensor, b: Tensor, gelu: bool, dtype: torch.dtype) -> Tensor:
-    y = empty_dense(a, dtype)
-    _launch(glu_forward, (a, b), (y,), gelu)
-    return y
+    return launch.forward(a, b, gelu, dtype)
 
 
 def _allocate_gradients(dy: Tensor, a: Tensor, b: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
@@ -130,9 +98,7 @@ def _allocate_gradients(dy: Tensor, a: Tensor, b: Tensor, gelu: bool) -> tuple[T
 
 
 def _gradients(dy: Tensor, a: Tensor, b: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
-    outputs = _allocate_gradients(dy, a, b, gelu)
-    _launch(glu_backward, (dy, a, b), outputs, gelu)
-    return outputs
+    return launch.gradients(dy, a, b, gelu)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -3,7 +3,16 @@
 import triton
 import triton.language as tl
 
-from xpu_core_kernels._lib.kernels import columns_inside, divide, exp, kernel, load_block, store_block
+from xpu_core_kernels._lib.kernels import (
+    bulk_width,
+    columns_inside,
+    divide,
+    exp,
+    kernel,
+    load_block,
+    row_ends,
+    store_block,
+)
 
 _LINEAR = tl.constexpr(1.5957691216057308)  # 2 * sqrt(2 / pi)
 _CUBIC = tl.constexpr(0.07135481627260025)  # 0.044715 times that
@@ -25,6 +34,14 @@ def _sigmoid(a, like, GELU: tl.constexpr):
     return tl.where(u < 0.0, lower, upper), lower * upper
 
 
+@triton.jit
+def _forward(a_ptr, b_ptr, y_ptr, row, width, a_stride, b_stride, start, mask, GELU: tl.constexpr, VEC: tl.constexpr):
+    a = load_block(a_ptr, row, a_stride, start, mask, VEC)
+    b = load_block(b_ptr, row, b_stride, start, mask, VEC)
+    gate, _ = _sigmoid(a, y_ptr, GELU)
+    store_block(y_ptr, row, width, start, mask, a * gate * b, VEC)
+
+
 @kernel
 def glu_forward(
     a_ptr,
@@ -37,33 +54,35 @@ def glu_forward(
     GELU: tl.constexpr,
     COLUMNS: tl.constexpr,
     VEC: tl.constexpr,
+    ENDS: tl.constexpr,
 ):
     row, start = _locate(blocks, COLUMNS)
-    mask = columns_inside(width, start, COLUMNS, VEC)
-    a = load_block(a_ptr, row, a_stride, start, mask, VEC)
-    b = load_block(b_ptr, row, b_stride, start, mask, VEC)
-    gate, _ = _sigmoid(a, y_ptr, GELU)
-    store_block(y_ptr, row, width, start, mask, a * gate * b, VEC)
+    mask = columns_inside(bulk_width(width, ENDS), start, COLUMNS, VEC)
+    _forward(a_ptr, b_ptr, y_ptr, row, width, a_stride, b_stride, start, mask, GELU, VEC)
+    if ENDS:  # noqa: SIM102
+        if start == 0:
+            at_ends, in_ends = row_ends(row, True, width, width)
+            _forward(a_ptr, b_ptr, y_ptr, row, width, a_stride, b_stride, at_ends, in_ends, GELU, 1)
 
 
-@kernel
-def glu_backward(
+@triton.jit
+def _backward(
     dy_ptr,
     a_ptr,
     b_ptr,
     da_ptr,
     db_ptr,
-    width: tl.int64,
-    blocks: tl.int64,
-    dy_stride: tl.int64,
-    a_stride: tl.int64,
-    b_stride: tl.int64,
+    y_ptr,
+    row,
+    width,
+    dy_stride,
+    a_stride,
+    b_stride,
+    start,
+    mask,
     GELU: tl.constexpr,
-    COLUMNS: tl.constexpr,
     VEC: tl.constexpr,
 ):
-    row, start = _locate(blocks, COLUMNS)
-    mask = columns_inside(width, start, COLUMNS, VEC)
     dy = load_block(dy_ptr, row, dy_stride, start, mask, VEC)
     a = load_block(a_ptr, row, a_stride, start, mask, VEC)
     b = load_block(b_ptr, row, b_stride, start, mask, VEC)
@@ -73,3 +92,40 @@ def glu_backward(
         slope *= _LINEAR + 3.0 * _CUBIC * a * a
     store_block(da_ptr, row, width, start, mask, dy * b * (gate + slope), VEC)
     store_block(db_ptr, row, width, start, mask, dy * (a * gate), VEC)
+    if y_ptr is not None:
+        store_block(y_ptr, row, width, start, mask, a * gate * b, VEC)
+
+
+@kernel
+def glu_backward(
+    dy_ptr,
+    a_ptr,
+    b_ptr,
+    da_ptr,
+    db_ptr,
+    y_ptr,
+    width: tl.int64,
+    blocks: tl.int64,
+    dy_stride: tl.int64,
+    a_stride: tl.int64,
+    b_stride: tl.int64,
+    GELU: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    VEC: tl.constexpr,
+    ENDS: tl.constexpr,
+):
+    """With `y_ptr`, it gives the forward pass's result again."""
+    row, start = _locate(blocks, COLUMNS)
+    mask = columns_inside(bulk_width(width, ENDS), start, COLUMNS, VEC)
+    # fmt: off
+    _backward(
+        dy_ptr, a_ptr, b_ptr, da_ptr, db_ptr, y_ptr, row, width, dy_stride, a_stride, b_stride, start, mask, GELU, VEC
+    )
+    if ENDS:  # noqa: SIM102
+        if start == 0:
+            at_ends, in_ends = row_ends(row, True, width, width)
+            _backward(
+                dy_ptr, a_ptr, b_ptr, da_ptr, db_ptr, y_ptr, row, width, dy_stride, a_stride, b_stride,
+                at_ends, in_ends, GELU, 1,
+            )
+    # fmt: on

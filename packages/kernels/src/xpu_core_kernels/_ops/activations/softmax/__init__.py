@@ -8,14 +8,25 @@ from torch import Tensor, nn
 from xpu_core_kernels._lib import autocast
 from xpu_core_kernels._lib.checks import check_float
 from xpu_core_kernels._lib.device import device_of
-from xpu_core_kernels._lib.layout import as_rows, empty_dense, vector_size
+from xpu_core_kernels._lib.layout import as_rows, empty_dense, row_width
 from xpu_core_kernels._lib.operator import define
 from xpu_core_kernels._lib.public import formula_of, public
 from xpu_core_kernels._lib.tiles import Budget, Tiling
 from xpu_core_kernels._ops.activations.softmax.kernels import softmax_backward, softmax_forward
 
-_SOFTMAX_FORWARD = Tiling(cuda=lambda room: Budget(32, 2, 16, max_lane_bytes=128), intel=lambda gpu: gpu.whole_rows())
-_SOFTMAX_BACKWARD = Tiling(cuda=lambda room: Budget(16, 4, 16, max_lane_bytes=128), intel=lambda gpu: gpu.whole_rows())
+_SOFTMAX_FORWARD = Tiling(
+    cuda=lambda gpu: [
+        Budget(16, 1, 1) if gpu.ragged else Budget(32, 2, 2),
+        Budget(32, 1, 16),
+        Budget(32, 1, 16, max_lane_bytes=128, min_fill=0.75),
+        Budget(16, 8, 8, prefetch_bytes=gpu.room),
+    ],
+    intel=lambda gpu: gpu.whole_rows(),
+)
+_SOFTMAX_BACKWARD = Tiling(
+    cuda=lambda gpu: [Budget(16, 1, 1), Budget(32, 1, 16, max_lane_bytes=128), Budget(16, 16, 16)],
+    intel=lambda gpu: gpu.whole_rows(),
+)
 
 
 @public
@@ -44,12 +55,11 @@ def _allocate(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _forward(x: Tensor, dtype: torch.dtype) -> Tensor:
     y = empty_dense(x, dtype)
-    device = device_of(x)
-    height, width, programs, warps, rows, columns, whole = device.grid(_SOFTMAX_FORWARD, x.shape, x.itemsize)
-    if programs:
+    if elements := x.numel():
+        device, width = device_of(x), row_width(x)
         x, stride = as_rows(x, width)
-        constants = (rows, columns, whole, vector_size(width | stride))
-        device.launch(softmax_forward, programs, warps, (x, y), (height, width, stride), constants)
+        height, programs, tile, _, constants = device.grid(_SOFTMAX_FORWARD, elements, width, x.itemsize, stride)
+        device.launch(softmax_forward, programs, tile, (x, y), (height, width, stride), constants)
     return y
 
 
@@ -59,13 +69,13 @@ def _allocate_gradient(dy: Tensor, y: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _gradient(dy: Tensor, y: Tensor, dtype: torch.dtype) -> Tensor:
     dx = empty_dense(y, dtype)
-    device = device_of(y)
-    height, width, programs, warps, rows, columns, whole = device.grid(_SOFTMAX_BACKWARD, y.shape, y.itemsize)
-    if programs:
+    if elements := y.numel():
+        device, width = device_of(y), row_width(y)
         dy, dy_stride = as_rows(dy, width)
         y, y_stride = as_rows(y, width)
-        constants = (rows, columns, whole, vector_size(width | dy_stride | y_stride))
-        device.launch(softmax_backward, programs, warps, (dy, y, dx), (height, width, dy_stride, y_stride), constants)
+        grid = device.grid(_SOFTMAX_BACKWARD, elements, width, y.itemsize, dy_stride, y_stride)
+        scalars = (grid.height, width, dy_stride, y_stride)
+        device.launch(softmax_backward, grid.programs, grid.tile, (dy, y, dx), scalars, grid.constants)
     return dx
 
 

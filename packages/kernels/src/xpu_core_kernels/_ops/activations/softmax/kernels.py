@@ -5,23 +5,21 @@ import triton.language as tl
 
 from xpu_core_kernels._lib.kernels import (
     LOWEST,
-    addresses,
+    NEGATIVE_INFINITY,
+    bulk_width,
     columns_inside,
     divide,
     exp,
     kernel,
+    last_block,
     load_block,
+    per_row,
+    row_ends,
     row_max,
     row_numbers,
     row_sum,
     store_block,
 )
-
-
-@triton.jit
-def _load_scores(x_ptr, rows, stride, start, mask, VEC: tl.constexpr):
-    pointers = addresses(x_ptr, rows, stride, start, mask.shape[1], VEC)
-    return tl.load(pointers, mask=mask, other=float("-inf")).to(tl.float32)
 
 
 @triton.jit
@@ -40,27 +38,41 @@ def softmax_forward(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     WHOLE: tl.constexpr,
+    STAGES: tl.constexpr,
     VEC: tl.constexpr,
+    ENDS: tl.constexpr,
 ):
     rows = row_numbers(tl.program_id(0), ROWS)
+    live, bulk = rows < height, bulk_width(width, ENDS)
+    if ENDS:
+        at_ends, in_ends = row_ends(rows, live, width, width)
+        ends = load_block(x_ptr, rows, x_stride, at_ends, in_ends, 1, NEGATIVE_INFINITY)
     if WHOLE:
-        mask = (rows < height) & columns_inside(width, 0, COLUMNS, VEC)
-        x = _load_scores(x_ptr, rows, x_stride, 0, mask, VEC)
-        powers = exp(x - row_max(x), y_ptr)
-        store_block(y_ptr, rows, width, 0, mask, _shares(powers, row_sum(powers), y_ptr), VEC)
+        mask = live & columns_inside(bulk, 0, COLUMNS, VEC)
+        x = load_block(x_ptr, rows, x_stride, 0, mask, VEC, NEGATIVE_INFINITY)
+        peak = tl.maximum(row_max(x), row_max(ends)) if ENDS else row_max(x)
+        powers = exp(x - peak, y_ptr)
     else:
-        peak = tl.full((ROWS, 1), LOWEST, tl.float32)
-        totals = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for start in range(0, width, COLUMNS):
-            mask = (rows < height) & columns_inside(width, start, COLUMNS, VEC)
-            x = _load_scores(x_ptr, rows, x_stride, start, mask, VEC)
+        peak = tl.maximum(row_max(ends), LOWEST) if ENDS else per_row(LOWEST, ROWS)
+        powers = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for start in tl.range(0, bulk, COLUMNS, num_stages=STAGES):
+            mask = live & columns_inside(bulk, start, COLUMNS, VEC)
+            x = load_block(x_ptr, rows, x_stride, start, mask, VEC, NEGATIVE_INFINITY)
             higher = tl.maximum(peak, row_max(x))
-            totals = totals * exp(peak - higher, y_ptr) + exp(x - higher, y_ptr)
+            powers = powers * exp(peak - higher, y_ptr) + exp(x - higher, y_ptr)
             peak = higher
-        total = row_sum(totals)
-        for start in range(0, width, COLUMNS):
-            mask = (rows < height) & columns_inside(width, start, COLUMNS, VEC)
-            x = _load_scores(x_ptr, rows, x_stride, start, mask, VEC)
+    total = row_sum(powers)
+    if ENDS:
+        ends = exp(ends - peak, y_ptr)
+        total += row_sum(ends)
+        store_block(y_ptr, rows, width, at_ends, in_ends, _shares(ends, total, y_ptr), 1)
+    if WHOLE:
+        store_block(y_ptr, rows, width, 0, mask, _shares(powers, total, y_ptr), VEC)
+    else:
+        for done in tl.range(0, bulk, COLUMNS, num_stages=STAGES):
+            start = last_block(bulk, COLUMNS) - done
+            mask = live & columns_inside(bulk, start, COLUMNS, VEC)
+            x = load_block(x_ptr, rows, x_stride, start, mask, VEC)
             store_block(y_ptr, rows, width, start, mask, _shares(exp(x - peak, y_ptr), total, y_ptr), VEC)
 
 
@@ -76,26 +88,43 @@ def softmax_backward(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     WHOLE: tl.constexpr,
+    STAGES: tl.constexpr,
     VEC: tl.constexpr,
+    ENDS: tl.constexpr,
 ):
     rows = row_numbers(tl.program_id(0), ROWS)
+    live, bulk = rows < height, bulk_width(width, ENDS)
+    if ENDS:
+        at_ends, in_ends = row_ends(rows, live, width, width)
+        dy_ends = load_block(dy_ptr, rows, dy_stride, at_ends, in_ends, 1)
+        y_ends = load_block(y_ptr, rows, y_stride, at_ends, in_ends, 1)
     if WHOLE:
-        mask = (rows < height) & columns_inside(width, 0, COLUMNS, VEC)
+        mask = live & columns_inside(bulk, 0, COLUMNS, VEC)
         dy = load_block(dy_ptr, rows, dy_stride, 0, mask, VEC)
         y = load_block(y_ptr, rows, y_stride, 0, mask, VEC)
-        dy -= row_sum(y * dy)
-        if dx_ptr.dtype.element_ty == tl.float32:
-            dy -= row_sum(y * dy)  # What rounding left of the first sum, which float32 is fine enough to show.
+        # The second turn takes what rounding left of the first sum, which float32 is fine enough to show.
+        for _ in tl.static_range(2 if dx_ptr.dtype.element_ty == tl.float32 else 1):
+            expected = row_sum(y * dy)
+            if ENDS:
+                expected += row_sum(y_ends * dy_ends)
+                dy_ends -= expected
+            dy -= expected
         store_block(dx_ptr, rows, width, 0, mask, y * dy, VEC)
     else:
         products = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for start in range(0, width, COLUMNS):
-            mask = (rows < height) & columns_inside(width, start, COLUMNS, VEC)
+        for start in tl.range(0, bulk, COLUMNS, num_stages=STAGES):
+            mask = live & columns_inside(bulk, start, COLUMNS, VEC)
             dy = load_block(dy_ptr, rows, dy_stride, start, mask, VEC)
             products += dy * load_block(y_ptr, rows, y_stride, start, mask, VEC)
         expected = row_sum(products)
-        for start in range(0, width, COLUMNS):
-            mask = (rows < height) & columns_inside(width, start, COLUMNS, VEC)
+        if ENDS:
+            expected += row_sum(y_ends * dy_ends)
+            dy_ends -= expected
+        for done in tl.range(0, bulk, COLUMNS, num_stages=STAGES):
+            start = last_block(bulk, COLUMNS) - done
+            mask = live & columns_inside(bulk, start, COLUMNS, VEC)
             dy = load_block(dy_ptr, rows, dy_stride, start, mask, VEC)
             y = load_block(y_ptr, rows, y_stride, start, mask, VEC)
             store_block(dx_ptr, rows, width, start, mask, y * (dy - expected), VEC)
+    if ENDS:
+        store_block(dx_ptr, rows, width, at_ends, in_ends, y_ends * dy_ends, 1)

@@ -18,7 +18,7 @@ from xpu_core_kernels._lib.tiles import Budget, Tiling
 from xpu_core_kernels._ops.embeddings.rope.kernels import rope_rotate
 
 _ROPE = Tiling(
-    cuda=lambda room: Budget(8, 1, 1), intel=lambda gpu: gpu.stacked_rows(4), cpu=Budget(4, 1, 1, min_columns=32)
+    cuda=lambda gpu: [Budget(8, 1, 1)], intel=lambda gpu: gpu.stacked_rows(2), cpu=Budget(4, 1, 1, min_columns=32)
 )
 
 
@@ -133,12 +133,12 @@ def _forward(
     q_out, k_out = _empty(q, q_in, q_strides, q_dtype), _empty(k, k_in, k_strides, k_dtype)
     half = (size + 1) // 2
     device = device_of(q)
-    tile = device.tile(_ROPE, half, q.itemsize)
+    tile = device.tile(_ROPE, half, q.itemsize, vector)
     tiles = ceil_div(q_heads, tile.rows) + ceil_div(k_shape[1], tile.rows)
     device.launch(
         rope_rotate,
         batch * length * tiles * ceil_div(half, tile.columns),
-        tile.warps,
+        tile,
         (q, k, cos, sin, q_out, k_out),
         scalars,
         (inverse, size % 2 == 1, tile.rows, tile.columns, vector),
