@@ -13,6 +13,7 @@ from triton.language.extra import libdevice
 import xpu_core
 from support.kernels import line_of, run_add
 from xpu_core import CheckError
+from xpu_core._backends.cpu.checks import reference
 from xpu_core_cpu import _plugin
 from xpu_core_cpu._codes import Op
 
@@ -104,3 +105,29 @@ def test_the_interpreter_leaves_this_process_as_it_was():
     before = dict(vars(tl)), dict(vars(tl.tensor))
     run_add()
     assert (vars(tl), vars(tl.tensor)) == before
+
+
+def test_a_difference_is_no_finding_where_rounding_could_not_be_measured(runtime, monkeypatch):
+    interpret = reference.interpret
+
+    def failing_with_noise(*launch, noise_seed):
+        assert noise_seed is None
+        interpret(*launch)
+
+    monkeypatch.setattr(reference, "interpret", failing_with_noise)
+    with xpu_core.activate(plugins=[AddsForMultiplies()]):
+        scale[(2,)](torch.ones(64), torch.zeros(64), 2.0, 1)
+    assert "could not tell how much rounding explains" in runtime.report().notes[0]
+
+
+@triton.jit
+def conditions(x, out, limit):
+    at = tl.arange(0, 32)
+    values = tl.load(x + at)
+    chosen = (limit > 0.5) & ~(values > 0) | (~at == -3)
+    tl.store(out + at, tl.where(chosen, values, 0.0) + tl.sum(chosen.to(tl.int32)))
+
+
+def test_conditions_on_scalars_and_blocks_of_them_are_interpreted(runtime):
+    conditions[(1,)](torch.randn(32), torch.zeros(32), 1.0)
+    assert not runtime.report().notes

@@ -47,7 +47,7 @@ def repair(noise_seed: int | None) -> None:
         interpreter._get_np_dtype,
         interpreter._convert_float,
     )
-    stock_store = builder.create_masked_store
+    stock_store, stock_binary = builder.create_masked_store, builder.binary_op
 
     def dtype_of(kind: Any) -> Any:
         narrow = _NARROW_FLOATS.get(kind.scalar.name)
@@ -69,10 +69,16 @@ def repair(noise_seed: int | None) -> None:
             data = data.astype(dtype_of(pointers.get_element_ty()))
         return stock_store(pointers, interpreter.TensorHandle(data, value.dtype), *rest)
 
+    def binary(*operands: Any) -> Any:
+        """The interpreter gives a comparison the type of what was compared."""
+        result = stock_binary(*operands)
+        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
     interpreter._get_np_dtype, interpreter._convert_float = dtype_of, convert
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-    builder.create_masked_store = store
+    builder.create_masked_store, builder.binary_op = store, binary
     builder.get_int1_ty = lambda: tl.int1
+    builder.get_all_ones_value = lambda kind: interpreter.TensorHandle(~numpy.zeros(1, dtype_of(kind)), kind.scalar)
     builder.get_bf16 = lambda value: scalar("bf16", value).handle
     builder.create_minnumf = lambda left, right: builder.binary_op(left, right, numpy.fmin)
     builder.create_maxnumf = lambda left, right: builder.binary_op(left, right, numpy.fmax)

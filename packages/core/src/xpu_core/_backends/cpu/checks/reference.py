@@ -36,6 +36,7 @@ def check(launch: Launch, source: Source, before: Snapshot, after: Snapshot, tim
         for operand, data in exact.items()
         if not numpy.array_equal(data, after[operand])
     }
+    failures = []
     for seed in range(_NOISY_RUNS):
         excess = {operand: values for operand, values in excess.items() if values.any()}
         if not excess:
@@ -43,6 +44,7 @@ def check(launch: Launch, source: Source, before: Snapshot, after: Snapshot, tim
         restore(before)
         noisy = _interpreted(launch, source, seed, timeout_s)
         if isinstance(noisy, str):
+            failures.append(noisy)
             continue
         for operand, values in excess.items():
             spread = _beyond_units(operand, exact[operand], noisy[operand])
@@ -51,6 +53,8 @@ def check(launch: Launch, source: Source, before: Snapshot, after: Snapshot, tim
             values[values <= _SPREADS * spread] = 0
     for operand, values in excess.items():
         if values.any():
+            if len(failures) == _NOISY_RUNS:
+                return f"it differs, and the interpreter could not tell how much rounding explains ({failures[0]})"
             if launch.reached_by(Access.ACQUIRE):
                 return "it differs, and its atomics let the order of programs decide its results"
             restore(before)
