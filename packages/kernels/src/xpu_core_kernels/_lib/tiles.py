@@ -90,6 +90,8 @@ class IntelLimits:
         # and more where each element needs its own address.
         self._per_warp = target.register_bytes // 8 * LANES // (2 if vector < 8 else 1)
         self._work_group, self._ends = target.max_work_group_size, ends
+        #: Whether a row's ends take a large part of the registers.
+        self.has_costly_ends = ends and target.register_bytes < 64
 
     def whole_rows(self) -> Budget:
         """Spends all warps, if need be, on keeping a row whole."""

@@ -6,7 +6,7 @@ from torch import Tensor
 from xpu_core_kernels._lib.device import device_of
 from xpu_core_kernels._lib.layout import access, as_rows, bulk_width, ceil_div, dense, empty_dense
 from xpu_core_kernels._lib.operator import define, is_plain
-from xpu_core_kernels._lib.tiles import Budget, CudaLimits, Tile, Tiling
+from xpu_core_kernels._lib.tiles import Budget, CudaLimits, IntelLimits, Tile, Tiling
 from xpu_core_kernels._ops.norms.kernels import column_sums, norm_backward, norm_forward, norm_row_sums, shifted_copies
 
 
@@ -22,6 +22,10 @@ def _backward_on_cuda(gpu: CudaLimits, widest: Budget) -> list[Budget]:
     return [budget._replace(prefetch_bytes=gpu.room) for budget in budgets]
 
 
+def _backward_on_intel(gpu: IntelLimits) -> Budget:
+    return gpu.single_rows(4 if gpu.has_costly_ends else 2, 64)
+
+
 _NORM_FORWARD = Tiling(
     cuda=lambda gpu: [
         Budget(16 if gpu.ragged else 32, 1, 1),
@@ -33,11 +37,11 @@ _NORM_FORWARD = Tiling(
 )
 _RMS_NORM_BACKWARD = Tiling(
     cuda=lambda gpu: _backward_on_cuda(gpu, Budget(16, 1, 16, max_lane_bytes=64, warps_per_core=16)),
-    intel=lambda gpu: gpu.single_rows(2, 64),
+    intel=_backward_on_intel,
 )
 _LAYER_NORM_BACKWARD = Tiling(
     cuda=lambda gpu: _backward_on_cuda(gpu, Budget(16, 1, 8, max_lane_bytes=128, min_fill=0.75, warps_per_core=8)),
-    intel=lambda gpu: gpu.single_rows(2, 64),
+    intel=_backward_on_intel,
 )
 _NORM_ROW_SUMS = Tiling(
     cuda=lambda gpu: [Budget(16, 8, 8, prefetch_bytes=gpu.room)], intel=lambda gpu: gpu.single_rows(2, 8)
