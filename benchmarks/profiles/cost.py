@@ -13,7 +13,10 @@ from playwright.sync_api import sync_playwright
 import xpu_core
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-PROGRAMS = {"Liger's ops": [EXAMPLES / "liger_ops.py"], "ALBERT": [EXAMPLES / "albert.py"]}
+PROGRAMS = {
+    "Liger's ops": [EXAMPLES / "liger_ops.py"],
+    "ALBERT": [EXAMPLES / "albert.py", "--size=tiny", "--task=question-answering"],
+}
 ROUNDS, KERNELS = 2, 1000
 
 

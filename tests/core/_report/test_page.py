@@ -97,3 +97,8 @@ def test_of_many_kernels_only_those_that_are_opened_are_laid_out(profiled, show)
     page.locator("a[href='#kernel-1000']").last.click()
     expect(page.locator("#kernel-1000 .code div")).to_have_count(kernels[0].profile.counts["instructions"])
     expect(page.locator(".panes")).to_have_count(4)
+
+
+def test_a_spill_below_zero_is_not_charted(profiled, show):
+    kernel = profiled.kernels[0].model_copy(update={"spill_bytes": 0, "default_spill_bytes": -1})
+    assert show(profiled.model_copy(update={"kernels": (kernel,)})).locator("#chart").count() == 0

@@ -25,7 +25,7 @@ def render_page(report: Any, summary: str, compilers: list[str]) -> str:
         resources.files(__package__).joinpath(f"page.{end}").read_text("utf-8") for end in ("html", "js")
     )
     kernels = list(enumerate(report.kernels, 1))
-    charted = [(number, k) for number, k in kernels if k.spill_bytes or k.default_spill_bytes]
+    charted = [(number, k) for number, k in kernels if max(k.spill_bytes or 0, k.default_spill_bytes or 0) > 0]
     charted.sort(key=lambda pair: (-(pair[1].spill_bytes or 0), -(pair[1].default_spill_bytes or 0)))
     findings = [(int(number), finding) for number, finding in ranked((str(n), k.profile) for n, k in kernels)]
     profiled = [*(number for number, _ in findings), *(number for number, kernel in kernels if kernel.profile)]
