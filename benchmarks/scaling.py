@@ -16,6 +16,7 @@ import triton
 import triton.language as tl
 
 import xpu_core
+from xpu_core._cli.main import main as command
 
 COUNTS = (100, 1000)
 BASELINE_COUNTS = (1000, 10000)
@@ -70,7 +71,7 @@ def main():
 
 
 def compare_with_baselines():
-    """Through the command, less its time for one kernel. All are specialisations of one function: the worst case."""
+    """The whole command, in this process. All are specialisations of one function: the worst case."""
     import torch
 
     with xpu_core.activate(target="pvc") as runtime:
@@ -80,14 +81,12 @@ def compare_with_baselines():
     def seconds(count, path):
         kernels = tuple(report.kernels[0].model_copy(update={"signature": str(index)}) for index in range(count))
         report.model_copy(update={"kernels": kernels}).save(path)
-        command = [sys.executable, "-m", "xpu_core", "report", "-q", path, "--baseline", path]
-        return min(timeit.repeat(lambda: subprocess.check_output(command), number=1, repeat=5))
+        return min(timeit.repeat(lambda: command(["report", "-q", path, "--baseline", path]), number=1, repeat=5))
 
     print("\n| Kernels | Seconds for `report --baseline` |\n|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        start_up, *times = (seconds(count, f"{folder}/report.json") for count in (1, *BASELINE_COUNTS))
-    for count, each in zip(BASELINE_COUNTS, times, strict=True):
-        print(f"| {count} | {each - start_up:.2f} |")
+        for count in BASELINE_COUNTS:
+            print(f"| {count} | {seconds(count, f'{folder}/report.json'):.2f} |")
 
 
 if __name__ == "__main__":
