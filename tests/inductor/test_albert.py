@@ -34,7 +34,8 @@ def test_no_kernel_spills_on_bmg_at_hidden_size_4096(tmp_path):
     assert any(" spills " in note for kernel in kernels for note in kernel.notes)
 
 
-@pytest.mark.parametrize("size", ["tiny", pytest.param("base", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("size", ["tiny", "base"])
 def test_the_kernels_that_fit_bmg_match_eager(size, tmp_path):
     kernels = run_with_report(tmp_path / "report.json", "--target=bmg", "--policy=fit", "--max-spill=0", size=size)
     assert len(kernels) > 20

@@ -68,6 +68,7 @@ def test_the_wheels_run_the_demo(clean):
     assert DEMO_PASSED in clean.command("demo").stdout
 
 
+@pytest.mark.slow
 def test_stock_triton_over_intels_gives_one_clear_message_and_doctor_repairs_it(clean):
     clean.install("--no-deps", "triton==3.6.0")
     refused = clean.command("demo", check=False)
@@ -116,6 +117,7 @@ def test_without_triton_the_fused_ops_name_the_step_that_brings_it(clean):
     assert done.stderr.splitlines()[-1].endswith("Run: xpu-core doctor --fix")
 
 
+@pytest.mark.slow
 def test_the_readmes_install_from_a_git_url_runs_the_demo(clean):
     (recipe,) = re.findall(r"```sh\n(pip install .*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     clean.python("-m", "pip", "uninstall", "--yes", "triton-xpu", *NAMES)

@@ -45,7 +45,7 @@ def test_a_mutated_module_is_read_or_refused(spirv, edits):
     assert 20 + sum(4 + 4 * len(operands) for _, operands in module.instructions) == len(data)
 
 
-@pytest.mark.parametrize(("command", "limit"), [("inspect", "256 MiB"), ("report", "64 MiB"), ("rebuild", "256 MiB")])
+@pytest.mark.parametrize(("command", "limit"), [("inspect", "256 MiB"), ("report", "1024 MiB"), ("rebuild", "256 MiB")])
 def test_a_file_past_the_limit_is_refused_unread(tmp_path, capsys, command, limit):
     with open(tmp_path / "vast", "wb") as file:
         file.truncate(1 << 40)

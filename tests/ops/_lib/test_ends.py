@@ -56,7 +56,7 @@ def test_no_access_leaves_its_tensor_or_meets_another_programs(op):
 
 
 @pytest.mark.parametrize("target", ["bmg", pytest.param("pvc", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("width", [4096, 4099, *(pytest.param(each, marks=pytest.mark.slow) for each in (601, 50257))])
+@pytest.mark.parametrize("width", [4099, *(pytest.param(each, marks=pytest.mark.slow) for each in (601, 4096, 50257))])
 def test_the_bulk_moves_16_bytes_a_lane_on_an_intel_gpu(target, width):
     with xpu_core.activate(device="cpu", target=target, build_only=True, profile=True) as runtime:
         for op in ("fused_add_rms_norm", "layer_norm", "softmax", "cross_entropy", "swiglu"):

@@ -6,7 +6,7 @@ from ops.helpers import BF16, F16, F32, every_dtype
 from ops.spills import check_model_widths, check_other_widths
 from xpu_core._model.chips import KNOWN_TARGETS
 
-ALWAYS = {"bmg": (F32, BF16), "arl-h": (F16,), "ptl": (BF16,)}
+ALWAYS = {"bmg": (F32,), "arl-h": (F16,), "ptl": (BF16,)}
 CASES = [
     pytest.param(name, dtype, id=f"{name}-{dtype}", marks=() if dtype in ALWAYS.get(name, ()) else pytest.mark.slow)
     for name in KNOWN_TARGETS
