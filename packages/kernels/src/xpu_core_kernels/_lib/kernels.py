@@ -84,9 +84,15 @@ def addresses(base, rows, stride, start, COLUMNS: tl.constexpr, VEC: tl.constexp
 
 
 @triton.jit
+def load_raw(base, rows, stride, start, mask, VEC: tl.constexpr, OTHER: tl.constexpr = 0.0):
+    """A block in its own dtype, with OTHER outside `mask`."""
+    return tl.load(addresses(base, rows, stride, start, mask.shape[1], VEC), mask=mask, other=OTHER)
+
+
+@triton.jit
 def load_block(base, rows, stride, start, mask, VEC: tl.constexpr, OTHER: tl.constexpr = 0.0):
-    """A block as float32, with OTHER outside `mask`."""
-    return tl.load(addresses(base, rows, stride, start, mask.shape[1], VEC), mask=mask, other=OTHER).to(tl.float32)
+    """The same as float32."""
+    return load_raw(base, rows, stride, start, mask, VEC, OTHER).to(tl.float32)
 
 
 @triton.jit

@@ -15,7 +15,6 @@ import triton
 import triton.language as tl
 
 from xpu_core_kernels._lib.kernels import (
-    addresses,
     bulk_start,
     bulk_width,
     columns_inside,
@@ -23,6 +22,7 @@ from xpu_core_kernels._lib.kernels import (
     kernel,
     last_block,
     load_block,
+    load_raw,
     load_vector,
     row_ends,
     row_numbers,
@@ -77,9 +77,15 @@ def _moments(total, square_total, count, eps, CENTER: tl.constexpr):
 
 
 @triton.jit
+def _padded(width):
+    """The row stride of a parameter's copies and of its partial sums."""
+    return (width + 7) // 8 * 8
+
+
+@triton.jit
 def _copy_for(rows, width, ENDS: tl.constexpr):
     """Where the copy of a parameter starts that is aligned with the bulk of `rows`."""
-    return bulk_start(rows, width, ENDS) * ((width + 7) // 8 * 8) if ENDS else 0
+    return bulk_start(rows, width, ENDS) * _padded(width) if ENDS else 0
 
 
 @kernel
@@ -88,7 +94,7 @@ def shifted_copies(vector_ptr, copies_ptr, width: tl.int64, COLUMNS: tl.constexp
     shift, start = tl.program_id(0) % 8, (tl.program_id(0) // 8).to(tl.int64) * COLUMNS
     columns = start + tl.arange(0, COLUMNS)
     mask = columns < width - shift
-    tl.store(copies_ptr + shift * ((width + 7) // 8 * 8) + columns, tl.load(vector_ptr + shift + columns, mask), mask)
+    tl.store(copies_ptr + shift * _padded(width) + columns, tl.load(vector_ptr + shift + columns, mask), mask)
 
 
 @triton.jit
@@ -286,11 +292,6 @@ def _add_sums(first, product, x, g, mean, rstd, CENTER: tl.constexpr):
     return first + more_first, product + more_product
 
 
-@triton.jit
-def _load_raw(base, rows, stride, start, mask, VEC: tl.constexpr):
-    return tl.load(addresses(base, rows, stride, start, mask.shape[1], VEC), mask=mask, other=0.0)
-
-
 @kernel
 def norm_backward(
     dy_ptr,
@@ -348,15 +349,15 @@ def norm_backward(
         dweight_ends = tl.zeros((ROWS, 16), tl.float32)
         dbias_ends = tl.zeros((ROWS, 16), tl.float32)
         ahead = rows_from(begin, ROWS, STEP)
-        next_x = _load_raw(x_ptr, ahead, x_stride, at_ends, (ahead < height) & in_ends, 1)
-        next_dy = _load_raw(dy_ptr, ahead, dy_stride, at_ends, (ahead < height) & in_ends, 1)
+        next_x = load_raw(x_ptr, ahead, x_stride, at_ends, (ahead < height) & in_ends, 1)
+        next_dy = load_raw(dy_ptr, ahead, dy_stride, at_ends, (ahead < height) & in_ends, 1)
         if dsum_ptr is not None:
-            next_dsum = _load_raw(dsum_ptr, ahead, dsum_stride, at_ends, (ahead < height) & in_ends, 1)
+            next_dsum = load_raw(dsum_ptr, ahead, dsum_stride, at_ends, (ahead < height) & in_ends, 1)
     for first_row in tl.range(begin, height, groups * ROWS, num_stages=STAGES):
         rows = rows_from(first_row, ROWS, STEP)
         mask = inside if ROWS == 1 else (rows < height) & inside
-        raw_x = _load_raw(x_ptr, rows, x_stride, start, mask, VEC)
-        raw_dy = _load_raw(dy_ptr, rows, dy_stride, start, mask, VEC)
+        raw_x = load_raw(x_ptr, rows, x_stride, start, mask, VEC)
+        raw_dy = load_raw(dy_ptr, rows, dy_stride, start, mask, VEC)
         if weight_ptr is not None:
             raw_weight = tl.load(weight_pointers, mask=inside, other=0.0) if RELOAD else weight
         mean, rstd = 0.0, 1.0
@@ -366,11 +367,11 @@ def norm_backward(
             x_ends, dy_ends = next_x.to(tl.float32), next_dy.to(tl.float32)
             g_ends = dy_ends if weight_ptr is None else _weighted(dy_ends, weight_ends, offset)
             ahead = rows + groups * ROWS
-            next_x = _load_raw(x_ptr, ahead, x_stride, at_ends, (ahead < height) & in_ends, 1)
-            next_dy = _load_raw(dy_ptr, ahead, dy_stride, at_ends, (ahead < height) & in_ends, 1)
+            next_x = load_raw(x_ptr, ahead, x_stride, at_ends, (ahead < height) & in_ends, 1)
+            next_dy = load_raw(dy_ptr, ahead, dy_stride, at_ends, (ahead < height) & in_ends, 1)
             if dsum_ptr is not None:
                 dsum_ends = next_dsum.to(tl.float32)
-                next_dsum = _load_raw(dsum_ptr, ahead, dsum_stride, at_ends, (ahead < height) & in_ends, 1)
+                next_dsum = load_raw(dsum_ptr, ahead, dsum_stride, at_ends, (ahead < height) & in_ends, 1)
         x, dy = raw_x.to(tl.float32), raw_dy.to(tl.float32)
         if CENTER:
             dweight += dy * ((x - mean) * rstd)
@@ -416,7 +417,7 @@ def norm_backward(
 def _store_partial(partial_ptr, group, width, start, mask, terms):
     """The rows of partial sums are padded to a multiple of 8."""
     if partial_ptr is not None:
-        store_block(partial_ptr, group, (width + 7) // 8 * 8, start, mask, tl.sum(terms, axis=0)[None, :], 8)
+        store_block(partial_ptr, group, _padded(width), start, mask, tl.sum(terms, axis=0)[None, :], 8)
 
 
 @kernel
@@ -442,7 +443,7 @@ def column_sums(
 
 @triton.jit
 def _sum_block(partial_ptr, out_ptr, block, height, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    start, padded = block.to(tl.int64) * COLUMNS, (width + 7) // 8 * 8
+    start, padded = block.to(tl.int64) * COLUMNS, _padded(width)
     inside = columns_inside(padded, start, COLUMNS, 8)
     totals = tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in range(0, height, ROWS):
