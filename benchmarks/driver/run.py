@@ -37,6 +37,7 @@ ROWS = {
     "run 19": "Warm `CompiledKernel.run`, 19 arguments",
     "jit 19": "Warm `kernel[grid](...)`, 19 arguments",
     "bound": "bind() on a command list, beside the same calls from C",
+    "replay": "Replaying 100 recorded launches, half of them fused ops, beside 100 `kernel[grid](...)`",
 }
 
 

@@ -6,14 +6,18 @@ import json
 import time
 from collections import defaultdict
 from pathlib import Path
+from unittest import mock
 
+import torch
 import triton
 import triton.language as tl
 
 import xpu_core
+import xpu_core_kernels
 from l0.harness import kernels, machine
 from l0.harness.spy import Spy
 from l0.harness.standin import StandInXpu
+from xpu_core_kernels._lib import device
 from xpu_core_l0 import CommandList, _devices, _sycl
 from xpu_core_l0._ze.module import Kernel, Module
 
@@ -130,6 +134,36 @@ def bound_launches(from_c):
                 commands.reset()
 
 
+def replayed_launches():
+    """100 launches, half of them the fused ops', beside 100 of the peer's `kernel[grid](...)`.
+
+    CPU tensors stand in for the ops' xpu tensors: the simulated GPU never follows an address.
+    """
+    rows, weight = torch.zeros(8, 1024), torch.ones(1024)
+
+    def hundred():
+        for _ in range(25):
+            xpu_core_kernels.softmax(xpu_core_kernels.rms_norm(rows, weight))
+            for _ in range(2):
+                kernels.norm[(8,)](*NORM, 1024)
+
+    for _ in range(ROUNDS):
+        with (
+            xpu_core.activate(device="gpu"),
+            mock.patch.object(torch.Tensor, "is_xpu", True),
+            mock.patch.dict(device._devices, {rows.device: device.Device(torch.device("xpu", 0))}),
+            CommandList() as commands,
+        ):
+            seconds(hundred)
+            with commands.capture():
+                hundred()
+            commands.run()
+            samples["replay"][0].append(seconds(commands.run, 4))
+        stock = calls(kernels.norm, (*NORM, 1024))[1]
+        seconds(stock, 20)
+        samples["replay"][1].append(100 * seconds(stock, LAUNCHES))
+
+
 def main():
     from_c, submits = FromC(), []
     warm_launches("", kernels.norm, (*NORM, 1024), lambda: submits.append(seconds(from_c.submit) / LAUNCHES))
@@ -137,6 +171,7 @@ def main():
     warm_launches(" 0", kernels.no_arguments, ())
     warm_launches(" 19", kernels.nineteen, ((x, 7, 0.5) * 7)[:19])
     bound_launches(from_c)
+    replayed_launches()
     first_builds()
     print(json.dumps(samples))
 

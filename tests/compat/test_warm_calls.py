@@ -61,7 +61,15 @@ def test_every_call_gets_the_kernel_and_the_bytes_that_triton_would_give(recorde
     calls = [((value,), {}) for value in values] + [((X,), {"FLAG": flag}) for flag in flags]
     calls += [((X, 7, 2), {}), ((), {"FLAG": 2, "second": 7, "first": X}), ((X,), {"second": 16})]
     calls += [((X,), {"num_warps": warps}) for warps in (2, 4)]
-    for args, kwargs in rng.sample(calls * 3, 3 * len(calls)):
+    # Each call also follows each other one, whose written-out function must turn it down.
+    pairs = [
+        call
+        for first in calls
+        for second in calls
+        if first[1] != {"FLAG": (1, 2)} != second[1]
+        for call in (first, second)
+    ]
+    for args, kwargs in rng.sample(calls * 3, 3 * len(calls)) + pairs:
         ours = anything[(2, 3)](*args, **kwargs)
         assert ours is triton.JITFunction.run.__wrapped__(anything, *args, grid=(2, 3), warmup=False, **kwargs)
         assert recorder.launches[-1] == recorder.launches[-2]
@@ -76,7 +84,7 @@ def test_a_grid_function_sees_all_arguments_by_name(recorder, asked):
 
 def test_hooks_that_are_added_later_see_every_launch(recorder, monkeypatch):
     seen = []
-    for _ in range(2):
+    for _ in range(3):
         anything[(1,)](X)
     with monkeypatch.context() as patch:
         patch.setattr(HOOKS, "launch_enter_hook", lambda about: seen.append(about.get()["name"]))
@@ -87,9 +95,10 @@ def test_hooks_that_are_added_later_see_every_launch(recorder, monkeypatch):
 
 
 def test_clearing_tritons_cache_or_turning_debug_on_is_noticed(asked, monkeypatch):
-    plain = anything[(1,)](X)
+    for _ in range(3):
+        plain = anything[(1,)](X)
     (anything.device_caches if hasattr(anything, "device_caches") else anything.cache).clear()
-    for _ in range(2):
+    for _ in range(3):
         anything[(1,)](X)
     assert len(asked) == 2
     monkeypatch.setenv("TRITON_DEBUG", "1")

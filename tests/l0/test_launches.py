@@ -221,7 +221,8 @@ def test_warm_launches_call_no_hook_no_check_and_no_file(xpu, count):
         watching = False
     assert hooks == spy.calls == {"xpu_select_grf": 1, "xpu_launch": 1, "xpu_kernel_ready": 1}
     assert events == []  # opening a file, importing and calling through ctypes all raise one
-    assert not [name for name in functions if any(word in name for word in ("pluggy", "pydantic", "_arguments", "_l0"))]
+    too_slow = ("pluggy", "pydantic", "arguments.py", "_l0")
+    assert not [name for name in functions if any(word in name for word in too_slow)]
     assert functions[inspect.getfile(type(kernel))] == 2 * 10_000  # of Triton's code, only `kernel[grid]` itself
     assert trace.calls["zeCommandListAppendLaunchKernel"] == 100
     assert trace.calls["zeKernelSetArgumentValue"] == 100 * (count + len(hidden_arguments(compiled)))

@@ -166,7 +166,7 @@ class _JitState:
                 self._adopt(function)
             if warmup or (warm := state.get(_WARM)) is None:
                 return _stock_run(function, *args, grid=grid, warmup=warmup, **kwargs)
-            return warm.run(function, grid, args, kwargs)
+            return warm.repeat(function, grid, args, kwargs) or warm.run(function, grid, args, kwargs)
 
         def run_twin(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             return run(self._twin_of(function), *args, **kwargs)

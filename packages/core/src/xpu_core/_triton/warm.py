@@ -1,7 +1,8 @@
 """`kernel[grid](...)` for a call like one that Triton has already answered.
 
 Triton finds a kernel by printing its arguments' types into a string. Here the key is a tuple, which tells apart at
-least the calls that Triton does. Whatever is new or unusual goes to Triton, and so does every error.
+least the calls that Triton does. A call like the one before it needs not even that. Whatever is new or unusual goes to
+Triton, and so does every error.
 """
 
 from __future__ import annotations
@@ -14,9 +15,15 @@ from typing import Any, NamedTuple
 from triton import language
 
 from xpu_core._triton.jit import compiled_kernels, launch_settings
+from xpu_core._triton.repeat import Repeat, write_repeat
 
 _MAX_CALLS = 1024
 _ABSENT: Any = object()
+_NOTHING_CHANGED = (
+    "current_device() == device and launch_settings() == settings and function.debug == debug"
+    " and not function.pre_run_hooks and compiled_kernels(function, device).get(name) is kernel and kernel.run is run"
+    " and (not function.used_global_vals or same_globals(function))"
+)
 
 
 class _Form(NamedTuple):
@@ -29,6 +36,8 @@ class _Form(NamedTuple):
     arrange: Callable[[tuple[Any, ...]], tuple[Any, ...]]
     #: A kernel and its key in Triton's cache, by our key.
     kernels: dict[tuple[Any, ...] | None, tuple[Any, str]]
+    #: By our key: the kernel's `run`, and the function that was written for it.
+    repeats: dict[tuple[Any, ...] | None, tuple[Any, Repeat]]
 
 
 class WarmCalls:
@@ -37,14 +46,21 @@ class WarmCalls:
     def __init__(self, ask_triton: Callable[..., Any], device: Callable[[], int], stream: Callable[[int], int]) -> None:
         self._ask_triton, self._device, self._stream = ask_triton, device, stream
         self._forms: dict[tuple[Any, ...], _Form] = {}
+        self.repeat: Repeat = _no_repeat
+        """Serves calls like the latest. `run` is for those that it turns down."""
 
     def run(self, function: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         spelling, values = (len(args), *kwargs), (*args, *kwargs.values())
         form, device, settings = self._forms.get(spelling), self._device(), launch_settings()
         if form and settings is not None and not function.pre_run_hooks:
-            known = form.kernels.get(_key([device, settings, function.debug], form.is_constant, values))
-            kernel, name = known or (_ABSENT, "")
+            key = _key([device, settings, function.debug], form.is_constant, values)
+            kernel, name = form.kernels.get(key) or (_ABSENT, "")
             if compiled_kernels(function, device).get(name, False) is kernel and _same_globals(function):
+                written = form.repeats.get(key)
+                if written is None or written[0] is not kernel.run:
+                    repeat = self._write(function, form, args, kwargs, kernel=kernel, name=name, settings=settings)
+                    written = form.repeats[key] = (kernel.run, repeat)
+                self.repeat = written[1]
                 arguments = form.arrange(values + form.defaults)
                 if callable(grid):
                     grid = grid(dict(zip(function.arg_names, arguments, strict=True)))
@@ -61,10 +77,21 @@ class WarmCalls:
         ):
             if len(form.kernels) >= _MAX_CALLS:
                 form.kernels.clear()
+                form.repeats.clear()
             newest_first = reversed(list(compiled_kernels(function, device).items()))
             if name := next((name for name, other in newest_first if other is kernel), ""):
                 form.kernels[key] = (kernel, name)
         return kernel
+
+    def _write(self, function: Any, form: _Form, args: tuple[Any, ...], kwargs: dict[str, Any], **scope: Any) -> Repeat:
+        run = scope["kernel"].run
+        if not hasattr(run, "launcher"):  # Triton's own launcher, or a stand-in that waits for arguments to time
+            return _no_repeat
+        scope |= {"run": run, "launcher": run.launcher, "device": self._device(), "debug": function.debug}
+        scope |= {"current_device": self._device, "stream": self._stream, "launch_settings": launch_settings}
+        scope |= {"compiled_kernels": compiled_kernels, "same_globals": _same_globals}
+        defaults = {name: parameter.default for name, parameter in function.signature.parameters.items()}
+        return write_repeat(function.arg_names, args, kwargs, form.is_constant, defaults, _NOTHING_CHANGED, scope)
 
     def _learn_form(self, function: Any, spelling: tuple[Any, ...]) -> _Form | None:
         parameters = function.signature.parameters
@@ -81,8 +108,13 @@ class WarmCalls:
             if places == list(range(len(places)))
             else lambda values: tuple([values[place] for place in places]),
             kernels={},
+            repeats={},
         )
         return form
+
+
+def _no_repeat(function: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Turns down every call."""
 
 
 def _key(key: list[Any], is_constant: tuple[bool, ...], values: tuple[Any, ...]) -> tuple[Any, ...] | None:
