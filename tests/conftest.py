@@ -27,6 +27,7 @@ def pytest_configure(config):
         return  # an xdist worker has the controller's environment, and so shares its cache
     for name in [name for name in os.environ if name.startswith("XPU_CORE_") or name == "TRITON_DEBUG"]:
         del os.environ[name]
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made.
     folder = config.getoption("--keep-builds")
     if folder is None:
         temporary = tempfile.TemporaryDirectory(prefix="xpu-core-tests-")

@@ -9,7 +9,7 @@ import pytest
 import xpu_core
 
 _BACKEND = Path(importlib.util.find_spec("triton").origin).with_name("backends") / "intel"
-_FOR_STOCK = ["test_on_stock_triton.py", "test_ops_build_for_cuda.py"]
+_FOR_STOCK = ["test_moe_builds_for_cuda.py", "test_on_stock_triton.py", "test_ops_build_for_cuda.py"]
 collect_ignore = (
     _FOR_STOCK if (_BACKEND / "lib").exists() else ["test_on_intels_triton.py", "test_tritons_own_tools.py"]
 )

@@ -11,7 +11,8 @@ from xpu_core_kernels._lib.public import FORMULAS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "xpu" if torch.xpu.is_available() else "cpu"
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
-OPS = [name for name in xpu_core_kernels.__all__ if name.islower() and name != "patch"]
+OPS = sorted(FORMULAS.keys() - {"moe"})
+HEADS = [op for op in OPS if op.startswith("linear_")]
 every_dtype = pytest.mark.parametrize("dtype", [F32, BF16, F16], ids=["fp32", "bf16", "fp16"])
 every_op = pytest.mark.parametrize("op", OPS)
 
@@ -36,10 +37,13 @@ def arguments(op, rows=6, width=64, dtype=F32):
         return [q, k, new(1, rows, width, grad=False), new(1, rows, width, grad=False)]
     if op == "cross_entropy":
         return [new(rows, width), labels(rows, classes=width)]
-    if op == "linear_cross_entropy":
+    if op in ("linear_cross_entropy", "linear_logprobs"):
         return [new(rows, 16), new(width, 16, scale=0.25), labels(rows, classes=width)]
-    matrices = 2 if op in ("fused_add_rms_norm", "geglu", "swiglu") else 1
-    vectors = {"rms_norm": 1, "fused_add_rms_norm": 1, "layer_norm": 2}.get(op, 0)
+    if op in ("linear_kl_div", "linear_jsd"):
+        teacher = [new(rows, 24, grad=False), new(width, 24, scale=0.25, grad=False)]
+        return [new(rows, 16), new(width, 16, scale=0.25), *teacher]
+    matrices = 2 if op in ("fused_add_rms_norm", "gated_rms_norm", "geglu", "swiglu") else 1
+    vectors = {"rms_norm": 1, "fused_add_rms_norm": 1, "gated_rms_norm": 1, "layer_norm": 2}.get(op, 0)
     return [new(rows, width) for _ in range(matrices)] + [new(width, mean=1.0) for _ in range(vectors)]
 
 
@@ -54,6 +58,9 @@ def assert_identical(actual, expected):
 def assert_accurate(ours, pytorch, exact, what="result"):
     """Against float64, our worst error is at most twice PyTorch's, plus one unit of rounding."""
     assert (ours.shape, ours.dtype, ours.device) == (pytorch.shape, pytorch.dtype, pytorch.device), what
+    if not ours.is_floating_point():
+        assert_identical(ours, pytorch)
+        return
     info = torch.finfo(ours.dtype)
     ours, pytorch, exact = (each.detach().cpu().double() for each in (ours, pytorch, exact))
     finite = pytorch.isfinite() & exact.isfinite()
@@ -79,7 +86,8 @@ def results(function, args, options=None, grads=None, context=contextlib.nullcon
     leaves = [each for each in (*args, *options.values()) if torch.is_tensor(each) and each.requires_grad]
     if not leaves:
         return list(outputs)
-    return [*outputs, *torch.autograd.grad([each for each, _ in pairs], leaves, [grad for _, grad in pairs])]
+    tracked, incoming = zip(*pairs, strict=True)
+    return [*outputs, *torch.autograd.grad(tracked, leaves, incoming)]
 
 
 def _widened(value):

@@ -12,7 +12,7 @@ WIDTHS = (512, 4096, 14336, 65536)
 KERNELS = {
     name
     for path, module in list(sys.modules.items())
-    if path.startswith("xpu_core_kernels._ops.")
+    if path.startswith("xpu_core_kernels._ops.") and ".experts" not in path
     for name, value in vars(module).items()
     if getattr(value, "do_not_specialize", None)
 }
@@ -51,4 +51,26 @@ def check_other_widths(target, dtype):
         for op in OPS:
             for width in (41, 64, 72, 123, 768, 2048, 4231, 8192, 50257):
                 build(op, width, dtype)
+        assert_lean(runtime.report().kernels)
+
+
+def check_options(target, dtype):
+    def run(op, *shapes, view=lambda x: (x,), **options):
+        args = [part for shape in shapes for part in view(torch.zeros(shape, dtype=dtype, requires_grad=True))]
+        results(getattr(xpu_core_kernels, op), args, options)
+
+    with xpu_core.activate(device="cpu", target=target, build_only=True) as runtime:
+        for width in (2880, 1001):
+            run("swiglu", (2, 2 * width))
+            run("swiglu", (2, 2 * width), view=lambda x: (x[:, ::2], x[:, 1::2]), limit=7.0, alpha=1.702, offset=1.0)
+            build("geglu", width, dtype, approximate="none")
+        for width, size in ((128, 128), (8192, 1024), (8192, 8192), (3003, 1001)):
+            build("gated_rms_norm", width, dtype, group_size=size, norm_before_gate=False)
+        for size, table, options in (
+            (256, (1, 2, 64), {}),
+            (128, (1, 2, 128), {"interleaved": True}),
+            (128, (3, 1, 2, 128), {"sections": (16, 24, 24)}),
+        ):
+            heads = [torch.zeros(1, 2, 2, size, dtype=dtype, requires_grad=True) for _ in range(2)]
+            results(xpu_core_kernels.rope, [*heads, *torch.zeros(2, *table, dtype=dtype)], options)
         assert_lean(runtime.report().kernels)

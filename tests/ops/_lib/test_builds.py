@@ -61,3 +61,15 @@ def test_the_benchmark_checks_results_without_a_gpu(request):
     script = request.config.rootpath / "benchmarks" / "kernels" / "run.py"
     output = subprocess.run([sys.executable, script, "--check"], check=True, stdout=subprocess.PIPE, text=True).stdout
     assert "rms_norm 8x4096" in output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["pvc", "mtl"])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize(("rows", "width"), [(600, 100), (70, 16400)])
+def test_the_losses_of_many_rows_are_merged_rightly_with_an_intel_gpus_tiles(target, reduction, rows, width):
+    args = arguments("cross_entropy", rows=rows, width=width)
+    weight = args[0].detach()[0].abs()
+    with xpu_core.activate(**({"target": target} if DEVICE == "cpu" else {})):
+        check("cross_entropy", *args, reduction=reduction)
+        check("cross_entropy", *args, reduction=reduction, weight=weight, label_smoothing=0.1, z_loss=0.01)

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import xpu_core
-from ops.helpers import BF16, DEVICE, F32, OPS, arguments, check, labels, randn
+from ops.helpers import BF16, DEVICE, F32, HEADS, OPS, arguments, check, labels, randn
 from ops.spills import build
 
-ROW_OPS = [op for op in OPS if op not in ("rope", "linear_cross_entropy", "geglu")]
+ROW_OPS = [op for op in OPS if op not in ("rope", "geglu", *HEADS)]
 every_row_op = pytest.mark.parametrize("op", ROW_OPS)
 
 

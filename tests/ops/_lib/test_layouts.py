@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import xpu_core_kernels
-from ops.helpers import BF16, DEVICE, OPS, arguments, as_tuple, assert_identical, check, every_op, randn, results
+from ops.helpers import BF16, DEVICE, HEADS, OPS, arguments, as_tuple, assert_identical, check, every_op, randn, results
 
 LAYOUTS = ["dense", "reversed", "every other", "padded rows", "padded planes"]
 
@@ -29,7 +29,7 @@ def laid_out(tensor, layout):
     return view.copy_(source.clone()).requires_grad_(tensor.requires_grad)
 
 
-@pytest.mark.parametrize("op", [op for op in OPS if op != "linear_cross_entropy"])
+@pytest.mark.parametrize("op", [op for op in OPS if op not in HEADS])
 @settings(max_examples=15)
 @given(data=st.data(), rows=st.integers(1, 20), width=st.sampled_from([32, 64, 512]))
 def test_strided_arguments_and_gradients_equal_their_contiguous_copies(op, data, rows, width):
@@ -39,9 +39,11 @@ def test_strided_arguments_and_gradients_equal_their_contiguous_copies(op, data,
     assert_identical(results(function, strided, grads=strided_grads), results(function, args, grads=grads))
 
 
+@pytest.mark.parametrize("op", HEADS)
 @pytest.mark.parametrize("layout", LAYOUTS[1:])
-def test_strided_arguments_of_linear_cross_entropy(layout):
-    check("linear_cross_entropy", *(laid_out(each, layout) for each in arguments("linear_cross_entropy", rows=37)))
+def test_strided_arguments_of_a_head(op, layout):
+    """PyTorch's matrix products round differently for other strides."""
+    check(op, *(laid_out(each, layout) for each in arguments(op, rows=37)))
 
 
 @every_op

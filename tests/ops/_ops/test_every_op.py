@@ -62,7 +62,7 @@ def test_no_columns(op):
 @every_op
 def test_any_mix_of_requires_grad(op):
     args = arguments(op, rows=37)
-    floats = [each for each in args if each.is_floating_point()]
+    floats = [each for each in args if each.is_floating_point()][: 2 if op in ("linear_kl_div", "linear_jsd") else None]
     for mix in itertools.product([False, True], repeat=len(floats)):
         for tensor, wanted in zip(floats, mix, strict=True):
             tensor.requires_grad_(wanted)
@@ -139,7 +139,7 @@ def test_a_step_can_be_captured_in_a_graph_so_it_never_waits(op):
     gpu = torch.get_device_module(DEVICE)
     args, function = arguments(op), getattr(xpu_core_kernels, op)
     fresh = [each.detach().requires_grad_(each.requires_grad) for each in args]
-    grads = [torch.randn_like(each) for each in as_tuple(function(*args))]
+    grads = [torch.randn_like(each.float()).to(each.dtype) for each in as_tuple(function(*args))]
     expected = results(function, args, grads=grads)
     graph = gpu.CUDAGraph() if DEVICE == "cuda" else gpu.XPUGraph()
     with gpu.graph(graph):

@@ -1,16 +1,19 @@
 """The gated feed-forward blocks, which compute their product again instead of saving it."""
 
+import functools
 import itertools
 
 import pytest
 import torch
+from torch import nn
 from torch.func import functional_call
-from torch.nn.functional import linear
+from torch.nn.functional import gelu, linear, silu
 from torch.utils.checkpoint import checkpoint
 
 from ops.helpers import BF16, DEVICE, F32, assert_identical, compare, every_dtype, randn, results
 from xpu_core_kernels import GEGLUMLP, SwiGLUMLP, UnsupportedError
 from xpu_core_kernels._lib.public import FORMULAS
+from xpu_core_kernels._ops.activations.glu.mlp import feed_forward
 
 NAMES = ("gate_proj.weight", "up_proj.weight", "down_proj.weight")
 
@@ -38,6 +41,33 @@ def saved_widths(block):
 @pytest.mark.parametrize("op", ["swiglu", "geglu"])
 def test_matches_the_formula(op, dtype):
     check(op, randn(3, 12, 16, dtype=dtype), dtype)
+
+
+class _Block(nn.Module):
+    def __init__(self, activation, packed, bias=False):
+        super().__init__()
+        self.gate, self.down = nn.Linear(16, 128 if packed else 64, bias), nn.Linear(64, 16, False)
+        self.up, self.activation = None if packed else nn.Linear(16, 64, False), activation
+
+    def forward(self, x, fused=True):
+        if fused:
+            return feed_forward(x, self.gate, self.up, self.down, self.activation)
+        a, b = self.gate(x).chunk(2, -1) if self.up is None else (self.gate(x), self.up(x))
+        activations = {"silu": silu, "gelu": gelu, "gelu_tanh": functools.partial(gelu, approximate="tanh")}
+        return self.down(activations[self.activation](a) * b)
+
+
+@pytest.mark.parametrize("bias", [False, True], ids=["recomputed", "called"])
+@pytest.mark.parametrize(("activation", "packed"), [("silu", True), ("gelu", False), ("gelu_tanh", False)])
+def test_any_layers_and_activation(activation, packed, bias):
+    block = _Block(activation, packed, bias).to(DEVICE)
+    weights = dict(block.named_parameters())
+
+    def call(fused, x, *values):
+        return functional_call(block, dict(zip(weights, values, strict=True)), (x, fused))
+
+    compare(functools.partial(call, True), functools.partial(call, False), [randn(3, 12, 16), *weights.values()])
+    assert sum(width for width in saved_widths(block) if width > 16) == (3 if bias else 2) * 64
 
 
 @pytest.mark.parametrize("shape", [(16,), (0, 16), (2, 0, 16)])

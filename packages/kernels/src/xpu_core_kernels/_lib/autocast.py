@@ -10,6 +10,18 @@ def is_on(x: Tensor) -> bool:
     return not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
 
+def operand(x: Tensor) -> Tensor:
+    """As a matrix product would take it."""
+    return x.to(torch.get_autocast_dtype(x.device.type)) if is_on(x) else x
+
+
+def operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    """As `linear` would take them."""
+    if not is_on(x):
+        return x, weight, bias
+    return operand(x), operand(weight), None if bias is None else operand(bias)
+
+
 def widens(x: Tensor) -> bool:
     """Whether norms, powers and softmax of `x` give float32. Autocast makes them do so on GPUs, not on the CPU."""
     return _is_any_autocast_enabled() and (x.is_cuda or x.is_xpu) and is_on(x)

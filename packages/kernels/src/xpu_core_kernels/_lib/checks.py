@@ -6,6 +6,7 @@ from torch import Tensor
 from xpu_core_kernels._lib.errors import InputError, InputTypeError
 
 FLOATS = (torch.bfloat16, torch.float32, torch.float16)
+INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _DENSE = torch.strided
 
 

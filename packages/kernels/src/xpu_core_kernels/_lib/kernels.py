@@ -8,8 +8,16 @@ Where rows do not start or end at such multiples, a kernel has ENDS. Each row is
 the row's first aligned element, and the 7 to 14 elements before and after it. Those are one more small block, which is
 moved element by element. No access leaves its row.
 
+A row that fits a tile is held as a tuple of BLOCKS blocks. Their number need not be a power of two, so little is
+padding, and a narrow row is spread over few lanes, which have little to exchange. BLOCKS is 0 for a wider row.
+
 Parameters come in the order that `Device.launch` takes: tensors, scalars, constants.
 """
+
+# Triton 3.3 goes on compiling what follows a `return` inside an `if`, so the `else` is needed.
+# ruff: noqa: RET505
+# A tuple of blocks grows from an empty one, which Triton lets nothing annotate.
+# mypy: disable-error-code="assignment"
 
 import triton
 import triton.language as tl
@@ -72,6 +80,15 @@ def columns_inside(width, start, COLUMNS: tl.constexpr, VEC: tl.constexpr):
 
 
 @triton.jit
+def block_inside(width, INDEX: tl.constexpr, BLOCKS: tl.constexpr, COLUMNS: tl.constexpr, VEC: tl.constexpr):
+    """Which columns of one of a row's blocks exist. All do, except in the last."""
+    if INDEX == BLOCKS - 1:
+        return columns_inside(width, INDEX * COLUMNS, COLUMNS, VEC)
+    else:
+        return tl.full((1, COLUMNS), True, tl.int1)
+
+
+@triton.jit
 def last_block(width, COLUMNS: tl.constexpr):
     """Where a second pass over a row starts. It runs backwards, since what was read last may still be in the cache."""
     return (width - 1) // COLUMNS * COLUMNS
@@ -93,6 +110,41 @@ def load_raw(base, rows, stride, start, mask, VEC: tl.constexpr, OTHER: tl.const
 def load_block(base, rows, stride, start, mask, VEC: tl.constexpr, OTHER: tl.constexpr = 0.0):
     """The same as float32."""
     return load_raw(base, rows, stride, start, mask, VEC, OTHER).to(tl.float32)
+
+
+@triton.jit
+def load_row(
+    base,
+    rows,
+    stride,
+    start,
+    live,
+    width,
+    BLOCKS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    VEC: tl.constexpr,
+    OTHER: tl.constexpr = 0.0,
+):
+    """The blocks of `width` columns from `start` on, in their own dtype."""
+    pointers, blocks = addresses(base, rows, stride, start, COLUMNS, VEC), ()
+    for index in tl.static_range(BLOCKS):
+        mask = block_inside(width, index, BLOCKS, COLUMNS, VEC) & live
+        blocks += (tl.load(pointers + index * COLUMNS, mask=mask, other=OTHER),)
+    return blocks
+
+
+@triton.jit
+def widen_again(raw):
+    """`raw` as float32, spelt so that compilers do not merge it with a plain conversion before it.
+
+    Intel's would drop a rounding to 16 bits, and NVIDIA's would hold both forms of a row across a reduction.
+    """
+    if raw.dtype == tl.bfloat16:
+        return (raw.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    elif raw.dtype == tl.float16:
+        return (raw + 0.0).to(tl.float32)
+    else:
+        return raw
 
 
 @triton.jit
@@ -120,6 +172,22 @@ def row_sum(values):
 @triton.jit
 def row_max(values):
     return tl.max(_flat(values), 0) if values.shape[0] == 1 else tl.max(values, 1)[:, None]
+
+
+@triton.jit
+def blocks_max(blocks, BLOCKS: tl.constexpr):
+    peaks = blocks[0].to(tl.float32)
+    for index in tl.static_range(1, BLOCKS):
+        peaks = tl.maximum(peaks, blocks[index].to(tl.float32))
+    return row_max(peaks)
+
+
+@triton.jit
+def blocks_sum(blocks, BLOCKS: tl.constexpr):
+    totals = blocks[0].to(tl.float32)
+    for index in tl.static_range(1, BLOCKS):
+        totals += blocks[index].to(tl.float32)
+    return row_sum(totals)
 
 
 @triton.jit
@@ -158,3 +226,12 @@ def rsqrt(x):
     estimate = tl.rsqrt(x)
     refined = tl.fma(0.5 * estimate, tl.fma(-x * estimate, estimate, 1.0), estimate)
     return tl.where(refined == refined, refined, estimate)
+
+
+@triton.jit
+def sigmoid(u, like):
+    """sigmoid(u) and its derivative, accurate for the dtype that `like` points to. Neither overflows or cancels."""
+    small = exp(-tl.abs(u), like)
+    upper = divide(1.0, 1.0 + small) if like.dtype.element_ty == tl.float32 else 1.0 / (1.0 + small)
+    lower = small * upper
+    return tl.where(u < 0.0, lower, upper), lower * upper

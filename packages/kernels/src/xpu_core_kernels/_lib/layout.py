@@ -16,6 +16,11 @@ def row_width(x: Tensor) -> int:
     return shape[-1] if shape else 1
 
 
+def as_matrix(x: Tensor) -> Tensor:
+    """`x` with its leading dimensions as one. Unlike a size of -1, this works where it has no columns."""
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
 def as_rows(x: Tensor, width: int) -> tuple[Tensor, int]:
     """`x` as evenly spaced dense rows of `width` elements, and their spacing. Copies only if no view does that."""
     if x.is_contiguous():

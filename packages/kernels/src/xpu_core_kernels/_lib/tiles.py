@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from xpu_core import Target
 
 LANES = 32
 """Lanes in a warp: fixed on CUDA, and Triton's default sub-group size on Intel."""
+LONG_ROW = 1 << 30
+"""A width that no tile holds. A kernel that asks for it gets one tile, and so one build, for all widths."""
 
 
 class Tile(NamedTuple):
@@ -24,58 +26,91 @@ class Tile(NamedTuple):
     programs_per_core: int = 1
     """How many programs share a core, in kernels that loop over rows."""
     register_bound: bool = False
-    """Whether a lane holds more than it would by choice."""
+    """Whether registers are so short that a kernel should load again what it can."""
     lanes: int = LANES
+    blocks: int = 1
+    """How many blocks of `columns` lie side by side."""
 
 
 class Budget(NamedTuple):
     """What one kind of kernel can afford on one kind of hardware."""
 
     per_lane: int
-    """Elements of a tile that a lane holds by choice."""
+    """Elements of a block that a lane holds by choice."""
     warps: int
     """Warps by choice. Narrow rows are stacked to fill them."""
     max_warps: int
     """Warps that may be spent on keeping a row whole."""
-    max_lane_bytes: int = 0
-    """Bytes of a row that a lane may hold, if that is more than `per_lane` elements and keeps the row whole."""
     min_columns: int = 16
-    """Narrower rows share the build for this width."""
+    """Narrower rows are padded to this width, and share a build."""
     max_columns: float = math.inf
-    min_fill: float = 0.0
-    """The share of a tile's columns that a row must fill. The rest is padding, which costs registers and time."""
     prefetch_bytes: int = 0
     """Local memory of a core that may hold rows loaded ahead."""
     warps_per_core: int = 32
     lanes: int = LANES
+    max_blocks: int = 1
+    """Blocks that a whole row may be held as. They are made as narrow as this allows."""
+    register_bound: bool = False
+    max_stages: int = 4
 
 
 def choose(budgets: Sequence[Budget], width: int, item_bytes: int) -> Tile:
     """The tile of the first budget that holds a row of `width` elements. The last one cuts a row that none holds."""
     for budget in budgets:
-        columns = max(1 << (width - 1).bit_length(), budget.min_columns)
-        most = max(budget.per_lane, budget.max_lane_bytes // item_bytes) * budget.lanes * budget.max_warps
-        if columns <= min(most, budget.max_columns) and width >= budget.min_fill * columns:
-            return _tile(budget, columns, True, item_bytes)
-    return _tile(budget, budget.per_lane * budget.lanes * budget.max_warps, False, item_bytes)
+        columns = max(1 << ((width - 1) // budget.max_blocks).bit_length(), budget.min_columns)
+        most = budget.per_lane * budget.lanes * budget.max_warps
+        if columns <= min(most, budget.max_columns):
+            return _tile(budget, columns, -(-width // columns), True, item_bytes)
+    return _tile(budget, most, 1, False, item_bytes)
 
 
-def _tile(budget: Budget, columns: int, whole_rows: bool, item_bytes: int) -> Tile:
+def _tile(budget: Budget, columns: int, blocks: int, whole_rows: bool, item_bytes: int) -> Tile:
     per_warp = budget.per_lane * budget.lanes
     elements = max(columns, per_warp * budget.warps)
-    warps = min(elements // per_warp, budget.max_warps)
+    warps = elements // per_warp
     programs = max(budget.warps_per_core // warps, 1)
     # A stage holds a tile of up to three inputs. With room for only one, loading ahead overlaps nothing.
-    ahead = min(budget.prefetch_bytes // (programs * 3 * elements * item_bytes), 3)
-    stages, register_bound = ahead + 1 if ahead > 1 else 1, elements > per_warp * warps
-    return Tile(elements // columns, columns, warps, whole_rows, stages, programs, register_bound, budget.lanes)
+    ahead = min(budget.prefetch_bytes // (programs * 3 * blocks * elements * item_bytes), budget.max_stages - 1)
+    rows, stages = elements // columns, ahead + 1 if ahead > 1 else 1
+    return Tile(rows, columns, warps, whole_rows, stages, programs, budget.register_bound, budget.lanes, blocks)
 
 
 class CudaLimits(NamedTuple):
     room: int
     """The bytes of a core's shared memory that may hold rows loaded ahead."""
     ragged: bool
-    """Whether rows are unaligned. Their scalar accesses are cheapest in small tiles of one warp."""
+    """Whether rows are unaligned."""
+    access: int
+    """The elements that a lane moves at once."""
+
+    def blocks(self, most: int, warps: int, max_warps: int, **rest: Any) -> Budget:
+        """For a row held as at most `most` blocks, in each of which a lane makes one access."""
+        return Budget(self.access, warps, max_warps, max_blocks=most, **rest)
+
+    def short_rows(self, warps: int, **rest: Any) -> list[Budget]:
+        """For rows so short that wider blocks would leave a program too little to do."""
+        if self.access == 1:
+            return [Budget(2, 4, 4, max_blocks=4, max_columns=16, **rest)]
+        pair = 2 * self.access
+        return [] if self.ragged else [self.blocks(3, warps, warps, min_columns=pair, max_columns=pair, **rest)]
+
+    def rows(self) -> list[Budget]:
+        """For a kernel that holds little besides its rows, as long as several programs fit a core."""
+        if self.access == 1:
+            return [
+                *self.short_rows(4),
+                self.blocks(6, 4, 4, max_columns=LANES),
+                self.blocks(16, 4, 16, min_columns=LANES),
+            ]
+        # Many narrow blocks would cut too many sectors in two.
+        four_lanes = self.blocks(
+            5 if self.ragged else 4, 1, 1, min_columns=4 * self.access, max_columns=4 * self.access
+        )
+        return [*self.short_rows(1), four_lanes, self.blocks(7, 1, 8, min_columns=8 * self.access)]
+
+    def widest_rows(self, tensors: int) -> Budget:
+        """Fills a core's registers with a row: of one tensor in float32, or of two in their own dtype."""
+        return self.blocks(13, 1, 32 if tensors == 1 and self.access == 4 else 16)
 
 
 class IntelLimits:
@@ -123,3 +158,9 @@ class Tiling:
     intel: Callable[[IntelLimits], Budget]
     cpu: Budget = _ON_CPU
     """For the CPU device without a target: few distinct tiles, of one warp, since barriers make its builds slow."""
+    narrowest_cut_on_cuda: int = 0
+    """Narrower unaligned rows are moved element by element there, which costs less than their ends."""
+
+
+def cuda_budgets(room: int, tiling: Tiling, item_bytes: int, vector: int, ends: bool) -> Sequence[Budget]:
+    return tiling.cuda(CudaLimits(room, ends or vector == 1, min(vector, 16 // item_bytes)))

@@ -1,5 +1,6 @@
 """Cross entropy."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +12,11 @@ from xpu_core_kernels._lib.errors import InputError
 from xpu_core_kernels._lib.layout import empty_dense
 from xpu_core_kernels._lib.operator import define, is_plain
 from xpu_core_kernels._lib.public import formula_of, public
+from xpu_core_kernels._lib.sharding import CLASSES, has_dtensor
 from xpu_core_kernels._ops.losses import launch
 from xpu_core_kernels._ops.losses.launch import Labels
 from xpu_core_kernels._ops.losses.options import LossModule, LossOptions, Reduction, checked_labels
+from xpu_core_kernels._ops.losses.sharded import sharded_loss
 
 
 @public
@@ -108,6 +111,15 @@ def cross_entropy_with(logits: Tensor, target: Tensor, options: LossOptions, in_
     soft = isinstance(target, Tensor) and target.is_floating_point() and target.shape == logits.shape
     if logits.dim() > 2:
         logits, target = logits.movedim(1, -1), target.movedim(1, -1) if soft else target
+    if has_dtensor(logits, target, options.class_weight):
+        inputs = ((logits, "."), (target, ".")) if soft else ((logits, CLASSES), (target, ""))
+        return sharded_loss(
+            "cross_entropy", partial(_with_classes_last, soft=soft, in_place=in_place), options, *inputs
+        )
+    return _with_classes_last(logits, target, options, soft, in_place)
+
+
+def _with_classes_last(logits: Tensor, target: Tensor, options: LossOptions, soft: bool, in_place: bool) -> Tensor:
     shape = logits.shape
     if soft:
         labels = _soft_labels(logits, target, options)
@@ -132,7 +144,7 @@ def _soft_labels(logits: Tensor, probabilities: Tensor, options: LossOptions) ->
         weights = weights.float() * (1.0 - labels.smoothing) + labels.smoothing / labels.classes
     if labels.class_weight is not None:
         weights = weights * labels.class_weight
-    return Labels(labels.target, weights, *labels[2:-1], dtype)
+    return labels._replace(class_weight=weights, dtype=dtype)
 
 
 def _allocate(logits: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -150,12 +162,19 @@ def _forward(
     z_loss: float,
     reduction: str,
     dtype: torch.dtype,
+    first_class: int,
+    group: str,
     in_place: bool,
 ) -> tuple[Tensor, Tensor]:
-    labels = Labels(target, class_weight, classes, ignore_index, smoothing, softcap, z_loss, reduction, dtype)
-    summary = launch.new_summary(target, launch.pieces_in(classes))
-    launch.scan(logits, labels, summary)
-    return launch.merge(summary, labels)
+    terms = smoothing, softcap, z_loss
+    labels = Labels(target, class_weight, classes, ignore_index, *terms, reduction, dtype, first_class, group)
+    loss, statistics = launch.new_results(labels)
+    pieces = launch.pieces_in(logits.shape[1])
+    summary = launch.new_summary(labels, pieces) if pieces > 1 else None
+    launch.scan(logits, labels, statistics if summary is None else summary)
+    launch.merge(summary, labels, loss, statistics)
+    launch.merge_ranks(labels, loss, statistics)
+    return loss, statistics
 
 
 def _allocate_gradient(dloss: Tensor, statistics: Tensor, logits: Tensor, *rest: object) -> Tensor:
@@ -175,9 +194,12 @@ def _gradient(
     z_loss: float,
     reduction: str,
     dtype: torch.dtype,
+    first_class: int,
+    group: str,
 ) -> Tensor:
     out = empty_dense(logits, logits.dtype)
-    labels = Labels(target, class_weight, classes, ignore_index, smoothing, softcap, z_loss, reduction, dtype)
+    terms = smoothing, softcap, z_loss
+    labels = Labels(target, class_weight, classes, ignore_index, *terms, reduction, dtype, first_class, group)
     launch.gradient(logits, labels, statistics, dloss, out)
     return out
 

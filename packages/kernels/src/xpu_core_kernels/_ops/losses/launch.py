@@ -8,27 +8,30 @@ from torch import Tensor
 
 from xpu_core_kernels._lib.device import device_of
 from xpu_core_kernels._lib.layout import access, as_rows, bulk_width, ceil_div, dense, vector_size
+from xpu_core_kernels._lib.sharding import gathered
 from xpu_core_kernels._lib.tiles import Budget, Tile, Tiling
-from xpu_core_kernels._ops.losses.kernels import loss_backward, loss_merge, loss_scan, loss_total
+from xpu_core_kernels._ops.losses.kernels import loss_backward, loss_merge, loss_scan
 
 _LOSS_SCAN = Tiling(
-    # One warp loops over a piece, and needs no barrier for its running maximum.
-    cuda=lambda gpu: [Budget(16, 1, 1), Budget(32, 1, 1, prefetch_bytes=gpu.room)],
+    cuda=lambda gpu: [
+        *gpu.short_rows(4),
+        gpu.blocks(7, 4, 8),
+        Budget(32, 2, 2, prefetch_bytes=gpu.room, warps_per_core=16, max_stages=3),
+    ],
     intel=lambda gpu: gpu.single_rows(1, 8),
 )
 # A maximum across warps would spill on dg2.
 _LOSS_SCAN_SMOOTH = Tiling(cuda=lambda gpu: [Budget(16, 4, 4)], intel=lambda gpu: gpu.single_rows(4, 1))
-_LOSS_TOTAL = Tiling(
-    cuda=lambda gpu: [Budget(16, 8, 8, min_columns=4)],
-    intel=lambda gpu: Budget(4, 8, 8, min_columns=4),
-    cpu=Budget(8, 1, 1, min_columns=4),
+_LOSS_MERGE = Tiling(
+    cuda=lambda gpu: [Budget(4, 8, 8, min_columns=1)],
+    intel=lambda gpu: Budget(1, 16, 16, min_columns=1, lanes=16),
+    cpu=Budget(4, 1, 1, min_columns=1),
 )
 _LOSS_BACKWARD = Tiling(
-    cuda=lambda gpu: [Budget(16, 1, 1) if gpu.ragged else Budget(16, 4, 4, max_columns=256), Budget(32, 1, 1)],
+    cuda=lambda gpu: [*gpu.rows(), Budget(32, 1, 1)],
     intel=lambda gpu: gpu.single_rows(2, 8),
 )
-_MERGE_ONE, _MERGE_MANY = Tile(256, 1, warps=8, whole_rows=True), Tile(8, 4, warps=1, whole_rows=False)
-"""The tiles of `loss_merge`, for rows of one piece and of more. Each lane has one element."""
+_PIECES_AT_ONCE = 8
 PIECE_CLASSES = 16384
 """The most classes that one program scans. Short programs keep all cores busy to the end."""
 
@@ -48,14 +51,33 @@ class Labels(NamedTuple):
     reduction: str
     dtype: torch.dtype
     """Of the loss."""
+    first_class: int
+    """Of those that this rank has logits for."""
+    group: str
+    """The process group whose ranks share the classes, if any does."""
 
 
-def _blend(labels: Labels) -> tuple[float, float, Tensor | None, int]:
-    """The factor of the label's term and of every class's, and the latter's weights with their row stride."""
-    weight = labels.class_weight
+class _Blend(NamedTuple):
+    """How a row's loss is made of its label's term and of every class's."""
+
+    on_label: float
+    label_weight: Tensor | None
+    per_class: float
+    weight: Tensor | None
+    weight_stride: int
+
+
+_PLAIN = _Blend(1.0, None, 0.0, None, 0)
+
+
+def _blend(labels: Labels) -> _Blend:
+    weight, smoothing = labels.class_weight, labels.smoothing
+    if weight is None and not smoothing:
+        return _PLAIN
+    weight = dense(weight)
     if weight is not None and weight.dim() == 2:
-        return 0.0, 1.0, weight.contiguous(), labels.classes
-    return 1.0 - labels.smoothing, labels.smoothing / labels.classes, dense(weight) if labels.smoothing else None, 0
+        return _Blend(0.0, None, 1.0, weight, labels.classes)
+    return _Blend(1.0 - smoothing, weight, smoothing / labels.classes, weight if smoothing else None, 0)
 
 
 def _access(weight: Tensor | None, first_class: int, width: int, *strides: int) -> tuple[int, bool]:
@@ -64,21 +86,37 @@ def _access(weight: Tensor | None, first_class: int, width: int, *strides: int) 
     return (1, False) if weight is not None and (ends or vector_size(first_class) < vector) else (vector, ends)
 
 
+def _blocks(tile: Tile, width: int, ends: bool) -> int:
+    """BLOCKS, for a chunk of the classes that the tile was chosen for."""
+    return ceil_div(bulk_width(width, ends), tile.columns) if tile.whole_rows else 0
+
+
 def pieces_in(width: int) -> int:
-    """How many rows of a summary a chunk of `width` classes fills."""
+    """How many pieces of a summary a chunk of `width` classes fills."""
     return ceil_div(width, PIECE_CLASSES)
 
 
-def new_summary(target: Tensor, pieces: int) -> Tensor:
-    """Room for what `scan` finds."""
-    return target.new_empty((pieces, target.shape[0], 5), dtype=torch.float32)
+def _piece_size(labels: Labels) -> int:
+    weight = labels.class_weight
+    smooth = labels.smoothing > 0 or (weight is not None and weight.dim() == 2)
+    return labels.target.shape[0] * (5 if smooth else 3)
+
+
+def new_summary(labels: Labels, pieces: int) -> Tensor:
+    """Room for what `scan` finds, with a row for each piece."""
+    return labels.target.new_empty((pieces, _piece_size(labels)), dtype=torch.float32)
 
 
 def new_results(labels: Labels) -> tuple[Tensor, Tensor]:
-    """Room for the loss, and for the statistics that its gradient needs."""
+    """Room for the loss, and for the statistics that its gradient needs. They start with a piece of a summary."""
     target = labels.target
     loss = target.new_empty(target.shape if labels.reduction == "none" else (), dtype=labels.dtype)
-    return loss, target.new_empty((target.shape[0] + 1, 5), dtype=torch.float32)
+    return loss, target.new_empty(_piece_size(labels) + 2, dtype=torch.float32)
+
+
+def piece_of(statistics: Tensor) -> Tensor:
+    """All the classes behind `statistics`, as one piece of a summary."""
+    return statistics[:-2]
 
 
 def scan(logits: Tensor, labels: Labels, summary: Tensor, first_piece: int = 0, first_class: int = 0) -> None:
@@ -86,47 +124,52 @@ def scan(logits: Tensor, labels: Labels, summary: Tensor, first_piece: int = 0, 
     height, width = logits.shape
     if not height:
         return
-    device = device_of(logits)
-    _, per_class, weight, weight_stride = _blend(labels)
+    device, first_class = device_of(logits), labels.first_class + first_class
+    _, _, per_class, weight, weight_stride = _blend(labels)
     smooth = per_class > 0
     logits, stride = as_rows(logits, width)
     vector, ends = _access(weight, first_class, width, stride)
     tile = device.tile(_LOSS_SCAN_SMOOTH if smooth else _LOSS_SCAN, labels.classes, logits.itemsize, vector, ends)
+    blocks = _blocks(tile, width, ends) if width <= PIECE_CLASSES and not smooth else 0
     device.launch(
         loss_scan,
         ceil_div(height, tile.rows) * pieces_in(width),
         tile,
         (logits, labels.target.contiguous(), weight, summary),
         (height, width, stride, weight_stride, first_class, first_piece, PIECE_CLASSES // tile.columns, labels.softcap),
-        (labels.softcap > 0, smooth, tile.rows, tile.columns, tile.stages, vector, ends),
+        (labels.softcap > 0, smooth, tile.rows, tile.columns, blocks, tile.stages, vector, ends),
     )
 
 
-def merge(summary: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
-    """The loss and the statistics, from a filled summary."""
-    pieces, height, _ = summary.shape
-    loss, statistics = new_results(labels)
-    mean = labels.reduction == "mean"
+def merge(summary: Tensor | None, labels: Labels, loss: Tensor, statistics: Tensor) -> None:
+    """Fill the loss and the statistics from a summary. None means that `scan` has put its one piece in the latter."""
+    target, mean = labels.target.contiguous(), labels.reduction == "mean"
+    height = target.shape[0]
     if not height:
-        return loss.fill_(math.nan if mean else 0.0), statistics.zero_()
-    device = device_of(summary)
-    on_label, per_class, _, per_row = _blend(labels)
-    weight = None if per_row else dense(labels.class_weight)
-    tile = _MERGE_ONE if pieces == 1 else _MERGE_MANY
+        loss.fill_(math.nan if mean else 0.0)
+        statistics.zero_()
+        return
+    device = device_of(target)
+    on_label, weight, per_class, _, _ = _blend(labels)
+    pieces = 1 if summary is None else summary.shape[0]
+    tile = device.tile(_LOSS_MERGE, 1 if summary is None else _PIECES_AT_ONCE, 4)
     programs = ceil_div(height, tile.rows)
-    losses, subtotals = (loss, None) if labels.reduction == "none" else (None, summary.new_empty(programs * 4))
-    device.launch(
-        loss_merge,
-        programs,
-        tile,
-        (summary, labels.target.contiguous(), weight, statistics, losses, subtotals),
-        (height, labels.classes, pieces, labels.ignore_index, on_label, per_class, labels.z_loss),
-        (per_class > 0, tile.rows, tile.columns),
+    # A lone program leaves no subtotals, so any tensor of their dtype will do.
+    subtotals = (
+        None if labels.reduction == "none" else statistics.new_empty(programs * 4) if programs > 1 else statistics
     )
-    if subtotals is not None:
-        tile = device.tile(_LOSS_TOTAL, 4, subtotals.itemsize)
-        device.launch(loss_total, 1, tile, (subtotals, statistics, loss), (height, programs, int(mean)), (tile.rows,))
-    return loss, statistics
+    tensors = summary, target, weight, statistics, loss, subtotals
+    sizes = height, labels.classes, pieces, labels.ignore_index, int(mean)
+    factors, constants = (on_label, per_class, labels.z_loss), (per_class > 0, tile.rows, tile.columns)
+    device.launch(loss_merge, programs, tile, tensors, (*sizes, 0, *factors), constants)
+    if subtotals is not None and programs > 1:
+        device.launch(loss_merge, 1, tile, tensors, (*sizes, programs, *factors), constants)
+
+
+def merge_ranks(labels: Labels, loss: Tensor, statistics: Tensor) -> None:
+    """After `merge` of this rank's classes, if others have the rest."""
+    if labels.group:
+        merge(gathered(piece_of(statistics), labels.group), labels, loss, statistics)
 
 
 def gradient(
@@ -136,27 +179,18 @@ def gradient(
     height, width = logits.shape
     if not height:
         return
-    device = device_of(logits)
+    device, first_class = device_of(logits), labels.first_class + first_class
     logits, stride = as_rows(logits, width)
-    _, per_class, weight, weight_stride = _blend(labels)
+    on_label, label_weight, per_class, weight, weight_stride = _blend(labels)
     vector, ends = _access(weight, first_class, width, width, stride)
     tile = device.tile(_LOSS_BACKWARD, labels.classes, logits.itemsize, vector, ends)
-    dloss_stride = dloss.stride(0) if dloss.dim() else 0
+    blocks = _blocks(tile, width, ends)
+    sizes = height, width, stride, weight_stride, dloss.stride(0) if dloss.dim() else 0, labels.classes, first_class
     device.launch(
         loss_backward,
-        ceil_div(height, tile.rows) * ceil_div(bulk_width(width, ends), tile.columns),
+        ceil_div(height, tile.rows) * (1 if blocks else ceil_div(bulk_width(width, ends), tile.columns)),
         tile,
-        (logits, labels.target.contiguous(), weight, statistics.contiguous(), dloss, out),
-        (
-            height,
-            width,
-            stride,
-            weight_stride,
-            dloss_stride,
-            first_class,
-            labels.ignore_index,
-            per_class,
-            labels.softcap,
-        ),
-        (labels.softcap > 0, per_class > 0, tile.rows, tile.columns, vector, ends),
+        (logits, labels.target.contiguous(), label_weight, weight, statistics.contiguous(), dloss, out),
+        (*sizes, labels.ignore_index, on_label, per_class, labels.softcap, labels.z_loss),
+        (labels.softcap > 0, per_class > 0, labels.z_loss != 0, tile.rows, tile.columns, blocks, vector, ends),
     )

@@ -9,6 +9,7 @@ gradient ("borrowed"), the next in a buffer of limited size ("kept"), and the re
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,14 +22,18 @@ from xpu_core_kernels._lib.errors import InputError, InputTypeError
 from xpu_core_kernels._lib.layout import ceil_div
 from xpu_core_kernels._lib.operator import define, is_plain
 from xpu_core_kernels._lib.public import FORMULAS, formula_of, public
+from xpu_core_kernels._lib.sharding import CLASSES, has_dtensor
 from xpu_core_kernels._ops.losses import launch
 from xpu_core_kernels._ops.losses.launch import Labels
 from xpu_core_kernels._ops.losses.options import LossModule, LossOptions, Reduction, checked_labels
+from xpu_core_kernels._ops.losses.sharded import sharded_loss
 
 CHUNK_CLASSES = 8192
 """Wide enough for matrix products to run at full speed, and narrow enough to be one piece of a summary."""
-_LEAN_CHUNK_CLASSES = 2048, 4096
-"""With `low_memory`, for the smallest hidden sizes and for the rest."""
+_LEAN_CHUNK_CLASSES = 384, 4096
+"""With `low_memory`. Between these limits, a chunk's logits are about six times the size of the input."""
+_MOST_PIECES = 32
+"""A summary that has so many is merged into one before it takes more."""
 KEPT_BYTES = 768 * 2**20
 _KEPT_HALF_WEIGHTS = 3
 """The time that a kept logit saves grows with the hidden size, and so does this limit."""
@@ -111,6 +116,9 @@ def linear_cross_entropy_with(
 ) -> Tensor:
     """`linear_cross_entropy` with its options in a bundle."""
     op = "linear_cross_entropy"
+    if has_dtensor(x, weight, bias, target, options.class_weight):
+        local = partial(_weight_first, low_memory=low_memory)
+        return sharded_loss(op, local, options, (weight, CLASSES + "."), (bias, CLASSES), (x, "."), (target, ""))
     check_float(op, "x", x)
     check_float(op, "weight", weight, x)
     hidden = last_size(op, "x", x)
@@ -122,9 +130,7 @@ def linear_cross_entropy_with(
     classes = weight.shape[0]
     check_vector(op, "bias", bias, classes, x)
     labels = checked_labels(op, target, x.shape[:-1], classes, options, x)
-    if autocast.is_on(x):
-        dtype = torch.get_autocast_dtype(x.device.type)
-        x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+    x, weight, bias = autocast.operands(x, weight, bias)
     for name, tensor in (("weight", weight), ("bias", bias)):
         if tensor is not None and tensor.dtype != x.dtype:
             raise InputTypeError(f"{op}: {name} is {tensor.dtype} but x is {x.dtype}; convert one, or use autocast.")
@@ -132,12 +138,25 @@ def linear_cross_entropy_with(
     height = target.numel()
     x = x.reshape(height, hidden).contiguous()  # cuBLAS reads out of bounds when rows lie 2**30 elements apart.
     training = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, weight, bias))
-    keep = min(KEPT_BYTES // x.itemsize, _KEPT_HALF_WEIGHTS * weight.numel() // 2) if training and not low_memory else 0
-    step = min(CHUNK_CLASSES, _LEAN_CHUNK_CLASSES[1 if hidden > 128 else 0]) if low_memory else CHUNK_CLASSES
+    keep = most_kept(x, weight) if training and not low_memory else 0
+    fewest, most = _LEAN_CHUNK_CLASSES
+    step = min(CHUNK_CLASSES, max(hidden // 64, 1) * fewest, most) if low_memory else CHUNK_CLASSES
     # A compiled graph may not reuse a saved tensor as an output, so only eager mode borrows.
     borrow = training and is_plain(x, weight, bias) and weight.requires_grad and height * classes > keep
     loss = _linear_cross_entropy_op(x, weight, bias, *labels, step, keep, borrow)
     return loss.view(target.shape) if options.reduction == "none" else loss
+
+
+def most_kept(x: Tensor, weight: Tensor) -> int:
+    """How many logits may wait for the backward pass in a buffer of their own."""
+    return min(KEPT_BYTES // x.itemsize, _KEPT_HALF_WEIGHTS * weight.numel() // 2)
+
+
+def _weight_first(
+    weight: Tensor, bias: Tensor | None, x: Tensor, target: Tensor, options: LossOptions, low_memory: bool
+) -> Tensor:
+    """In this order, a sharded head stays where it is, and sharded tokens come to it."""
+    return linear_cross_entropy_with(x, weight, bias, target, options, low_memory)
 
 
 def _chunks(
@@ -196,20 +215,31 @@ def _forward(
     z_loss: float,
     reduction: str,
     dtype: torch.dtype,
+    first_class: int,
+    group: str,
     step: int,
     keep: int,
     borrow: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    labels = Labels(target, class_weight, classes, ignore_index, smoothing, softcap, z_loss, reduction, dtype)
+    terms = smoothing, softcap, z_loss
+    labels = Labels(target, class_weight, classes, ignore_index, *terms, reduction, dtype, first_class, group)
+    classes = len(weight)
     borrowed, kept = _stores(x, weight, keep, borrow)
-    summary = launch.new_summary(target, ceil_div(classes, step))
+    loss, statistics = launch.new_results(labels)
+    summary, filled = launch.new_summary(labels, min(ceil_div(classes, step), _MOST_PIECES)), 0
     workspace = x.new_empty(len(x) * min(step, classes))
     # Whole chunks may leave a gap at the end, and an operator's outputs have to repeat.
     kept[max(len(kept) - len(workspace), 0) :].zero_()
-    for index, (chunk, place) in enumerate(_chunks(x, classes, step, borrowed, kept)):
+    for chunk, place in _chunks(x, classes, step, borrowed, kept):
+        if filled == len(summary):
+            launch.merge(summary, labels, loss, statistics)
+            summary[0], filled = launch.piece_of(statistics), 1
         logits = _project(x, weight, bias, chunk, _matrix(workspace, len(x), chunk) if place is None else place)
-        launch.scan(logits, labels, summary, index, chunk.start)
-    return (*launch.merge(summary, labels), borrowed, kept)
+        launch.scan(logits, labels, summary, filled, chunk.start)
+        filled += 1
+    launch.merge(summary[:filled], labels, loss, statistics)
+    launch.merge_ranks(labels, loss, statistics)
+    return loss, statistics, borrowed, kept
 
 
 def _allocate_gradients(
@@ -240,10 +270,13 @@ def _gradients(
     z_loss: float,
     reduction: str,
     dtype: torch.dtype,
+    first_class: int,
+    group: str,
     step: int,
     wanted: list[bool],
 ) -> tuple[Tensor, Tensor, Tensor]:
-    labels = Labels(target, class_weight, classes, ignore_index, smoothing, softcap, z_loss, reduction, dtype)
+    terms = smoothing, softcap, z_loss
+    labels = Labels(target, class_weight, classes, ignore_index, *terms, reduction, dtype, first_class, group)
     return _fill(dloss, statistics, x.new_empty(0), kept, x, weight, bias, labels, step, wanted)
 
 
@@ -263,9 +296,9 @@ def _fill(
     want_x, want_weight, want_bias = wanted
     dx = x.new_zeros(x.shape if want_x else 0, dtype=torch.float32)
     dweight = borrowed if borrowed.numel() else weight.new_empty(weight.shape if want_weight else 0)
-    dbias = weight.new_empty(labels.classes if want_bias else 0)
-    workspace = x.new_empty(len(x) * min(step, labels.classes))
-    for chunk, place in _chunks(x, labels.classes, step, borrowed, kept):
+    dbias = weight.new_empty(len(weight) if want_bias else 0)
+    workspace = x.new_empty(len(x) * min(step, len(weight)))
+    for chunk, place in _chunks(x, len(weight), step, borrowed, kept):
         dlogits = _matrix(workspace, len(x), chunk)
         logits = _project(x, weight, bias, chunk, dlogits) if place is None else place
         launch.gradient(logits, labels, statistics, dloss, dlogits, chunk.start)

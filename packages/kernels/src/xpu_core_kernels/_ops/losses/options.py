@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from xpu_core_kernels._lib import autocast
-from xpu_core_kernels._lib.checks import check_tensor, check_vector, number
+from xpu_core_kernels._lib.checks import INTEGERS, check_tensor, check_vector, number
 from xpu_core_kernels._lib.errors import InputError, InputTypeError, UnsupportedError
+from xpu_core_kernels._lib.sharding import Vocabulary
 from xpu_core_kernels._ops.losses.launch import Labels
 
 Reduction = Literal["mean", "sum", "none"]
-_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 class LossOptions(NamedTuple):
@@ -26,6 +26,7 @@ class LossOptions(NamedTuple):
     z_loss: float = 0.0
     float32: bool = False
     """Give a float32 loss whatever the logits are, as Transformers does."""
+    vocabulary: Vocabulary | None = None
 
 
 def checked_labels(
@@ -33,13 +34,13 @@ def checked_labels(
 ) -> Labels:
     """Check `target`, which must have `shape`, and the options, and put them as the kernels take them."""
     check_tensor(op, "target", target, like)
-    if target.dtype not in _INTEGERS:
+    if target.dtype not in INTEGERS:
         raise InputTypeError(f"{op}: target is {target.dtype}; pass integer class indices.")
     if target.shape != shape:
         raise InputError(f"{op}: target has shape {tuple(target.shape)}; pass one of shape {tuple(shape)}.")
     if classes == 0:
         raise InputError(f"{op}: there are no classes; pass at least one.")
-    class_weight = options.class_weight
+    class_weight, (first, classes, group) = options.class_weight, options.vocabulary or (0, classes, "")
     check_vector(op, "the class weight", class_weight, classes, like)
     if class_weight is not None and class_weight.requires_grad and torch.is_grad_enabled():
         raise UnsupportedError(f"{op}: the class weight requires a gradient, which it has none of; pass it detached.")
@@ -58,9 +59,8 @@ def checked_labels(
     if target.dim() != 1 or target.dtype != torch.int64:
         target = target.reshape(-1).long()
     dtype = torch.float32 if options.float32 or autocast.is_on(like) else like.dtype
-    return Labels(
-        target, class_weight, classes, options.ignore_index, smoothing, softcap, z_loss, options.reduction, dtype
-    )
+    terms = smoothing, softcap, z_loss
+    return Labels(target, class_weight, classes, options.ignore_index, *terms, options.reduction, dtype, first, group)
 
 
 class LossModule(nn.Module):

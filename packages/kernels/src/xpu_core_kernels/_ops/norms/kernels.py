@@ -1,6 +1,6 @@
 """RMSNorm, residual add + RMSNorm and LayerNorm, which differ in a few terms.
 
-A row that fits a tile (WHOLE) is read once in each direction. A wider one is read again after its sums are known.
+A row that fits a tile is read once in each direction. A wider one is read again after its sums are known.
 LayerNorm is told by `moments_ptr`, where it saves each row's mean and reciprocal deviation. RMSNorm saves nothing: its
 backward pass gets the mean square from a reduction that it needs anyway.
 
@@ -10,11 +10,15 @@ bulk of any row.
 
 # Triton 3.3 goes on compiling what follows a `return` inside an `if`, so the `else` is needed.
 # ruff: noqa: RET505
+# A tuple of blocks grows from an empty one, which Triton lets nothing annotate.
+# mypy: disable-error-code="assignment"
 
 import triton
 import triton.language as tl
 
 from xpu_core_kernels._lib.kernels import (
+    block_inside,
+    blocks_sum,
     bulk_start,
     bulk_width,
     columns_inside,
@@ -23,6 +27,7 @@ from xpu_core_kernels._lib.kernels import (
     last_block,
     load_block,
     load_raw,
+    load_row,
     load_vector,
     row_ends,
     row_numbers,
@@ -31,21 +36,8 @@ from xpu_core_kernels._lib.kernels import (
     rows_from,
     rsqrt,
     store_block,
+    widen_again,
 )
-
-
-@triton.jit
-def _widen_again(raw):
-    """`raw` as float32, spelt so that compilers do not merge it with a plain conversion before it.
-
-    Intel's would drop a rounding to 16 bits, and NVIDIA's would hold both forms of a row across a reduction.
-    """
-    if raw.dtype == tl.bfloat16:
-        return (raw.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-    elif raw.dtype == tl.float16:
-        return (raw + 0.0).to(tl.float32)
-    else:
-        return raw
 
 
 @triton.jit
@@ -53,7 +45,7 @@ def _load_input(x_ptr, residual_ptr, sum_ptr, rows, x_stride, residual_stride, s
     x = load_block(x_ptr, rows, x_stride, start, mask, VEC)
     if residual_ptr is not None:
         x += load_block(residual_ptr, rows, residual_stride, start, mask, VEC)
-        x = _widen_again(x.to(sum_ptr.dtype.element_ty))
+        x = widen_again(x.to(sum_ptr.dtype.element_ty))
     return x
 
 
@@ -83,9 +75,13 @@ def _padded(width):
 
 
 @triton.jit
-def _copy_for(rows, width, ENDS: tl.constexpr):
+def _copy_for(rows, width, VEC: tl.constexpr, ENDS: tl.constexpr):
     """Where the copy of a parameter starts that is aligned with the bulk of `rows`."""
-    return bulk_start(rows, width, ENDS) * _padded(width) if ENDS else 0
+    if VEC == 1:
+        # This is 0. If Triton knew, it would lay the parameter out for wide loads, and not as it does the rows.
+        return width >> 62
+    else:
+        return bulk_start(rows, width, ENDS) * _padded(width) if ENDS else 0
 
 
 @kernel
@@ -100,7 +96,7 @@ def shifted_copies(vector_ptr, copies_ptr, width: tl.int64, COLUMNS: tl.constexp
 @triton.jit
 def _scale_and_shift(normed, like, weight_ptr, bias_ptr, offset, start, mask, ROUND: tl.constexpr):
     if ROUND:
-        normed = _widen_again(normed.to(like.dtype.element_ty))
+        normed = widen_again(normed.to(like.dtype.element_ty))
     if weight_ptr is not None:
         normed *= load_vector(weight_ptr, start, mask) + offset
     if bias_ptr is not None:
@@ -126,7 +122,7 @@ def norm_forward(
     ROUND: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    WHOLE: tl.constexpr,
+    BLOCKS: tl.constexpr,
     STAGES: tl.constexpr,
     VEC: tl.constexpr,
     ENDS: tl.constexpr,
@@ -134,21 +130,34 @@ def norm_forward(
     """ROUND rounds the normalised row to the input's dtype before the weight is applied, as Llama does."""
     CENTER: tl.constexpr = moments_ptr is not None
     rows = row_numbers(tl.program_id(0), ROWS)
-    live, bulk, copy = rows < height, bulk_width(width, ENDS), _copy_for(rows, width, ENDS)
+    live, bulk, copy = rows < height, bulk_width(width, ENDS), _copy_for(rows, width, VEC, ENDS)
     like = x_ptr if sum_ptr is None else sum_ptr
     if ENDS:
         at_ends, in_ends = row_ends(rows, live, width, width)
         ends = _load_input(x_ptr, residual_ptr, sum_ptr, rows, x_stride, residual_stride, at_ends, in_ends, 1)
     mean = 0.0
-    if WHOLE:
-        mask = live & columns_inside(bulk, 0, COLUMNS, VEC)
-        x = _load_input(x_ptr, residual_ptr, sum_ptr, rows, x_stride, residual_stride, 0, mask, VEC)
+    if BLOCKS > 0:
+        blocks = load_row(x_ptr, rows, x_stride, 0, live, bulk, BLOCKS, COLUMNS, VEC)
         if sum_ptr is not None:
-            store_block(sum_ptr, rows, width, 0, mask, x, VEC)
+            terms, blocks = blocks, ()
+            residuals = load_row(residual_ptr, rows, residual_stride, 0, live, bulk, BLOCKS, COLUMNS, VEC)
+            for index in tl.static_range(BLOCKS):
+                x = (terms[index].to(tl.float32) + residuals[index].to(tl.float32)).to(sum_ptr.dtype.element_ty)
+                mask = live & block_inside(bulk, index, BLOCKS, COLUMNS, VEC)
+                store_block(sum_ptr, rows, width, index * COLUMNS, mask, x, VEC)
+                blocks += (x,)
         if CENTER:
-            mean = (row_sum(x) + row_sum(ends) if ENDS else row_sum(x)) / width.to(tl.float32)
-            x = tl.where(mask, x - mean, 0.0)
-        total, square_total = _sums(x, x * x, CENTER)
+            total = blocks_sum(blocks, BLOCKS)
+            mean = (total + row_sum(ends) if ENDS else total) / width.to(tl.float32)
+            terms, blocks = blocks, ()
+            for index in tl.static_range(BLOCKS):
+                inside = block_inside(bulk, index, BLOCKS, COLUMNS, VEC)
+                blocks += (tl.where(inside, terms[index].to(tl.float32) - mean, 0.0),)
+        totals, squares = 0.0, 0.0
+        for index in tl.static_range(BLOCKS):
+            x = blocks[index].to(tl.float32) if sum_ptr is None else widen_again(blocks[index])
+            totals, squares = totals + x, squares + x * x
+        total, square_total = _sums(totals, squares, CENTER)
     else:
         if CENTER:
             # The mean of a row's first block is near enough to centre it for a 16-bit result, and saves a pass.
@@ -173,9 +182,12 @@ def norm_forward(
         end_total, end_square_total = _sums(ends, ends * ends, CENTER)
         total, square_total = total + end_total, square_total + end_square_total
     drift, rstd = _moments(total, square_total, width.to(tl.float32), eps, CENTER)
-    if WHOLE:
-        y = _scale_and_shift((x - drift) * rstd, like, weight_ptr, bias_ptr, offset, copy, mask, ROUND)
-        store_block(y_ptr, rows, width, 0, mask, y, VEC)
+    if BLOCKS > 0:
+        for index in tl.static_range(BLOCKS):
+            start, mask = index * COLUMNS, live & block_inside(bulk, index, BLOCKS, COLUMNS, VEC)
+            normed = (widen_again(blocks[index]) - drift if CENTER else widen_again(blocks[index])) * rstd
+            y = _scale_and_shift(normed, like, weight_ptr, bias_ptr, offset, copy + start, mask, ROUND)
+            store_block(y_ptr, rows, width, start, mask, y, VEC)
     else:
         if sum_ptr is not None:
             tl.debug_barrier()  # The sum is read back, which is half the bytes of its two terms.
@@ -259,8 +271,9 @@ def norm_row_sums(
 ):
     """The two sums per row that `norm_backward` takes itself when it can hold a whole row."""
     CENTER: tl.constexpr = moments_ptr is not None
-    rows = row_numbers(tl.program_id(0), ROWS)
-    live, bulk, copy = rows < height, bulk_width(width, ENDS), _copy_for(rows, width, ENDS)
+    # Last rows first, so that `norm_backward` finds the first ones in the cache.
+    rows = row_numbers(tl.num_programs(0) - 1 - tl.program_id(0), ROWS)
+    live, bulk, copy = rows < height, bulk_width(width, ENDS), _copy_for(rows, width, VEC, ENDS)
     mean, rstd = 0.0, 1.0
     if CENTER:
         mean, rstd = _load_pair(moments_ptr, rows, height)
@@ -313,12 +326,13 @@ def norm_backward(
     offset,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    BLOCKS: tl.constexpr,
     STAGES: tl.constexpr,
     RELOAD: tl.constexpr,
     VEC: tl.constexpr,
     ENDS: tl.constexpr,
 ):
-    """Each program takes one block of columns of every `groups`-th tile of rows.
+    """Each program takes BLOCKS blocks of columns of every `groups`-th tile of rows.
 
     It leaves one row of partial weight and bias gradients for `column_sums`: atomics would not repeat from run to run.
     RELOAD reads the weight again for each row, which frees registers.
@@ -335,13 +349,14 @@ def norm_backward(
         group = (tl.program_id(0) % groups.to(tl.int32)).to(tl.int64)
         start = (tl.program_id(0) // groups.to(tl.int32)).to(tl.int64) * COLUMNS
     begin = group // STEP * STEP * ROWS + group % STEP
-    inside = columns_inside(bulk_width(width, ENDS), start, COLUMNS, VEC)
-    count = width.to(tl.float32)
+    left, count = bulk_width(width, ENDS) - start, width.to(tl.float32)
     if weight_ptr is not None:
-        weight_pointers = weight_ptr + _copy_for(group, width, ENDS) + start + tl.arange(0, COLUMNS)[None, :]
-        weight = tl.load(weight_pointers, mask=inside, other=0.0)
-    dweight = tl.zeros((ROWS, COLUMNS), tl.float32)
-    dbias = tl.zeros((ROWS, COLUMNS), tl.float32)
+        at_weight = _copy_for(group, width, VEC, ENDS) + start
+        kept_weights = load_row(weight_ptr, 0, 0, at_weight, True, left, BLOCKS, COLUMNS, VEC)
+    dweights, dbiases = (), ()
+    for _ in tl.static_range(BLOCKS):
+        dweights += (tl.zeros((ROWS, COLUMNS), tl.float32),)
+        dbiases += (tl.zeros((ROWS, COLUMNS), tl.float32),)
     if ENDS:
         at_ends, in_ends = row_ends(group, start == 0, width, width)
         if weight_ptr is not None:
@@ -355,11 +370,13 @@ def norm_backward(
             next_dsum = load_raw(dsum_ptr, ahead, dsum_stride, at_ends, (ahead < height) & in_ends, 1)
     for first_row in tl.range(begin, height, groups * ROWS, num_stages=STAGES):
         rows = rows_from(first_row, ROWS, STEP)
-        mask = inside if ROWS == 1 else (rows < height) & inside
-        raw_x = load_raw(x_ptr, rows, x_stride, start, mask, VEC)
-        raw_dy = load_raw(dy_ptr, rows, dy_stride, start, mask, VEC)
+        live = True if ROWS == 1 else rows < height
+        xs = load_row(x_ptr, rows, x_stride, start, live, left, BLOCKS, COLUMNS, VEC)
+        dys = load_row(dy_ptr, rows, dy_stride, start, live, left, BLOCKS, COLUMNS, VEC)
         if weight_ptr is not None:
-            raw_weight = tl.load(weight_pointers, mask=inside, other=0.0) if RELOAD else weight
+            weights = (
+                load_row(weight_ptr, 0, 0, at_weight, True, left, BLOCKS, COLUMNS, VEC) if RELOAD else kept_weights
+            )
         mean, rstd = 0.0, 1.0
         if CENTER:
             mean, rstd = _load_pair(moments_ptr, rows, height)
@@ -372,13 +389,16 @@ def norm_backward(
             if dsum_ptr is not None:
                 dsum_ends = next_dsum.to(tl.float32)
                 next_dsum = load_raw(dsum_ptr, ahead, dsum_stride, at_ends, (ahead < height) & in_ends, 1)
-        x, dy = raw_x.to(tl.float32), raw_dy.to(tl.float32)
-        if CENTER:
-            dweight += dy * ((x - mean) * rstd)
-            dbias += dy
+        new_dweights, new_dbiases, firsts, products = (), (), 0.0, 0.0
+        for index in tl.static_range(BLOCKS):
+            x, dy = xs[index].to(tl.float32), dys[index].to(tl.float32)
+            if CENTER:
+                new_dweights += (dweights[index] + dy * ((x - mean) * rstd),)
+                new_dbiases += (dbiases[index] + dy,)
+            g = dy if weight_ptr is None else _weighted(dy, weights[index], offset)
+            more_firsts, more_products = _terms(x, g, mean, rstd, CENTER)
+            firsts, products = firsts + more_firsts, products + more_products
         if sums_ptr is None:
-            g = dy if weight_ptr is None else _weighted(dy, raw_weight, offset)
-            firsts, products = _terms(x, g, mean, rstd, CENTER)
             first, product = row_sums(firsts, products)
             if ENDS:
                 first, product = _add_sums(first, product, x_ends, g_ends, mean, rstd, CENTER)
@@ -389,14 +409,23 @@ def norm_backward(
         if not CENTER:
             # With eps = 0, the rows past the end would get an infinite rstd.
             rstd = tl.where(rows < height, rsqrt(first + eps), 0.0)
-        normed, dy = (_widen_again(raw_x) - mean) * rstd, _widen_again(raw_dy)
-        g = dy if weight_ptr is None else _weighted(dy, _widen_again(raw_weight) if RELOAD else raw_weight, offset)
-        if not CENTER:
-            dweight += dy * normed
-        dx = _input_gradient(normed, g, rstd, first, product, CENTER)
         if dsum_ptr is not None:
-            dx += load_block(dsum_ptr, rows, dsum_stride, start, mask, VEC)
-        store_block(dx_ptr, rows, width, start, mask, dx, VEC)
+            dsums = load_row(dsum_ptr, rows, dsum_stride, start, live, left, BLOCKS, COLUMNS, VEC)
+        for index in tl.static_range(BLOCKS):
+            normed, dy = (widen_again(xs[index]) - mean) * rstd, widen_again(dys[index])
+            g = dy
+            if weight_ptr is not None:
+                g = _weighted(dy, widen_again(weights[index]) if RELOAD else weights[index], offset)
+            if not CENTER:
+                new_dweights += (dweights[index] + dy * normed,)
+            dx = _input_gradient(normed, g, rstd, first, product, CENTER)
+            if dsum_ptr is not None:
+                dx += dsums[index].to(tl.float32)
+            mask = block_inside(left, index, BLOCKS, COLUMNS, VEC) & live
+            store_block(dx_ptr, rows, width, start + index * COLUMNS, mask, dx, VEC)
+        dweights = new_dweights
+        if CENTER:
+            dbiases = new_dbiases
         if ENDS:
             x_ends = (x_ends - mean) * rstd
             dweight_ends += dy_ends * x_ends
@@ -406,8 +435,10 @@ def norm_backward(
                 dx_ends += dsum_ends
             store_block(dx_ptr, rows, width, at_ends, (rows < height) & in_ends, dx_ends, 1)
     start += bulk_start(group, width, ENDS)
-    _store_partial(dweight_ptr, group, width, start, inside, dweight)
-    _store_partial(dbias_ptr, group, width, start, inside, dbias)
+    for index in tl.static_range(BLOCKS):
+        inside = block_inside(left, index, BLOCKS, COLUMNS, VEC)
+        _store_partial(dweight_ptr, group, width, start + index * COLUMNS, inside, dweights[index])
+        _store_partial(dbias_ptr, group, width, start + index * COLUMNS, inside, dbiases[index])
     if ENDS:
         _store_partial(dweight_ptr, group, width, at_ends, in_ends, dweight_ends)
         _store_partial(dbias_ptr, group, width, at_ends, in_ends, dbias_ends)

@@ -1,25 +1,30 @@
 """The launches behind all three norms."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from xpu_core_kernels._lib.device import device_of
-from xpu_core_kernels._lib.layout import access, as_rows, bulk_width, ceil_div, dense, empty_dense
+from xpu_core_kernels._lib.layout import as_rows, bulk_width, ceil_div, dense, empty_dense
 from xpu_core_kernels._lib.operator import define, is_plain
 from xpu_core_kernels._lib.tiles import Budget, CudaLimits, IntelLimits, Tile, Tiling
 from xpu_core_kernels._ops.norms.kernels import column_sums, norm_backward, norm_forward, norm_row_sums, shifted_copies
 
 
-def _backward_on_cuda(gpu: CudaLimits, widest: Budget) -> list[Budget]:
-    budgets = [
-        Budget(8, 1, 1, warps_per_core=16) if gpu.ragged else Budget(16, 4, 4, max_columns=128, warps_per_core=16),
-        Budget(16, 1, 1, warps_per_core=16),
-        Budget(32, 1, 4, warps_per_core=8),
-        Budget(16, 1, 16, warps_per_core=16),
-        widest,
-        Budget(16, 4, 4, warps_per_core=16),
-    ]
-    return [budget._replace(prefetch_bytes=gpu.room) for budget in budgets]
+def _backward_on_cuda(gpu: CudaLimits, ragged_blocks: int, wide_blocks: int, widest: Budget) -> list[Budget]:
+    """A lane holds a sum or two for each of its elements, so few warps fit a core, and they load ahead."""
+    if gpu.access == 1:
+        whole = [*gpu.short_rows(4, warps_per_core=16), gpu.blocks(10, 4, 16, warps_per_core=24)]
+        return [*whole, Budget(16, 4, 4, warps_per_core=16)]
+    if gpu.ragged:
+        narrow = gpu.blocks(ragged_blocks, 1, 4, min_columns=8 * gpu.access)
+    else:
+        narrow = gpu.blocks(4, 4, 4, min_columns=4 * gpu.access, max_columns=16 * gpu.access)
+    whole = [*gpu.short_rows(4), narrow, gpu.blocks(5, 1, 8), gpu.blocks(wide_blocks, 1, 8)]
+    whole.append((gpu.blocks(7, 1, 16) if gpu.access == 4 else widest)._replace(register_bound=True))
+    ahead: dict[str, Any] = {"prefetch_bytes": gpu.room, "warps_per_core": 8}
+    return [*(budget._replace(max_stages=3, **ahead) for budget in whole), Budget(16, 4, 4, **ahead)]
 
 
 def _backward_on_intel(gpu: IntelLimits) -> Budget:
@@ -28,20 +33,21 @@ def _backward_on_intel(gpu: IntelLimits) -> Budget:
 
 _NORM_FORWARD = Tiling(
     cuda=lambda gpu: [
-        Budget(16 if gpu.ragged else 32, 1, 1),
-        Budget(32, 1, 8),
-        Budget(32, 1, 16, max_lane_bytes=128, min_fill=0.75),
-        Budget(16, 8, 8, prefetch_bytes=0 if gpu.ragged else gpu.room),
+        *gpu.rows(),
+        gpu.widest_rows(1),
+        Budget(16, 32, 32) if gpu.ragged else Budget(16, 16, 16, prefetch_bytes=gpu.room),
     ],
     intel=lambda gpu: gpu.whole_rows(),
 )
 _RMS_NORM_BACKWARD = Tiling(
-    cuda=lambda gpu: _backward_on_cuda(gpu, Budget(16, 1, 16, max_lane_bytes=64, warps_per_core=16)),
+    cuda=lambda gpu: _backward_on_cuda(gpu, 4, 8, gpu.blocks(5, 1, 16)),
     intel=_backward_on_intel,
+    narrowest_cut_on_cuda=128,
 )
 _LAYER_NORM_BACKWARD = Tiling(
-    cuda=lambda gpu: _backward_on_cuda(gpu, Budget(16, 1, 8, max_lane_bytes=128, min_fill=0.75, warps_per_core=8)),
+    cuda=lambda gpu: _backward_on_cuda(gpu, 3, 6, gpu.blocks(8, 1, 8)),
     intel=_backward_on_intel,
+    narrowest_cut_on_cuda=256,
 )
 _NORM_ROW_SUMS = Tiling(
     cuda=lambda gpu: [Budget(16, 8, 8, prefetch_bytes=gpu.room)], intel=lambda gpu: gpu.single_rows(2, 8)
@@ -181,8 +187,9 @@ def _fill(
     dy, dy_stride = as_rows(dy, width)
     x, x_stride = as_rows(x, width)
     dsum, dsum_stride = (None, width) if dsum is None else as_rows(dsum, width)
-    vector, ends = access(width, width, dy_stride, x_stride, dsum_stride)
-    tile = device.tile(_RMS_NORM_BACKWARD if moments is None else _LAYER_NORM_BACKWARD, width, item_bytes, vector, ends)
+    tiling = _RMS_NORM_BACKWARD if moments is None else _LAYER_NORM_BACKWARD
+    vector, ends = device.access(tiling, width, dy_stride, x_stride, dsum_stride)
+    tile = device.tile(tiling, width, item_bytes, vector, ends)
     weight, moments = _parameter(weight, ends), dense(moments)
 
     sums = None
@@ -198,7 +205,7 @@ def _fill(
             (scan.rows, scan.columns, scan.stages, vector, ends),
         )
 
-    blocks, step = ceil_div(bulk_width(width, ends), tile.columns), 8 if ends else 1
+    blocks, step = ceil_div(bulk_width(width, ends), tile.columns * tile.blocks), 8 if ends else 1
     row_tiles = ceil_div(height, tile.rows * step) * step
     # A long running sum in one register loses digits that a float32 result would show.
     longest_sum = 16 if torch.float32 in (dweight.dtype, dbias.dtype) else 1024
@@ -213,7 +220,7 @@ def _fill(
         tile,
         (dy, x, weight, dsum, moments, sums, dx, *partials),
         (height, width, dy_stride, x_stride, dsum_stride, groups, eps, offset),
-        (tile.rows, tile.columns, tile.stages, tile.register_bound and dsum is None, vector, ends),
+        (tile.rows, tile.columns, tile.blocks, tile.stages, tile.register_bound and dsum is None, vector, ends),
     )
     pairs = [(partial, out) for partial, out in zip(partials, (dweight, dbias), strict=True) if partial is not None]
     if pairs:

@@ -1,5 +1,6 @@
 """LayerNorm."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,12 +13,15 @@ from xpu_core_kernels._lib.errors import InputError
 from xpu_core_kernels._lib.layout import empty_dense
 from xpu_core_kernels._lib.operator import define
 from xpu_core_kernels._lib.public import formula_of, public
+from xpu_core_kernels._lib.sharding import has_dtensor, on_shards
 from xpu_core_kernels._ops.norms import launch
 
 
 @public
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
     """`torch.nn.functional.layer_norm(x, x.shape[-1:], weight, bias, eps)`."""
+    if has_dtensor(x, weight, bias):
+        return on_shards("layer_norm", partial(layer_norm, eps=eps), ".", (x, "."), (weight, "."), (bias, "."))
     check_float("layer_norm", "x", x)
     width = last_size("layer_norm", "x", x)
     check_vector("layer_norm", "weight", weight, width, x)

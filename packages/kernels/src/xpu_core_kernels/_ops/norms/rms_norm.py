@@ -1,5 +1,6 @@
 """RMSNorm, alone and after a residual add."""
 
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -11,6 +12,7 @@ from xpu_core_kernels._lib.errors import InputError
 from xpu_core_kernels._lib.layout import empty_dense
 from xpu_core_kernels._lib.operator import define
 from xpu_core_kernels._lib.public import formula_of, public
+from xpu_core_kernels._lib.sharding import has_dtensor, on_shards
 from xpu_core_kernels._ops.norms import launch
 
 CastingMode = Literal["llama", "gemma", "none"]
@@ -37,6 +39,9 @@ def rms_norm(
             "gemma" after. "none" rounds once, to the dtype that `x * weight` has.
         in_place: Let the backward pass overwrite the incoming gradient, which nothing else may then need.
     """
+    if has_dtensor(x, weight):
+        local = partial(rms_norm, eps=eps, offset=offset, casting_mode=casting_mode, in_place=in_place)
+        return on_shards("rms_norm", local, ".", (x, "."), (weight, "."))
     check_float("rms_norm", "x", x)
     check_vector("rms_norm", "weight", weight, last_size("rms_norm", "x", x), x)
     dtype, round_first = _casting("rms_norm", casting_mode, x, x.dtype, weight)
@@ -57,6 +62,9 @@ def fused_add_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     """`(rms_norm(x + residual, ...), x + residual)` in one pass. The other arguments are those of `rms_norm`."""
     op = "fused_add_rms_norm"
+    if has_dtensor(x, residual, weight):
+        local = partial(fused_add_rms_norm, eps=eps, offset=offset, casting_mode=casting_mode, in_place=in_place)
+        return on_shards(op, local, ".", (x, "."), (residual, "."), (weight, "."))
     check_float(op, "x", x)
     check_float(op, "residual", residual, x)
     sum_dtype = promoted(x, residual)

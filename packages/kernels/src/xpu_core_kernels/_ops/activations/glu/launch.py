@@ -1,4 +1,4 @@
-"""The launches behind the gated units."""
+"""The launches behind the gated units. Where `b` is None, the halves of the last dimension of `a` are both factors."""
 
 from typing import Any
 
@@ -6,45 +6,111 @@ from torch import Tensor, dtype
 
 from xpu_core_kernels._lib.device import device_of
 from xpu_core_kernels._lib.layout import access, as_rows, bulk_width, ceil_div, empty_dense, row_width
-from xpu_core_kernels._lib.tiles import Budget, Tiling
-from xpu_core_kernels._ops.activations.glu.kernels import glu_backward, glu_forward
+from xpu_core_kernels._lib.tiles import LONG_ROW, Budget, Tiling
+from xpu_core_kernels._ops.activations.glu.kernels import GELU, GELU_TANH, SILU, glu_backward, glu_forward
 
+ACTIVATIONS: dict[str, int] = {"silu": SILU.value, "gelu_tanh": GELU_TANH.value, "gelu": GELU.value}
 _GLU = Tiling(cuda=lambda gpu: [Budget(8, 8, 8)], intel=lambda gpu: gpu.stacked_rows(2))
-_NARROWEST_ROW = 128
-"""Narrower strided rows would leave most of each program idle, so they are copied together instead."""
 
 
-def forward(a: Tensor, b: Tensor, gelu: bool, result_type: dtype) -> Tensor:
-    y = empty_dense(a, result_type)
-    _launch(glu_forward, (a, b), (y,), gelu)
+def empty_product(a: Tensor, b: Tensor | None, result_type: dtype) -> Tensor:
+    if b is None:
+        return a.new_empty((*a.shape[:-1], a.shape[-1] // 2), dtype=result_type)
+    return empty_dense(a, result_type)
+
+
+def empty_gradients(a: Tensor, b: Tensor | None) -> tuple[Tensor, Tensor]:
+    """An operator cannot return None, so the gradient of no `b` is empty."""
+    return empty_dense(a, a.dtype), a.new_empty(0) if b is None else empty_dense(b, b.dtype)
+
+
+def forward(
+    a: Tensor,
+    b: Tensor | None,
+    result_type: dtype,
+    activation: str,
+    limit: float | None = None,
+    alpha: float = 1.0,
+    offset: float = 0.0,
+) -> Tensor:
+    y = empty_product(a, b, result_type)
+    if y.numel():
+        factors = _halves(a) if b is None else (a, b)
+        _launch(glu_forward, factors, (y,), (), activation, limit, alpha, offset)
     return y
 
 
-def gradients(dy: Tensor, a: Tensor, b: Tensor, gelu: bool, y: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def gradients(
+    dy: Tensor,
+    a: Tensor,
+    b: Tensor | None,
+    y: Tensor | None,
+    activation: str,
+    limit: float | None = None,
+    alpha: float = 1.0,
+    offset: float = 0.0,
+) -> tuple[Tensor, Tensor]:
     """Those of `a` and `b`. A contiguous `y` is filled with the forward pass's result."""
-    da, db = empty_dense(a, a.dtype), empty_dense(b, b.dtype)
-    _launch(glu_backward, (dy, a, b), (da, db, y), gelu)
+    da, db = empty_gradients(a, b)
+    if da.numel():
+        factors, outputs = (_halves(a), _halves(da)) if b is None else ((a, b), (da, db))
+        _launch(glu_backward, (dy, *factors), (*outputs, y), (row_width(da),), activation, limit, alpha, offset)
     return da, db
 
 
-def _launch(kernel: Any, inputs: tuple[Tensor, ...], outputs: tuple[Tensor | None, ...], gelu: bool) -> None:
+def _halves(packed: Tensor) -> tuple[Tensor, ...]:
+    width = packed.shape[-1]
+    return as_rows(packed, width)[0].view(-1, width).chunk(2, 1)
+
+
+def _is_dense(x: Tensor, width: int) -> bool:
+    """A single row of a wider matrix is not, so that it shares its build with more such rows."""
+    return x.is_contiguous() and (x.numel() > width or x.dim() < 2 or x.stride(-2) == width)
+
+
+def _as_pairs(a: Tensor, b: Tensor, width: int) -> Tensor | None:
+    """`a` as a matrix, if it has the even columns of aligned rows and `b` the odd ones."""
+    if width % 8 or a.stride(-1) != 2 or a.stride() != b.stride() or a.dtype != b.dtype:
+        return None
+    if b.data_ptr() != a.data_ptr() + a.itemsize or b.storage_offset() != a.storage_offset() + 1:
+        return None
+    pairs, stride = as_rows(a.as_strided((*a.shape[:-1], 2 * width), (*a.stride()[:-1], 1)), 2 * width)
+    return None if stride % 8 else pairs.view(-1, 2 * width)
+
+
+def _launch(
+    kernel: Any,
+    inputs: tuple[Tensor, ...],
+    outputs: tuple[Tensor | None, ...],
+    out_strides: tuple[int, ...],
+    activation: str,
+    limit: float | None,
+    alpha: float,
+    offset: float,
+) -> None:
+    """The last two inputs are the factors."""
     first = inputs[0]
-    elements = first.numel()
-    if not elements:
-        return
-    # Dense inputs are one long row. The last dimension still decides on ends, so that row counts cause no build.
-    last = row_width(first)
-    width, strides, vector, ends = elements, [0] * len(inputs), 8, last % 8 != 0
+    elements, width, pairs = first.numel(), row_width(first), None
     for tensor in inputs:
-        if not tensor.is_contiguous():
-            width = last if last >= _NARROWEST_ROW else elements
-            inputs, spacings = zip(*[as_rows(each, width) for each in inputs], strict=True)
-            if last >= _NARROWEST_ROW:
-                strides = list(spacings)
-                vector, ends = access(width, width, *strides)
+        if not _is_dense(tensor, width):
+            pairs = _as_pairs(inputs[-2], inputs[-1], width)
+            rows = [as_rows(each, width) for each in (inputs if pairs is None else inputs[:-2])]
+            rows += [] if pairs is None else [(pairs, pairs.stride(0))] * 2
+            inputs, strides = zip(*rows, strict=True)
+            vector, ends = access(width, width, *strides, *out_strides)
+            covered = width
             break
-    device = device_of(first)
-    tile = device.tile(_GLU, 1 << 30, first.itemsize, vector)
+    else:
+        # Dense inputs are one long row. The last dimension still decides on ends, so that row counts cause no build.
+        width, covered, strides, vector, ends = elements, LONG_ROW, (0,) * len(inputs), 8, width % 8 != 0
+    device, height = device_of(first), elements // width
+    tile = device.tile(_GLU, covered, first.itemsize, vector, ends)
     blocks = ceil_div(bulk_width(width, ends), tile.columns)
-    constants = (gelu, tile.columns, vector, ends)
-    device.launch(kernel, elements // width * blocks, tile, (*inputs, *outputs), (width, blocks, *strides), constants)
+    device.launch(
+        kernel,
+        ceil_div(height, tile.rows) * blocks,
+        tile,
+        (*inputs, *outputs),
+        (height, width, blocks, *strides, *out_strides, limit or 0.0, alpha, offset),
+        (ACTIVATIONS[activation], limit is not None, pairs is not None, tile.rows, tile.columns, vector, ends),
+    )

@@ -11,51 +11,98 @@ from torch.compiler import is_compiling
 
 from xpu_core_kernels._lib import autocast
 from xpu_core_kernels._lib.checks import FLOATS
-from xpu_core_kernels._lib.layout import empty_dense
+from xpu_core_kernels._lib.errors import InputError
+from xpu_core_kernels._lib.layout import as_matrix
 from xpu_core_kernels._lib.modules import is_plain_linear
 from xpu_core_kernels._lib.operator import is_plain, refuse_second_derivative
+from xpu_core_kernels._lib.public import public
 from xpu_core_kernels._ops.activations.glu import launch
+from xpu_core_kernels._ops.activations.glu.units import geglu, swiglu
 
 
-def applies(x: Tensor, gate: nn.Linear, up: nn.Linear, down: nn.Linear) -> bool:
-    """Whether the product would be saved, and nothing needs to see the three layers run."""
+def feed_forward(x: Tensor, gate: nn.Module, up: nn.Module | None, down: nn.Module, activation: str) -> Tensor:
+    """`down(activation(gate(x)) * up(x))`. Without `up`, the halves of `gate(x)` are both factors."""
+    if activation not in launch.ACTIVATIONS:
+        raise InputError(f'feed_forward: activation is {activation!r}; pass "silu", "gelu" or "gelu_tanh".')
+    if _applies(x, gate, up, down):
+        return _recomputing(x, gate, up, down, activation)
+    a, b = gate(x), None if up is None else up(x)
+    product = (
+        swiglu(a, b) if activation == "silu" else geglu(a, b, approximate="none" if activation == "gelu" else "tanh")
+    )
+    y: Tensor = down(product)
+    return y
+
+
+class _GatedMLP(nn.Module):
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        bias: bool = False,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(hidden_size, intermediate_size, bias, device, dtype)
+        self.up_proj = nn.Linear(hidden_size, intermediate_size, bias, device, dtype)
+        self.down_proj = nn.Linear(intermediate_size, hidden_size, bias, device, dtype)
+
+
+@public
+class SwiGLUMLP(_GatedMLP):
+    """The feed-forward block of Llama, Mistral and Qwen."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return feed_forward(x, self.gate_proj, self.up_proj, self.down_proj, "silu")
+
+
+@public
+class GEGLUMLP(_GatedMLP):
+    """The feed-forward block of Gemma."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return feed_forward(x, self.gate_proj, self.up_proj, self.down_proj, "gelu_tanh")
+
+
+def _applies(x: Tensor, gate: Any, up: Any, down: Any) -> bool:
+    """Whether the product would be saved, and nothing needs to see the layers run."""
+    layers = (gate, down) if up is None else (gate, up, down)
     return (
         not is_compiling()
         and torch.is_grad_enabled()
         and not nn.modules.module._has_any_global_hook()
-        and all(is_plain_linear(layer) and layer.bias is None for layer in (gate, up, down))
+        and all(is_plain_linear(layer) and layer.bias is None for layer in layers)
         and down.weight.requires_grad
-        and is_plain(x, gate.weight, up.weight, down.weight)
+        and is_plain(x, *[layer.weight for layer in layers])
         and x.dtype in FLOATS
         and x.layout is torch.strided
         and not x.is_nested
-        and gate.weight.shape == up.weight.shape
+        and (len(gate.weight) % 2 == 0 if up is None else gate.weight.shape == up.weight.shape)
     )
 
 
-def gated_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, gelu: bool) -> Tensor:
-    if autocast.is_on(x):
-        dtype = torch.get_autocast_dtype(x.device.type)
-        x, gate, up, down = (each.to(dtype) for each in (x, gate, up, down))
+def _recomputing(x: Tensor, gate_layer: Any, up_layer: Any, down_layer: Any, activation: str) -> Tensor:
+    gate, up, down = gate_layer.weight, None if up_layer is None else up_layer.weight, down_layer.weight
+    x, gate, up = autocast.operands(x, gate, up)
+    down = autocast.operand(down)
     with torch.no_grad():
-        a, b = nn.functional.linear(x, gate), nn.functional.linear(x, up)
+        a = as_matrix(nn.functional.linear(x, gate))
+        b = None if up is None else as_matrix(nn.functional.linear(x, up))
     # The result is filled only after all is saved, since activation checkpointing stops its second run there.
-    y: Tensor = _GatedMLP.apply(x, gate, up, down, a, b, gelu)  # type: ignore[no-untyped-call]
-    torch.mm(_matrix(launch.forward(a, b, gelu, a.dtype)), down.detach().t(), out=_matrix(y.detach()))
+    y: Tensor = _Recomputing.apply(x, gate, up, down, a, b, activation)  # type: ignore[no-untyped-call]
+    torch.mm(launch.forward(a, b, a.dtype, activation), down.detach().t(), out=as_matrix(y.detach()))
     return y
 
 
-def _matrix(x: Tensor) -> Tensor:
-    return x.reshape(x.shape[:-1].numel(), x.shape[-1])
-
-
-class _GatedMLP(torch.autograd.Function):
+class _Recomputing(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, gate: Tensor, up: Tensor, down: Tensor, a: Tensor, b: Tensor, gelu: bool
+        ctx: Any, x: Tensor, gate: Tensor, up: Tensor | None, down: Tensor, a: Tensor, b: Tensor | None, activation: str
     ) -> Tensor:
         ctx.save_for_backward(x, gate, up, down, a, b)
-        ctx.gelu = gelu
+        ctx.activation = activation
         return x.new_empty((*x.shape[:-1], len(down)))
 
     @staticmethod
@@ -63,10 +110,10 @@ class _GatedMLP(torch.autograd.Function):
         refuse_second_derivative("A gated MLP")
         x, gate, up, down, a, b = ctx.saved_tensors
         shape, (want_x, want_gate, want_up) = x.shape, ctx.needs_input_grad[:3]
-        x, a, b, dy = map(_matrix, (x, a, b, dy))
-        product = empty_dense(a, a.dtype)
-        da, db = launch.gradients(dy @ down, a, b, ctx.gelu, product)
+        x, dy = as_matrix(x), as_matrix(dy)
+        product = launch.empty_product(a, b, a.dtype)
+        da, db = launch.gradients(dy @ down, a, b, product, ctx.activation)
         ddown = dy.t() @ product
         del product
-        dx = (da @ gate).addmm_(db, up).view(shape) if want_x else None
+        dx = (da @ gate if up is None else (da @ gate).addmm_(db, up)).view(shape) if want_x else None
         return dx, da.t() @ x if want_gate else None, db.t() @ x if want_up else None, ddown, None, None, None

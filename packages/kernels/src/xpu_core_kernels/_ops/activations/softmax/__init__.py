@@ -11,20 +11,16 @@ from xpu_core_kernels._lib.device import device_of
 from xpu_core_kernels._lib.layout import as_rows, empty_dense, row_width
 from xpu_core_kernels._lib.operator import define
 from xpu_core_kernels._lib.public import formula_of, public
+from xpu_core_kernels._lib.sharding import has_dtensor, on_shards
 from xpu_core_kernels._lib.tiles import Budget, Tiling
 from xpu_core_kernels._ops.activations.softmax.kernels import softmax_backward, softmax_forward
 
 _SOFTMAX_FORWARD = Tiling(
-    cuda=lambda gpu: [
-        Budget(16, 1, 1) if gpu.ragged else Budget(32, 2, 2),
-        Budget(32, 1, 16),
-        Budget(32, 1, 16, max_lane_bytes=128, min_fill=0.75),
-        Budget(16, 8, 8, prefetch_bytes=gpu.room),
-    ],
+    cuda=lambda gpu: [*gpu.rows(), gpu.widest_rows(1), Budget(16, 16, 16, prefetch_bytes=gpu.room)],
     intel=lambda gpu: gpu.whole_rows(),
 )
 _SOFTMAX_BACKWARD = Tiling(
-    cuda=lambda gpu: [Budget(16, 1, 1), Budget(32, 1, 16, max_lane_bytes=128), Budget(16, 16, 16)],
+    cuda=lambda gpu: [*gpu.rows(), gpu.widest_rows(2), Budget(16, 32, 32)],
     intel=lambda gpu: gpu.whole_rows(),
 )
 
@@ -32,6 +28,8 @@ _SOFTMAX_BACKWARD = Tiling(
 @public
 def softmax(x: Tensor) -> Tensor:
     """`torch.softmax(x, dim=-1)`."""
+    if has_dtensor(x):
+        return on_shards("softmax", softmax, ".", (x, "."))
     check_float("softmax", "x", x)
     return _softmax_op(x, torch.float32 if autocast.widens(x) else x.dtype)
 

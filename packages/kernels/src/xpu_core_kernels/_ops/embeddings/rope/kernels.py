@@ -1,58 +1,34 @@
-"""Rotary position embedding of queries and keys, in one launch."""
+"""Rotary position embedding of queries and keys, in one launch.
+
+Each element becomes itself times a cosine, plus its partner times a signed sine. A program reads its block twice, the
+second time from the cache and in the order of the partners. So it reads and writes whole stretches of memory, however
+a head divides. Heads that are not aligned are taken several to a row, as many as make the row aligned.
+"""
 
 import triton
 import triton.language as tl
 
-from xpu_core_kernels._lib.kernels import columns_inside, kernel, load_block, load_vector, store_block
+from xpu_core_kernels._lib.kernels import kernel
 
 
 @triton.jit
-def _rotate(
-    x_ptr,
-    y_ptr,
-    cos_ptr,
-    sin_ptr,
-    first_head,
-    heads,
-    x_stride,
-    y_stride,
-    size,
-    start,
-    INVERSE: tl.constexpr,
-    ODD: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    VEC: tl.constexpr,
-):
-    """One block of columns in each half of ROWS heads of one token."""
-    rows = first_head + tl.arange(0, ROWS)[:, None]
-    short = size // 2 // VEC * VEC
-    long = short + 1 if ODD else short
-    # The output's first part has `front` columns and takes the input's last ones. Only ODD needs loads of its own.
-    front = short if INVERSE else long
-    back = long if INVERSE else short
-    front_mask = (rows < heads) & columns_inside(front, start, COLUMNS, VEC)
-    back_mask = (rows < heads) & columns_inside(back, start, COLUMNS, VEC)
-
-    own_front = load_block(x_ptr, rows, x_stride, start, front_mask, VEC)
-    own_back = load_block(x_ptr, rows, x_stride, start + front, back_mask, VEC)
-    into_front = load_block(x_ptr, rows, x_stride, start + back, front_mask, VEC) if ODD else own_back
-    into_back = load_block(x_ptr, rows, x_stride, start, back_mask, VEC) if ODD else own_front
-    if INVERSE:
-        into_front *= load_vector(sin_ptr, start + back, front_mask)
-        into_back *= -load_vector(sin_ptr, start, back_mask)
-    else:
-        into_front *= -load_vector(sin_ptr, start, front_mask)
-        into_back *= load_vector(sin_ptr, start + front, back_mask)
-    y_front = own_front * load_vector(cos_ptr, start, front_mask) + into_front
-    y_back = own_back * load_vector(cos_ptr, start + front, back_mask) + into_back
-    store_block(y_ptr, rows, y_stride, start, front_mask, y_front, VEC)
-    store_block(y_ptr, rows, y_stride, start + front, back_mask, y_back, VEC)
+def _whole(value, VEC: tl.constexpr):
+    """`value`, which is a multiple of VEC, spelt so that the compiler knows."""
+    return value // VEC * VEC
 
 
 @triton.jit
-def _token(base, batch, position, batch_stride, position_stride, VEC: tl.constexpr):
-    return base + (batch * batch_stride + position * position_stride) // VEC * VEC
+def _swap_neighbours(x):
+    even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+    return tl.reshape(tl.join(odd, even), x.shape)
+
+
+@triton.jit
+def _in_planes(columns, half, second, third, plane_stride, PART: tl.constexpr):
+    """Where `columns` are in a table of three planes, through which each half of a head goes in turn."""
+    half, second = _whole(half.to(tl.int32), PART), _whole(second.to(tl.int32), PART)
+    place, stride = columns - tl.where(columns < half, 0, half), _whole(plane_stride, PART)
+    return columns + tl.where(place < second, 0, tl.where(place < _whole(third.to(tl.int32), PART), stride, 2 * stride))
 
 
 @kernel
@@ -63,59 +39,110 @@ def rope_rotate(
     sin_ptr,
     q_out_ptr,
     k_out_ptr,
-    length: tl.int64,
+    batches: tl.int64,
+    width: tl.int64,
     size: tl.int64,
-    q_heads: tl.int64,
-    k_heads: tl.int64,
+    rotated: tl.int64,
+    q_rows: tl.int64,
+    k_rows: tl.int64,
     q_batch_stride: tl.int64,
-    q_head_stride: tl.int64,
+    q_row_stride: tl.int64,
     q_position_stride: tl.int64,
     k_batch_stride: tl.int64,
-    k_head_stride: tl.int64,
+    k_row_stride: tl.int64,
     k_position_stride: tl.int64,
     q_out_batch_stride: tl.int64,
-    q_out_head_stride: tl.int64,
+    q_out_row_stride: tl.int64,
     q_out_position_stride: tl.int64,
     k_out_batch_stride: tl.int64,
-    k_out_head_stride: tl.int64,
+    k_out_row_stride: tl.int64,
     k_out_position_stride: tl.int64,
+    plane_stride: tl.int64,
     table_batch_stride: tl.int64,
     table_position_stride: tl.int64,
-    INVERSE: tl.constexpr,
-    ODD: tl.constexpr,
+    second: tl.int64,
+    third: tl.int64,
+    inverse: tl.int64,
+    INTERLEAVED: tl.constexpr,
+    SECTIONS: tl.constexpr,
+    VEC: tl.constexpr,
+    PART: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    VEC: tl.constexpr,
 ):
-    """Programs are ordered by token, then tile of heads (queries first), then block of columns.
+    """A program takes one block of columns of all rows of a token. Tokens that may share a table are neighbours.
 
-    INVERSE applies the transpose of the rotation, which is its gradient. ODD says that `size` is odd.
+    A row has `width` columns, in heads of `size`, of which the first `rotated` turn. Rows are aligned to VEC elements,
+    and the parts of a head and of a table to PART. With SECTIONS, the table's later planes take over at the columns
+    `second` and `third`. `inverse` is 1 for the transpose of the rotation, which is its gradient, and else 0.
     """
-    blocks = tl.cdiv((size + 1) // 2, COLUMNS).to(tl.int32)
-    q_tiles = tl.cdiv(q_heads, ROWS).to(tl.int32)
-    tiles = q_tiles + tl.cdiv(k_heads, ROWS).to(tl.int32)
-    program = tl.program_id(0)
-    start = (program % blocks).to(tl.int64) * COLUMNS
-    tile = program // blocks % tiles
-    token = program // blocks // tiles
-    batch = (token // length.to(tl.int32)).to(tl.int64)
-    position = (token % length.to(tl.int32)).to(tl.int64)
-
-    cos_ptr = _token(cos_ptr, batch, position, table_batch_stride, table_position_stride, VEC)
-    sin_ptr = _token(sin_ptr, batch, position, table_batch_stride, table_position_stride, VEC)
-    # fmt: off
-    if tile < q_tiles:
-        _rotate(
-            _token(q_ptr, batch, position, q_batch_stride, q_position_stride, VEC),
-            _token(q_out_ptr, batch, position, q_out_batch_stride, q_out_position_stride, VEC),
-            cos_ptr, sin_ptr, tile.to(tl.int64) * ROWS, q_heads, q_head_stride, q_out_head_stride, size, start,
-            INVERSE, ODD, ROWS, COLUMNS, VEC,
-        )
+    SWAP: tl.constexpr = INTERLEAVED and PART > 1
+    width, size = _whole(width.to(tl.int32), VEC), _whole(size.to(tl.int32), PART)
+    rotated, inverse = _whole(rotated.to(tl.int32), PART), inverse.to(tl.int32)
+    blocks = tl.cdiv(width, COLUMNS)
+    token = tl.program_id(0) // blocks
+    batch, position = (token % batches.to(tl.int32)).to(tl.int64), (token // batches.to(tl.int32)).to(tl.int64)
+    columns = tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    own = columns if PART == VEC and VEC == 8 else columns % size
+    inside = columns < width
+    turning = inside & (own < rotated)
+    if INTERLEAVED:
+        leading = own % 2 == 0
+        shift = tl.where(leading, 1, -1)
     else:
-        _rotate(
-            _token(k_ptr, batch, position, k_batch_stride, k_position_stride, VEC),
-            _token(k_out_ptr, batch, position, k_out_batch_stride, k_out_position_stride, VEC),
-            cos_ptr, sin_ptr, (tile - q_tiles).to(tl.int64) * ROWS, k_heads, k_head_stride, k_out_head_stride, size,
-            start, INVERSE, ODD, ROWS, COLUMNS, VEC,
-        )
+        front = _whole((rotated + 1 - inverse) // 2, PART)
+        leading = own < front
+        shift = tl.where(leading, rotated - front, -front)
+
+    cos_at = own
+    sin_at = own if SWAP else own + shift * inverse
+    if SECTIONS:
+        cos_at = _in_planes(cos_at, rotated // 2, second, third, plane_stride, PART)
+        sin_at = _in_planes(sin_at, rotated // 2, second, third, plane_stride, PART)
+    table = _whole(batch * table_batch_stride + position * table_position_stride, PART)
+    cos = tl.load(cos_ptr + table + cos_at, mask=turning, other=1.0).to(tl.float32)
+    sin = tl.load(sin_ptr + table + sin_at, mask=turning, other=0.0).to(tl.float32)
+    if SWAP:
+        sin = tl.where(inverse == 1, _swap_neighbours(sin), sin)
+    sin = tl.where(leading == (inverse == 1), sin, -sin)
+
+    # fmt: off
+    _rotate(
+        q_ptr + _whole(batch * q_batch_stride + position * q_position_stride, VEC), _whole(q_row_stride, VEC),
+        q_out_ptr + _whole(batch * q_out_batch_stride + position * q_out_position_stride, VEC),
+        _whole(q_out_row_stride, VEC), q_rows, columns, shift, inside, turning, cos, sin, SWAP, ROWS,
+    )
+    _rotate(
+        k_ptr + _whole(batch * k_batch_stride + position * k_position_stride, VEC), _whole(k_row_stride, VEC),
+        k_out_ptr + _whole(batch * k_out_batch_stride + position * k_out_position_stride, VEC),
+        _whole(k_out_row_stride, VEC), k_rows, columns, shift, inside, turning, cos, sin, SWAP, ROWS,
+    )
     # fmt: on
+
+
+@triton.jit
+def _rotate(
+    x_ptr,
+    x_stride,
+    y_ptr,
+    y_stride,
+    height,
+    columns,
+    shift,
+    inside,
+    turning,
+    cos,
+    sin,
+    SWAP: tl.constexpr,
+    ROWS: tl.constexpr,
+):
+    for first in range(0, height, ROWS):
+        rows = first + tl.arange(0, ROWS)[:, None]
+        live, starts = rows < height, x_ptr + rows * x_stride
+        x = tl.load(starts + columns, mask=live & inside, other=0.0).to(tl.float32)
+        if SWAP:
+            partner = tl.where(turning, _swap_neighbours(x), 0.0)
+        else:
+            partner = tl.load(starts + (columns + shift), mask=live & turning, other=0.0).to(tl.float32)
+        y = tl.fma(x, cos, partner * sin)
+        tl.store(y_ptr + rows * y_stride + columns, y.to(y_ptr.dtype.element_ty), mask=live & inside)
