@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
@@ -13,6 +14,7 @@ from inductor.resnet import ResNet18
 from ops.helpers import assert_accurate
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_distilgpt2_writes_eagers_text(launches):
     name = "distilbert/distilgpt2"
@@ -29,6 +31,7 @@ def test_distilgpt2_writes_eagers_text(launches):
     assert_accurate(got, expected, exact)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_resnet18_gives_eagers_classes(launches):
     model = ResNet18().eval()

@@ -21,9 +21,10 @@ PUBLIC = {
     "xpu_core_cpu": "",
     "xpu_core_inductor": "",
     "xpu_core_kernels": """
-        CrossEntropyLoss FusedAddRMSNorm GEGLUMLP InputError InputTypeError LayerNorm LinearCrossEntropyLoss PatchReport
-        RMSNorm RoPE Softmax SwiGLUMLP UnsupportedError cross_entropy fused_add_rms_norm geglu layer_norm
-        linear_cross_entropy patch rms_norm rope softmax swiglu
+        CrossEntropyLoss FusedAddRMSNorm GEGLUMLP InputError InputTypeError LayerNorm LinearCrossEntropyLoss Logprobs
+        PatchReport RMSNorm RoPE Softmax SwiGLUMLP UnsupportedError cross_entropy fused_add_rms_norm gated_rms_norm
+        geglu layer_norm linear_cross_entropy linear_jsd linear_kl_div linear_logprobs moe patch relu_squared rms_norm
+        rope softmax swiglu unpatch
     """,
     "xpu_core_l0": "Buffer CommandList",
 }

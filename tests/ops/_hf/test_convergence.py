@@ -19,7 +19,7 @@ def _loss_curve(model, device, context):
     return torch.stack(losses)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gemma"])
+@pytest.mark.parametrize("model_type", ["llama", pytest.param("gemma", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("dtype", "autocast"), [(F32, False), (BF16, False), (F32, True)])
 def test_training_follows_the_unpatched_loss_curve(model_type, dtype, autocast):
     def context():

@@ -31,7 +31,7 @@ def test_trainer_ends_in_an_error_that_names_it_before_a_checkpoint(tmp_path, mo
 
 @pytest.mark.gpu("cuda")
 def test_no_good_step_waits_and_a_bad_one_is_found_by_state_dict():
-    from xpu_core_kernels._hf.forwards import causal_lm_loss
+    from xpu_core_kernels._hf.loss import causal_lm_loss
 
     model, labels = patched(), batch(DEVICE)["labels"]
     logits = torch.randn(*labels.shape, VOCABULARY, device=DEVICE, requires_grad=True)

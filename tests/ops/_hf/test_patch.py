@@ -1,15 +1,17 @@
 import copy
 import inspect
 import pickle
+import re
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 
 from ops.helpers import DEVICE, F32, assert_identical
-from ops.models import DECODERS, batch, build, gradients
-from xpu_core_kernels import InputTypeError, UnsupportedError, patch
+from ops.models import DECODERS, batch, build, fused_ops_in, gradients
+from xpu_core_kernels import InputError, InputTypeError, UnsupportedError, patch, unpatch
 
 every_model = pytest.mark.parametrize("model_type", [*DECODERS, "albert"])
 
@@ -18,18 +20,6 @@ def patched(model_type, dtype=F32, **settings):
     model = build(model_type, DEVICE, dtype, **settings)
     patch(model)
     return model
-
-
-def fused_ops_in(loss):
-    """How often each of our ops occurs in the graph behind `loss`."""
-    seen, pending = set(), [loss.grad_fn]
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending += [parent for parent, _ in node.next_functions]
-    ours = [node for node in seen if isinstance(node, torch.autograd.function.BackwardCFunction)]
-    return Counter(type(node).__name__.removesuffix("Backward") for node in ours)
 
 
 @every_model
@@ -49,7 +39,7 @@ def test_the_report_names_what_really_runs(model_type):
     assert not report.skipped
     assert f"rms_norm: {norms} replaced" in str(report)
     ran = fused_ops_in(model(**batch(DEVICE)).loss)
-    assert ran == {"RmsNorm": norms, "_GatedMLP": 2, "Rope": 2, "LinearCrossEntropy": 1}
+    assert ran == {"RmsNorm": norms, "_Recomputing": 2, "Rope": 2, "LinearCrossEntropy": 1}
     assert patch(model) == report
 
 
@@ -104,11 +94,12 @@ def test_the_arguments_that_trainers_pass():
     inputs = batch(DEVICE)
     inputs |= {"num_items_in_batch": torch.tensor(7), "shift_labels": inputs["labels"].flip(1)}
     ours, original = patched("llama"), build("llama", DEVICE)
-    ours.gradient_checkpointing_enable()
+    for model in (ours, original):
+        model.gradient_checkpointing_enable()
     torch.testing.assert_close(gradients(ours, **inputs), gradients(original, **inputs))
     assert len(ours(**inputs, output_hidden_states=True).hidden_states) == 3
     as_tuple = ours(inputs["input_ids"], labels=inputs["labels"], return_dict=False)
-    assert type(as_tuple) is tuple
+    assert (type(as_tuple), len(as_tuple), as_tuple[1]) == (tuple, len(original(**inputs, return_dict=False)), None)
     torch.testing.assert_close(as_tuple[0], original(**batch(DEVICE)).loss)
 
 
@@ -124,30 +115,114 @@ def test_a_hook_on_the_head_still_acts():
     ours, original = patched("llama"), build("llama", DEVICE)
     for model in (ours, original):
         model.lm_head.register_forward_hook(lambda module, args, logits: 5 * logits)
-    torch.testing.assert_close(gradients(ours, **batch(DEVICE)), gradients(original, **batch(DEVICE)))
+    with pytest.warns(UserWarning, match="makes all its logits, because its head has a hook") as said:
+        twice = [gradients(ours, **batch(DEVICE)) for _ in range(2)]
+    torch.testing.assert_close(twice, [gradients(original, **batch(DEVICE))] * 2)
+    assert len(said) == 1
 
 
 def test_what_cannot_be_fused_is_reported_and_left():
-    model = build("llama", DEVICE, hidden_act="gelu")
+    model = build("llama", DEVICE, hidden_act="mish")
     model.model.norm.forward = lambda x: x
     model.loss_function = lambda logits, **rest: logits.mean()
     expected = gradients(model, **batch(DEVICE))
-    report = patch(model)
+    with pytest.warns(UserWarning, match="a loss function of its own"):
+        report = patch(model)
     assert set(report.skipped) == {"", "model.norm", "model.layers.0.mlp", "model.layers.1.mlp"}
-    assert "skipped model.layers.0.mlp: its activation, GELUActivation" in str(report)
+    assert "skipped model.layers.0.mlp and 1 more: it computes none" in str(report)
     torch.testing.assert_close(gradients(model, **batch(DEVICE)), expected)
 
 
-def test_other_models_are_refused():
-    with pytest.raises(UnsupportedError, match=r"gpt2.* is not one of llama, mistral"):
-        patch(transformers.GPT2Model(transformers.GPT2Config(n_layer=1, n_embd=12)))
-    with pytest.raises(InputTypeError, match="is a str"):
-        patch("llama")
+def test_bad_arguments_are_refused_and_change_nothing():
+    with pytest.raises(UnsupportedError, match="no module of Linear provably computes"):
+        patch(torch.nn.Linear(2, 2))
+    for function in (patch, unpatch):
+        with pytest.raises(InputTypeError, match="is a str"):
+            function("llama")
+    model = patched("llama")
+    with pytest.raises(InputError, match=r"skip has 'rmsnorm'; choose from .*rms_norm"):
+        patch(model, skip=["rmsnorm"])
+    with pytest.raises(InputTypeError, match="only is a int"):
+        patch(model, only=1)
+    assert model(**batch(DEVICE)).logits is None
 
 
-def test_a_patched_model_compiles_to_one_graph_with_the_fused_ops():
+@pytest.mark.parametrize(
+    ("options", "ran"),
+    [
+        ({"only": "rope"}, {"Rope"}),
+        ({"only": ["rms_norm", "linear_cross_entropy"]}, {"RmsNorm", "LinearCrossEntropy"}),
+        ({"skip": ("swiglu", "linear_cross_entropy", "rope")}, {"RmsNorm", "CrossEntropy"}),
+        ({"only": []}, set()),
+    ],
+)
+def test_only_and_skip_take_the_place_of_an_earlier_patch(options, ran):
+    model = patched("llama")
+    assert not patch(model, **options).skipped
+    for each in (model, copy.deepcopy(model)):
+        assert set(fused_ops_in(each(**batch(DEVICE)).loss)) == ran
+    torch.testing.assert_close(gradients(model, **batch(DEVICE)), gradients(build("llama", DEVICE), **batch(DEVICE)))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "albert", "mixtral"])
+def test_unpatch_gives_the_original_back(model_type):
+    model, original = patched(model_type), build(model_type, DEVICE)
+    unpatch(model)
+    assert list(map(type, model.modules())) == list(map(type, original.modules()))
+    assert_identical(model(**batch(DEVICE)).loss, original(**batch(DEVICE)).loss)
+    assert b"xpu_core" not in pickle.dumps(model)
+
+
+def test_a_large_model_needs_no_weights_and_no_random_numbers():
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+    state = torch.get_rng_state()
+    assert Counter(patch(model).replaced.values()) == {
+        "rms_norm": 161,
+        "swiglu": 80,
+        "rope": 80,
+        "linear_cross_entropy": 1,
+    }
+    assert_identical(torch.get_rng_state(), state)
+
+
+def test_remote_code_is_patched_as_the_librarys_own_is(tmp_path):
+    original = build("llama", "cpu")
+    original.config.auto_map = {"AutoModelForCausalLM": "remote.CamelForCausalLM"}
+    original.save_pretrained(tmp_path)
+    source = inspect.getsource(inspect.getmodule(original)).replace("from ...", "from transformers.")
+    source = source.replace("from .configuration_llama import", "from transformers import")
+    (tmp_path / "remote.py").write_text(re.sub(r"Llama(?!Config)", "Camel", source))
+    with mock.patch("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules")):
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, trust_remote_code=True).train()
+    assert type(model).__name__ == "CamelForCausalLM"
+    expected = gradients(original.to(DEVICE), **batch(DEVICE))
+    assert patch(model.to(DEVICE)) == patch(original)
+    torch.testing.assert_close(gradients(model, **batch(DEVICE)), expected)
+
+
+def test_offloaded_weights_are_fetched_for_the_fused_ops(tmp_path):
+    original = build("llama", "cpu")
+    original.save_pretrained(tmp_path)
+    places = {"model.embed_tokens": "cpu", "model.rotary_emb": "cpu"}
+    places |= dict.fromkeys(("model.layers", "model.norm", "lm_head"), "disk")
+    model = transformers.LlamaForCausalLM.from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path).train()
+    assert not patch(model).skipped
+    output = model(**batch("cpu"))
+    assert set(fused_ops_in(output.loss)) == {"RmsNorm", "Glu", "Rope", "LinearCrossEntropy"}
+    torch.testing.assert_close(output.loss, original(**batch("cpu")).loss)
+    assert model.lm_head.weight.is_meta
+    unpatch(model)
+    assert not fused_ops_in(model(**batch("cpu")).loss)
+
+
+@pytest.mark.parametrize(
+    "model_type", ["gemma2", *(pytest.param(each, marks=pytest.mark.slow) for each in ("llama", "granite", "phi3"))]
+)
+def test_a_patched_model_compiles_to_one_graph_with_the_fused_ops(model_type):
     torch.compiler.reset()
-    model, graphs = patched("llama", use_cache=False, _attn_implementation="eager"), []
+    model, graphs = patched(model_type, use_cache=False, _attn_implementation="eager"), []
 
     def backend(graph, inputs):
         graphs.append(str(graph.graph))

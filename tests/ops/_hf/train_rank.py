@@ -1,50 +1,95 @@
-"""Run by torchrun: each rank takes half of a batch, and rank 0 saves the gradients under DDP and FSDP2."""
+"""Run by torchrun: the gradients of patched models under each kind of parallelism, and on one rank."""
 
-import os
 import sys
+import warnings
+from pathlib import Path
 
 import torch
-import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+import transformers
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    PrepareModuleInput,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
 from torch.nn.parallel import DistributedDataParallel
 
-import xpu_core_kernels
-from ops.models import batch, build
+from ops.models import batch, build, fused_ops_in
+from ops.ranks import serve
+from xpu_core_kernels import patch
 
 
-def train(model, wrapped, inputs):
+def train(model, wrapped, inputs, has_logits=False):
     """The gradients of a second step, which show that the first one's update reached every rank."""
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
     for _ in range(2):
         optimizer.step()
         optimizer.zero_grad()
         output = wrapped(**inputs)
-        assert output.logits is None
+        assert (output.logits is not None) == has_logits
+        assert {"RmsNorm", "Rope"} < fused_ops_in(output.loss).keys()
         output.loss.backward()
-    return {name: parameter.grad for name, parameter in model.named_parameters()}
+    grads = {name: parameter.grad for name, parameter in model.named_parameters()}
+    return {name: grad.full_tensor() if isinstance(grad, DTensor) else grad for name, grad in grads.items()}
 
 
-def main(device, path):
-    if device != "cpu":
-        torch.get_device_module(device).set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group(dist.Backend.default_device_backend_map[device])
-    half = {name: tensor.chunk(2)[dist.get_rank()] for name, tensor in batch(device).items()}
-    alone, replicated, sharded = models = [build("llama", device) for _ in range(3)]
+def data_parallel(mesh):
+    device = mesh.device_type
+    half = {name: tensor.chunk(2)[mesh.get_rank()] for name, tensor in batch(device).items()}
+    alone, replicated, sharded = models = [build("mixtral", device) for _ in range(3)]
     for model in models:
-        xpu_core_kernels.patch(model)
-    mesh = init_device_mesh(device, (2,))
+        patch(model)
     for module in (*sharded.model.layers, sharded):
         fully_shard(module, mesh=mesh)
-    gradients = {
-        "one rank": train(alone, alone, batch(device)),
-        "ddp": train(replicated, DistributedDataParallel(replicated), half),
-        "fsdp2": {name: grad.full_tensor() for name, grad in train(sharded, sharded, half).items()},
+    expected = train(alone, alone, batch(device))
+    return {
+        "ddp": (train(replicated, DistributedDataParallel(replicated), half), expected),
+        "fsdp2": (train(sharded, sharded, half), expected),
     }
-    if dist.get_rank() == 0:
-        torch.save(gradients, path)
-    dist.destroy_process_group()
+
+
+def by_sequence(model, mesh, head):
+    """Norms and the residual stream are cut by position, and projections by feature."""
+    cut, whole = Shard(1), Replicate()
+    norm, out = SequenceParallel(use_local_output=True), RowwiseParallel(output_layouts=cut)
+    attention = {"input_kwarg_layouts": {"hidden_states": cut}, "desired_input_kwarg_layouts": {"hidden_states": whole}}
+    plan = {
+        "model.layers.0": PrepareModuleInput(input_layouts=whole, desired_input_layouts=cut, use_local_output=True),
+        "model.layers.*.*layernorm": norm,
+        "model.layers.*.self_attn": PrepareModuleInput(**attention),
+        "model.layers.*.self_attn.[qkv]_proj": ColwiseParallel(),
+        "model.layers.*.self_attn.o_proj": out,
+        "model.layers.*.mlp": PrepareModuleInput(input_layouts=cut, desired_input_layouts=whole),
+        "model.layers.*.mlp.[gu]*_proj": ColwiseParallel(use_local_output=False),
+        "model.layers.*.mlp.down_proj": out,
+        "model.norm": norm,
+        "lm_head": ColwiseParallel(input_layouts=cut, **head),
+    }
+    return parallelize_module(model, mesh, plan)
+
+
+def tensor_parallel(mesh):
+    device, inputs = mesh.device_type, batch(mesh.device_type)
+    alone, gathering, keeping = (build("llama", device, num_key_value_heads=2) for _ in range(3))
+    folder, settings = Path(sys.argv[1]).parent, transformers.distributed.DistributedConfig(tp_size=2)
+    alone.save_pretrained(folder)
+    torch.distributed.barrier()
+    planned = transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=settings).train()
+    for model in (alone, gathering, planned):
+        assert not patch(model).skipped
+    by_sequence(gathering, mesh, {"output_layouts": Replicate()})
+    patch(by_sequence(keeping, mesh, {"use_local_output": False}), fuse_head=False)
+    expected = train(alone, alone, inputs)
+    return {
+        "tensor and sequence": (train(gathering, gathering, inputs), expected),
+        "sharded logits": (train(keeping, keeping, inputs, has_logits=True), expected),
+        "transformers' plan": (train(planned, planned, inputs), expected),
+    }
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    warnings.filterwarnings("error", "patch:")
+    serve(lambda mesh: data_parallel(mesh) | tensor_parallel(mesh))

@@ -2,16 +2,20 @@
 
 from xpu_core_kernels import _old_pickles
 
-# Saved models name these two, so they stay here. Programs have no use for them.
-from xpu_core_kernels._hf.classes import new_patched_module as new_patched_module
-from xpu_core_kernels._hf.forwards import causal_lm_loss as causal_lm_loss
-from xpu_core_kernels._hf.patch import PatchReport, patch
+# Saved models name `causal_lm_loss` and `new_patched_module`, so they stay here. Programs have no use for them.
+from xpu_core_kernels._hf.loss import causal_lm_loss as causal_lm_loss
+from xpu_core_kernels._hf.patch import PatchReport, patch, unpatch
+from xpu_core_kernels._hf.patch import new_patched_module as new_patched_module
 from xpu_core_kernels._lib.errors import InputError, InputTypeError, UnsupportedError
 from xpu_core_kernels._ops.activations.glu import GEGLUMLP, SwiGLUMLP, geglu, swiglu
+from xpu_core_kernels._ops.activations.relu_squared import relu_squared
 from xpu_core_kernels._ops.activations.softmax import Softmax, softmax
 from xpu_core_kernels._ops.embeddings.rope import RoPE, rope
+from xpu_core_kernels._ops.experts.moe import moe
 from xpu_core_kernels._ops.losses.cross_entropy import CrossEntropyLoss, cross_entropy
+from xpu_core_kernels._ops.losses.distributions import Logprobs, linear_jsd, linear_kl_div, linear_logprobs
 from xpu_core_kernels._ops.losses.linear_cross_entropy import LinearCrossEntropyLoss, linear_cross_entropy
+from xpu_core_kernels._ops.norms.gated import gated_rms_norm
 from xpu_core_kernels._ops.norms.layer_norm import LayerNorm, layer_norm
 from xpu_core_kernels._ops.norms.rms_norm import FusedAddRMSNorm, RMSNorm, fused_add_rms_norm, rms_norm
 
@@ -23,6 +27,7 @@ __all__ = [
     "InputTypeError",
     "LayerNorm",
     "LinearCrossEntropyLoss",
+    "Logprobs",
     "PatchReport",
     "RMSNorm",
     "RoPE",
@@ -31,14 +36,21 @@ __all__ = [
     "UnsupportedError",
     "cross_entropy",
     "fused_add_rms_norm",
+    "gated_rms_norm",
     "geglu",
     "layer_norm",
     "linear_cross_entropy",
+    "linear_jsd",
+    "linear_kl_div",
+    "linear_logprobs",
+    "moe",
     "patch",
+    "relu_squared",
     "rms_norm",
     "rope",
     "softmax",
     "swiglu",
+    "unpatch",
 ]
 
 _old_pickles.register(globals())

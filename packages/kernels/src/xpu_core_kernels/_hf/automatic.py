@@ -8,8 +8,7 @@ from unittest import mock
 
 from transformers.modeling_utils import PreTrainedModel
 
-from xpu_core_kernels._hf.patch import patch
-from xpu_core_kernels._lib.errors import UnsupportedError
+from xpu_core_kernels._hf.patch import patch_quietly
 
 
 def patching_new_models(note: Callable[[str], None]) -> AbstractContextManager[object]:
@@ -19,11 +18,8 @@ def patching_new_models(note: Callable[[str], None]) -> AbstractContextManager[o
     @functools.wraps(stock)
     def post_init(model: Any) -> None:
         stock(model)
-        try:
-            report = patch(model)
-        except UnsupportedError as error:
-            note(f"A model was left as it is. {error}")
-        else:
-            note(f"Patched {type(model).__name__}. {'; '.join(str(report).splitlines())}.")
+        report, name = patch_quietly(model), type(model).__name__
+        lines = [f"Patched {name}" if report.replaced else f"{name} was left as it is", *str(report).splitlines()]
+        note(f"{'; '.join(lines)}.")
 
     return mock.patch.object(PreTrainedModel, "post_init", post_init)

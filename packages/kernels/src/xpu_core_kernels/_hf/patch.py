@@ -1,36 +1,38 @@
-"""Decides which modules of a model get which op."""
+"""Patching a model, undoing that, and loading a model that was saved patched."""
 
-from collections import Counter
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from xpu_core_kernels._hf.classes import patched_class, recipe_of
-from xpu_core_kernels._hf.forwards import causal_lm_loss
-from xpu_core_kernels._lib.errors import InputTypeError, UnsupportedError
-from xpu_core_kernels._lib.modules import is_plain_linear
+from xpu_core_kernels._hf import trl
+from xpu_core_kernels._hf.classes import patched_class, set_class, stock_class
+from xpu_core_kernels._hf.loss import restore_loss
+from xpu_core_kernels._hf.peft import inside_adapters, is_adapted
+from xpu_core_kernels._hf.proof.purity import UnprovenError
+from xpu_core_kernels._hf.recognise import DIVERGENCE, HEAD, LOGPROBS, LORA, LOSS, Verdict, is_language_model, recognise
+from xpu_core_kernels._hf.warn import warn_once
+from xpu_core_kernels._lib.errors import InputError, InputTypeError, UnsupportedError
 from xpu_core_kernels._lib.public import public
 
-_DECODERS = ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2")
-_MODEL_TYPES = (*(name.lower() for name in _DECODERS), "albert")
-_RECIPES = {
-    **{f"{name}RMSNorm": "rms_norm:gemma" if name.startswith("Gemma") else "rms_norm" for name in _DECODERS},
-    **{f"{name}MLP": "glu" for name in _DECODERS},
-    **{f"{name}Attention": "rope" for name in _DECODERS},
-    **{f"{name}ForCausalLM": "linear_cross_entropy" for name in _DECODERS},
-    **{f"{name}Model": "decoder" for name in _DECODERS},
-    "Gemma2ForCausalLM": "linear_cross_entropy:capped",
-    "AlbertForMaskedLM": "cross_entropy",
-    "AlbertForPreTraining": "cross_entropy",
-    "LayerNorm": "layer_norm",
-}
-_GATES = {
-    "SiLU": "swiglu",
-    "SiLUActivation": "swiglu",
-    "GELUTanh": "geglu",
-    "PytorchGELUTanh": "geglu",
-    "NewGELUActivation": "geglu",
+if TYPE_CHECKING:
+    from transformers import Trainer
+
+_HEADS = frozenset({HEAD, LOGPROBS, DIVERGENCE})
+OPS = _HEADS | {
+    "rms_norm",
+    "gated_rms_norm",
+    "layer_norm",
+    "swiglu",
+    "geglu",
+    "relu_squared",
+    "rope",
+    "moe",
+    LOSS,
+    LORA,
 }
 
 
@@ -42,76 +44,172 @@ class PatchReport:
     replaced: dict[str, str]
     """The op that each patched module now uses."""
     skipped: dict[str, str]
-    """Why a module of a kind that is usually patched was left alone."""
+    """Why a module of a kind that is usually patched was left alone, or got a lesser op."""
 
     def __str__(self) -> str:
         lines = [f"{op}: {count} replaced" for op, count in Counter(self.replaced.values()).items()]
-        return "\n".join(lines + [f"skipped {name or 'the model'}: {why}" for name, why in self.skipped.items()])
+        by_reason = defaultdict(list)
+        for name, why in self.skipped.items():
+            by_reason[why].append(name or "the model")
+        for why, (first, *rest) in by_reason.items():
+            lines.append(f"skipped {first}{f' and {len(rest)} more' if rest else ''}: {why}")
+        return "\n".join(lines)
 
 
 @public
-def patch(model: nn.Module, *, fuse_head: bool = True) -> PatchReport:
-    """Make a Llama, Mistral, Qwen2, Qwen3, Gemma, Gemma 2 or ALBERT model from Transformers use the fused ops.
+def patch(
+    model: "nn.Module | Trainer",
+    *,
+    fuse_head: bool = True,
+    low_memory: bool = False,
+    only: Iterable[str] | None = None,
+    skip: Iterable[str] | None = None,
+) -> PatchReport:
+    """Make each module of a model use a fused op, where it provably computes what that op does.
 
-    Only this model changes, in place. Its parameters and their names stay, so checkpoints load both ways.
+    Only this model changes, in place. Its parameters and their names stay, so checkpoints load both ways. A second
+    call takes the place of the first.
 
     Args:
-        model: The model, or a module that wraps it.
-        fuse_head: Use `linear_cross_entropy` when a causal model in training mode is given labels. Its output then has
-            no logits. With False, the head stays and `cross_entropy` follows it.
+        model: A model of Transformers, a module that wraps one, a model of your own, or a trainer of
+            Transformers or TRL with all its models.
+        fuse_head: Use `linear_cross_entropy` when a language model in training mode is given labels. Its output then
+            has no logits. With False, the head stays and `cross_entropy` follows it.
+        low_memory: Keep no logits for the backward pass, as with that option of `linear_cross_entropy`.
+        only: The names of the ops to use. By default, all.
+        skip: The names of ops not to use.
     """
-    if not isinstance(model, nn.Module):
-        raise InputTypeError(f"patch: model is a {type(model).__name__}; pass a model that Transformers has built.")
+    ops = (OPS if only is None else _named("only", only)) - _named("skip", skip or ())
+    ops = ops if fuse_head else ops - _HEADS
+    if trl.is_trainer(model):
+        return _patch_trainer(model, ops, low_memory)
+    return _patch_model(_checked("patch", model), ops, low_memory)
+
+
+def _patch_trainer(trainer: Any, ops: frozenset[str], low_memory: bool) -> PatchReport:
+    models, replaced, skipped = trl.models_of(trainer), {}, {}
+    trl.restore_trainer(trainer)
+    if trl.is_trls(trainer):
+        ops -= {HEAD, LOSS}  # Its loss is its own. If it does ask the model for one, it may read the logits too.
+        try:
+            if trl.distills(trainer):
+                if DIVERGENCE in ops:
+                    trl.use_divergence(trainer, low_memory)
+                    replaced[""] = DIVERGENCE
+            elif LOGPROBS in ops and not any(map(trl.added_forward, models.modules())):
+                raise UnprovenError("it reaches the head in a way that xpu-core does not know")
+        except UnprovenError as error:
+            skipped[""] = str(error)
+            warn_once(trainer, f"{type(trainer).__name__} keeps its own loss, because {error}.")
+    report = _patch_model(models, ops, low_memory)
+    return PatchReport(replaced | report.replaced, skipped | report.skipped)
+
+
+def _patch_model(model: nn.Module, ops: frozenset[str], low_memory: bool) -> PatchReport:
+    report = patch_quietly(model, ops, low_memory)
     modules = dict(model.named_modules())
-    types = {getattr(getattr(module, "config", None), "model_type", None) for module in modules.values()} - {None}
-    if types.isdisjoint(_MODEL_TYPES):
-        raise UnsupportedError(
-            f"patch: {type(model).__name__} (model type {', '.join(sorted(map(str, types))) or 'unknown'}) is not one "
-            f"of {', '.join(_MODEL_TYPES)}; use the modules of xpu_core_kernels in it directly."
-        )
-    report = PatchReport({}, {})
-    for name, module in modules.items():
-        recipe = recipe_of(module) or _recipe_for(module)
-        if recipe is None:
-            continue
-        obstacle = None if recipe_of(module) else _apply(module, recipe, fuse_head)
-        if recipe == "decoder":  # It uses no op, and is right with its own forward too.
-            continue
-        if obstacle is None:
-            # Only a causal model whose head is not fused is patched without a change of class.
-            report.replaced[name] = (recipe_of(module) or "cross_entropy").partition(":")[0]
-        else:
-            report.skipped[name] = obstacle
+    if not report.replaced and ops:
+        nothing = f"no module of {type(model).__name__} provably computes one of the fused ops"
+        if ops == OPS and not any(hasattr(getattr(each, "config", None), "model_type") for each in modules.values()):
+            raise UnsupportedError(f"patch: {nothing}; use the modules of xpu_core_kernels in it directly.")
+        warn_once(model, f"{nothing}. {report}")
+    for name, obstacle in report.skipped.items():
+        module = modules[name]
+        if trl.added_forward(module):
+            _warn_of_trl(module, obstacle)
+        elif HEAD in ops and report.replaced and HEAD not in report.replaced.values() and is_language_model(module):
+            warn_once(module, f"{type(module).__name__} makes all its logits, because {obstacle}.")
+            break
     return report
 
 
-def _recipe_for(module: nn.Module) -> str | None:
-    for cls in type(module).__mro__:
-        if cls is nn.LayerNorm or (cls.__module__.startswith("transformers.models.") and cls.__name__ in _RECIPES):
-            return _RECIPES[cls.__name__]
-    return None
+def _warn_of_trl(model: nn.Module, obstacle: str) -> None:
+    warn_once(model, f"{type(model).__name__} keeps TRL's own log-probabilities, because {obstacle}.")
 
 
-def _apply(module: nn.Module, recipe: str, fuse_head: bool) -> str | None:
-    """Patch `module`, or say why not."""
-    owner = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
-    known = owner is nn.LayerNorm or owner.__module__.startswith("transformers.models.")
-    if not known or "forward" in vars(module):
-        return "something else has replaced its forward method"
-    if recipe == "glu":
-        activation = type(module.act_fn).__name__
-        if activation not in _GATES:
-            return f"its activation, {activation}, is neither SiLU nor the tanh form of GELU"
-        recipe = _GATES[activation]
-    if recipe.startswith("linear_cross_entropy"):
-        if getattr(module.loss_function, "__name__", None) not in ("ForCausalLMLoss", causal_lm_loss.__name__):
-            return "it has a loss function of its own"
-        module.loss_function = causal_lm_loss  # type: ignore[assignment]
-        if not fuse_head or not is_plain_linear(module.get_submodule("lm_head")):
-            return None
-    base: Any = type(module)
-    cls = patched_class(base, recipe)
-    if cls is None:
-        return "this release of Transformers computes it in a way that patch does not know"
-    module.__class__ = cls
-    return None
+@public
+def unpatch(model: "nn.Module | Trainer") -> None:
+    """Undo `patch`: each module of a model, or of a trainer's models, runs its own code again."""
+    if trl.is_trainer(model):
+        trl.restore_trainer(model)
+        model = trl.models_of(model)
+    for module in _checked("unpatch", model).modules():
+        restore_loss(module)
+        trl.restore_model(module)
+        if stock_class(type(module)) is not type(module):
+            set_class(module, stock_class(type(module)))
+
+
+def _checked(function: str, model: object) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise InputTypeError(f"{function}: model is a {type(model).__name__}; pass a torch.nn.Module or a Trainer.")
+    return model
+
+
+def _named(argument: str, names: Iterable[str]) -> frozenset[str]:
+    if not isinstance(names, Iterable):
+        raise InputTypeError(f"patch: {argument} is a {type(names).__name__}; pass a list of the ops' names.")
+    listed = [names] if isinstance(names, str) else list(names)
+    for name in listed:
+        if not isinstance(name, str) or name not in OPS:
+            raise InputError(f"patch: {argument} has {name!r}; choose from {', '.join(sorted(OPS))}.")
+    return frozenset(listed)
+
+
+def patch_quietly(model: nn.Module, ops: frozenset[str] = OPS, low_memory: bool = False) -> PatchReport:
+    unpatch(model)
+    inner = inside_adapters(model)
+    modules = [(name, module) for name, module in model.named_modules() if module not in inner]
+    # Children come first. One that is patched is then called by its parent, and not traced as a part of it.
+    verdicts = [(name, _apply(module, ops, low_memory)) for name, module in reversed(modules)][::-1]
+    replaced = {name: verdict.op for name, verdict in verdicts if verdict.op}
+    return PatchReport(replaced, {name: verdict.obstacle for name, verdict in verdicts if verdict.obstacle})
+
+
+def _apply(module: nn.Module, ops: frozenset[str], low_memory: bool) -> Verdict:
+    if type(module).__module__ == "xpu_core_kernels":
+        return Verdict()
+    verdict = recognise(module, ops, low_memory)
+    if change := verdict.change:
+        base: Any = type(module)
+        later = ops & {LORA, LOGPROBS} - {verdict.op}
+        change = change._replace(recipe=",".join([*sorted(later), change.recipe]))
+        set_class(module, patched_class(base, change, new_patched_module, _adopter(later, low_memory)))
+    return verdict
+
+
+@functools.cache
+def _adopter(ops: frozenset[str], low_memory: bool) -> Callable[[nn.Module, str, Any], None]:
+    """Patches what PEFT and TRL add to a patched module."""
+
+    def adopt(module: nn.Module, name: str, value: Any) -> None:
+        # PEFT sets each new layer on its parent, and then its config on the model.
+        if LORA in ops and (isinstance(value, nn.Module) or name == "peft_config"):
+            for layer in (value if isinstance(value, nn.Module) else module).modules():
+                is_new = is_adapted(layer) and stock_class(type(layer)) is type(layer)
+                if is_new and (obstacle := _apply(layer, frozenset([LORA]), False).obstacle):
+                    warn_once(type(layer), f"a new adapter runs PEFT's own code, because {obstacle}.")
+        elif LOGPROBS in ops and name == "forward" and trl.added_forward(module):
+            trl.restore_model(module)
+            if obstacle := recognise(module, ops, low_memory).obstacle:
+                _warn_of_trl(module, obstacle)
+
+    return adopt
+
+
+@public
+def new_patched_module(base: Any, recipe: str) -> nn.Module:
+    """An empty module for pickle to fill. It is then patched afresh, for the code that its class has now."""
+    return object.__new__(_loading_class(base, recipe))
+
+
+@functools.cache
+def _loading_class(base: Any, recipe: str) -> type[nn.Module]:
+    ops, _, variant = recipe.partition(":")
+
+    def set_state(self: nn.Module, state: Any) -> None:
+        self.__class__ = base
+        self.__setstate__(state)
+        _apply(self, frozenset(ops.split(",")), variant == "low_memory")
+
+    return type(base.__name__, (base,), {"__setstate__": set_state, "__module__": base.__module__})

@@ -1,0 +1,277 @@
+"""Logits that are not made until something needs them.
+
+A model's own `forward` gets one of these from its head. Scaling, capping, reshaping and slicing are noted, and a cross
+entropy then runs fused. Anything else makes the real logits by the same steps, so no model can get a wrong answer.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from xpu_core_kernels._hf.labels import checked_labels
+from xpu_core_kernels._lib import autocast
+from xpu_core_kernels._lib.errors import UnsupportedError
+from xpu_core_kernels._lib.sharding import has_dtensor, replicated
+from xpu_core_kernels._ops.losses.linear_cross_entropy import linear_cross_entropy_with
+from xpu_core_kernels._ops.losses.options import LossOptions
+
+
+class _Form(NamedTuple):
+    """`scale * linear(x, weight, bias)`, or `cap * tanh` of that."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    dtype: torch.dtype
+    scale: float = 1.0
+    cap: float | None = None
+
+    def linear(self) -> tuple[Tensor, Tensor, Tensor | None, float | None]:
+        """The `x`, `weight`, `bias` and `softcap` that give these logits."""
+        x, weight, bias, _, scale, cap = self
+        scale *= cap or 1.0
+        if not math.isclose(scale, 1.0):
+            x, bias = x * scale, None if bias is None else bias * scale
+        return x, weight, bias, cap
+
+
+class Deferral:
+    """The deferred logits of one forward pass."""
+
+    def __init__(self, low_memory: bool) -> None:
+        self.low_memory = low_memory
+        self.pending: list[Logits] = []
+        self.is_open = True
+        self.has_loss = False
+        self.obstacle: str | None = None
+        """Why the logits were made after all."""
+        self._tracks_gradients = torch.is_grad_enabled()
+
+    def close(self) -> None:
+        """The logits refer back to this, and their hidden states should not wait for the garbage collector."""
+        self.is_open, self.pending = False, []
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> "Logits":
+        x, weight, bias = autocast.operands(x, weight, bias)
+        return Logits(self, _Form(x, weight, bias, x.dtype), _linear, (x, weight, bias))
+
+    def make(self, wanted: "Logits", obstacle: str) -> None:
+        """Make all that are pending too, in order, since the caller may go on to change one in place."""
+        if self._tracks_gradients and not torch.compiler.is_compiling() and not torch._C._is_fwd_grad_enabled():
+            raise UnsupportedError(
+                "patch: the model gives its logits to an autograd function of its own, which needs them made; "
+                "use patch(model, fuse_head=False)."
+            )
+        self.obstacle = self.obstacle or obstacle
+        pending, self.pending = self.pending, []
+        with torch.set_grad_enabled(self._tracks_gradients):
+            for logits in (*pending, wanted):
+                _value(logits)
+
+
+def _value(logits: Any) -> Any:
+    if not isinstance(logits, Logits):
+        return logits
+    if logits.value is None:
+        logits.value = logits.step(*[_value(each) for each in logits.inputs])
+    return logits.value
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    with torch.autocast(x.device.type, enabled=False):
+        return _plain(functional.linear(*_alike(x, weight, bias)))
+
+
+def _alike(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Of a head that is cut by classes, only the weight is held as a DTensor."""
+    return (replicated(x, weight), weight, replicated(bias, weight)) if has_dtensor(weight) else (x, weight, bias)
+
+
+def _plain(result: Any) -> Tensor:
+    plain: Tensor = result.full_tensor() if has_dtensor(result) else result
+    return plain
+
+
+def made(value: Any, use: str) -> Any:
+    """`value`, with tensors in the place of any deferred logits."""
+    if type(value) in (tuple, list):
+        return type(value)([made(each, use) for each in value])
+    if not isinstance(value, Logits):
+        return value
+    if value.value is None:
+        value.deferral.make(value, f"the model needs its logits for {use}")
+    return value.value
+
+
+def _method(name: str) -> Callable[..., Any]:
+    def call(self: "Logits", *args: Any, **kwargs: Any) -> Any:
+        tensor = made(self, name.strip("_"))
+        return getattr(tensor, name)(*made(args, name), **{key: made(each, name) for key, each in kwargs.items()})
+
+    return call
+
+
+class Logits:
+    """`step(*inputs)`, which is known to have this `form`."""
+
+    def __init__(self, deferral: Deferral, form: _Form, step: Callable[..., Tensor], inputs: tuple[Any, ...]) -> None:
+        self.deferral, self.form, self.step, self.inputs = deferral, form, step, inputs
+        self.value: Tensor | None = None
+        if deferral.is_open:
+            deferral.pending.append(self)
+
+    def _then(self, form: _Form | None, step: Callable[..., Tensor], *args: Any) -> Any:
+        """The next logits. Without a form, they have to be made."""
+        if form is None or self.value is not None or torch.is_grad_enabled() != self.deferral._tracks_gradients:
+            return step(*made((self, *args), step.__name__))
+        return Logits(self.deferral, form, step, (self, *args))
+
+    def loss(self, target: Tensor, options: LossOptions) -> Tensor | None:
+        """Their cross entropy, unless they have to be made for it."""
+        if self.value is not None:
+            return None
+        self.deferral.has_loss = True
+        (x, weight, bias, cap), dtype = self.form.linear(), self.dtype
+        options = options._replace(softcap=cap, float32=options.float32 or dtype == torch.float32 or autocast.is_on(x))
+        target, alarm = checked_labels(target, len(weight), options.ignore_index)
+        with torch.autocast(x.device.type, enabled=False):
+            loss = _plain(
+                linear_cross_entropy_with(*_alike(x, weight, bias), target, options, self.deferral.low_memory)
+            )
+        return loss + alarm.to(loss.dtype)  # type: ignore[no-any-return]
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is torch.tanh and not kwargs:
+            return args[0].tanh()
+        if function is functional.cross_entropy and (loss := _cross_entropy(*args, **kwargs)) is not None:
+            return loss
+        use = function.__name__
+        return function(*made(args, use), **{key: made(each, use) for key, each in kwargs.items()})
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.form.x.shape[:-1] + self.form.weight.shape[:1] if self.value is None else self.value.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.form.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.form.x.device
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def _scaled(self, factor: Any) -> _Form | None:
+        form = self.form
+        if not isinstance(factor, (int, float)) or not 0 < factor < math.inf:
+            return None
+        return form._replace(scale=form.scale * factor) if form.cap is None else form._replace(cap=form.cap * factor)
+
+    def __mul__(self, other: Any) -> Any:
+        return self._then(self._scaled(other), operator.mul, other)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, other: Any) -> Any:
+        form = self._scaled(1 / other) if isinstance(other, (int, float)) and other else None
+        return self._then(form, operator.truediv, other)
+
+    def __add__(self, other: Any) -> Any:
+        x, weight, bias, dtype, scale, cap = self.form
+        form = None
+        is_bias = isinstance(other, Tensor) and other.shape in ((len(weight),), (1, len(weight))) and x.ndim > 1
+        if is_bias and scale == 1 and cap is None:
+            total = other.flatten() if bias is None else other.flatten() + bias
+            form = _Form(x, weight, total.to(x.dtype), torch.promote_types(dtype, other.dtype))
+        return self._then(form, operator.add, other)
+
+    def tanh(self) -> Any:
+        return self._then(self.form._replace(cap=1.0) if self.form.cap is None else None, torch.tanh)
+
+    def contiguous(self) -> Any:
+        return self._then(self.form, Tensor.contiguous)
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        target, *others = (*args, *kwargs.values(), None)
+        if len(others) != 1 or target not in (torch.float32, self.dtype, self.device):
+            return _method("to")(self, *args, **kwargs)
+        form = self.form._replace(dtype=target) if isinstance(target, torch.dtype) else self.form
+        return self._then(form, Tensor.to, target)
+
+    def reshape(self, *sizes: Any) -> Any:
+        x, weight = self.form[:2]
+        sizes = tuple(sizes[0]) if isinstance(sizes[0], (tuple, list)) else sizes
+        keeps_classes = len(sizes) > 1 and sizes[-1] == len(weight)
+        form = self.form._replace(x=x.reshape(*sizes[:-1], x.shape[-1])) if keeps_classes else None
+        return self._then(form, Tensor.reshape, sizes) if form else _method("reshape")(self, sizes)
+
+    def view(self, *sizes: Any) -> Any:
+        return _method("view")(self, *sizes) if isinstance(sizes[0], torch.dtype) else self.reshape(*sizes)
+
+    def __getitem__(self, index: Any) -> Any:
+        x, weight, bias = self.form[:3]
+        parts, form = index if isinstance(index, tuple) else (index,), None
+        spans = sum(_dimensions_of(part) for part in parts)
+        is_open = any(part is Ellipsis for part in parts)
+        if isinstance(parts[-1], slice) and (is_open or spans == x.ndim):
+            classes, rows = parts[-1], x[(*parts[:-1], slice(None))]
+            if classes != slice(None):
+                weight, bias = weight[classes], None if bias is None else bias[classes]
+            form = self.form._replace(x=rows, weight=weight, bias=bias)
+        elif spans < x.ndim and not is_open:
+            form = self.form._replace(x=x[index])
+        return self._then(form, operator.getitem, index)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(made(self, name), name)
+
+    def float(self) -> Any:
+        return self.to(torch.float32)
+
+
+_OPERATORS = "radd sub rsub rtruediv pow neg abs matmul iadd isub imul itruediv lt le gt ge eq ne setitem len iter bool"
+for _name in _OPERATORS.split():
+    setattr(Logits, f"__{_name}__", _method(f"__{_name}__"))
+
+
+def _dimensions_of(index: Any) -> float:
+    """How many dimensions one part of an index takes. Infinite for a kind that is not followed."""
+    if index is None or index is Ellipsis:
+        return 0
+    if isinstance(index, Tensor):
+        return index.ndim if index.dtype in (torch.bool, torch.uint8) else 1
+    return 1 if isinstance(index, (int, slice)) else math.inf
+
+
+def _cross_entropy(
+    input: Any,
+    target: Any,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: Any = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor | None:
+    is_usual = isinstance(input, Logits) and input.ndim == 2 and size_average is None and reduce is None
+    if not is_usual or not isinstance(target, Tensor) or target.is_floating_point():
+        return None
+    return input.loss(target, LossOptions(weight, ignore_index, reduction, label_smoothing))  # type: ignore[no-any-return]

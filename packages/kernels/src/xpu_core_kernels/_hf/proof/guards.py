@@ -1,0 +1,47 @@
+"""What a trace took for granted about a module, to be checked before each call."""
+
+import functools
+from types import MethodType
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from xpu_core_kernels._lib.modules import has_hooks
+
+MISSING = "a missing attribute"
+ANY_MODULE = "any module"
+VECTOR = "a vector"
+
+
+class Guard(NamedTuple):
+    path: tuple[str, ...]
+    expected: object
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether something has replaced the instance's `forward`. Accelerate's wrapper only moves tensors."""
+    own = module.__dict__.get("_old_forward" if "_hf_hook" in module.__dict__ else "forward")
+    return own is not None and getattr(own, "__func__", None) is not type(module).forward
+
+
+def fingerprint(value: Any) -> object:
+    """As much of an attribute as a trace can depend on."""
+    if isinstance(value, Tensor):
+        return VECTOR if value.ndim == 1 and value.shape[0] != 1 else "a tensor"
+    if isinstance(value, nn.Module):
+        return type(value), has_hooks(value) or has_own_forward(value)
+    if isinstance(value, MethodType):
+        return value.__func__
+    if isinstance(value, functools.partial):
+        return value.func, value.args, value.keywords
+    return value
+
+
+def all_hold(guards: tuple[Guard, ...], module: object) -> bool:
+    for path, expected in guards:
+        value = module
+        for name in path:
+            value = getattr(value, name, MISSING)
+        if not (isinstance(value, nn.Module) if expected is ANY_MODULE else fingerprint(value) == expected):
+            return False
+    return True

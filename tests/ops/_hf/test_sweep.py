@@ -1,0 +1,68 @@
+"""Every model type that Transformers lists. `sweep.examine` raises if a patched model differs from its original."""
+
+import inspect
+
+import pytest
+import torch
+import transformers
+
+from ops import sweep, zoo
+from ops.helpers import DEVICE
+from xpu_core_kernels import patch
+
+SLICE = {
+    ("gemma3", "image-text"): {"geglu", "layer_norm", "rms_norm", "rope"},
+    ("gpt_oss", "causal"): {"swiglu", "rms_norm", "rope"},
+    ("granite", "causal"): {"swiglu", "rms_norm", "rope"},
+    ("bert", "causal"): {"layer_norm"},
+    ("nemotron", "causal"): {"layer_norm", "relu_squared", "rope"},
+    ("qwen3_5_moe_text", "causal"): {"gated_rms_norm", "moe", "swiglu", "rms_norm", "rope"},
+}
+
+
+@pytest.mark.parametrize(("model_type", "task"), SLICE)
+def test_a_slice(model_type, task):
+    row = sweep.examine(model_type, task)
+    assert row.ops == SLICE[model_type, task] | {"linear_cross_entropy"}
+    assert row.compared == (("generation",) if task == "causal" else ("generation", "images"))
+
+
+@pytest.fixture(scope="module")
+def rows():
+    return [sweep.examine(*each) for each in sweep.TYPES]
+
+
+@pytest.mark.slow
+def test_none_is_wrong_and_most_get_a_head_and_norms(rows):
+    assert sum(row.has_head_and_norms for row in rows if row.task == "causal") >= 0.75 * len(zoo.CAUSAL)
+    assert sweep.DOC.read_text().endswith(sweep.table(rows)), "run `python -m ops.sweep` in tests"
+
+
+@pytest.mark.slow
+def test_each_type_gets_what_liger_gives_it(rows):
+    from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
+
+    # Parts of a model, which have no head, are tried within the whole.
+    wholes = {"pixtral": "mistral3", "mllama_text_model": "mllama"}
+    by_type = {row.model_type: row for row in rows}
+    for name, apply in MODEL_TYPE_TO_APPLY_LIGER_FN.items():
+        row = by_type.get(name) or by_type[wholes.get(name, name.removesuffix("_text"))]
+        defaults = {name for name, each in inspect.signature(apply).parameters.items() if each.default is True}
+        assert row.has_head_and_norms, name
+        assert defaults & {"rope", "relu_squared", "geglu"} <= row.ops, name
+        assert "swiglu" not in defaults or row.ops & {"swiglu", "moe"}, name
+        assert "Experts" not in inspect.getsource(apply) or "moe" in row.ops, name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_a_pretrained_model_keeps_its_loss(name):
+    text = "The river rose in the night, and by morning the water had reached the steps of the old mill."
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids.to(DEVICE)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)
+    expected = model(tokens, labels=tokens).loss
+    assert expected < 5
+    patch(model)
+    output = model(tokens, labels=tokens, skip_logits=True)
+    assert output.logits is None
+    torch.testing.assert_close(output.loss, expected)
