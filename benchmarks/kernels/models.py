@@ -19,18 +19,28 @@ MODELS = {
 }
 
 
-def run(name: str, variant: str, device: str) -> dict[str, float]:
-    config, apply_liger = MODELS[name]
-    gc.collect()  # What an earlier model left must not count as this one's memory.
+def build(name: str, device: str, lora: bool = False) -> torch.nn.Module:
+    """With `lora`, each linear layer but the head has an adapter of rank 16, and PEFT's other defaults."""
     torch.manual_seed(0)
     with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
-        tokens = torch.randint(config.vocab_size, (BATCH, LENGTH))
+        model = transformers.AutoModelForCausalLM.from_config(MODELS[name][0], dtype=torch.bfloat16)
+    if lora:
+        import peft
+
+        model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"))
+    return model.train()
+
+
+def run(name: str, variant: str, device: str, lora: bool = False) -> dict[str, float]:
+    config, apply_liger = MODELS[name]
+    gc.collect()  # What an earlier model left must not count as this one's memory.
+    model = build(name, device, lora)
+    tokens = torch.randint(config.vocab_size, (BATCH, LENGTH), device=device)
     if variant.startswith("ours"):
         xpu_core_kernels.patch(model)
     elif variant == "Liger":
-        apply_liger(model=model)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+        apply_liger(model=model.get_base_model() if lora else model)
+    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=1e-4, fused=True)
     forward = torch.compile(model, fullgraph=True) if variant.endswith("compiled") else model
 
     def step() -> torch.Tensor:
@@ -43,7 +53,7 @@ def run(name: str, variant: str, device: str) -> dict[str, float]:
     losses = [step().item() for _ in range(3)]
     held = torch.get_device_module(device).memory_allocated() / 2**30
     result = {
-        "third_loss": losses[-1],
+        "loss": losses[-1],
         "peak_gib": held + extra_gib(step, device),
         "ms": wall_ms({variant: step}, device, repeats=2, rounds=5)[variant],
     }
@@ -51,14 +61,19 @@ def run(name: str, variant: str, device: str) -> dict[str, float]:
     return result
 
 
+def require_alike(title: str, losses: dict[str, float]) -> None:
+    """Ours must be within a bfloat16 rounding of the unpatched loss, or of Liger's where there is none."""
+    expected = losses.get("eager", losses.get("Liger"))
+    for variant, loss in losses.items():
+        if variant.startswith("ours") and not abs(loss - expected) <= torch.finfo(torch.bfloat16).eps * abs(expected):
+            raise SystemExit(f"{title}, {variant}: the loss is {loss}, and not {expected}.")
+
+
 def training_steps(device: str) -> dict[str, dict[str, dict[str, float]]]:
     """Wall time and peak memory. Liger goes last, because its patch changes Transformers for the whole process."""
     results = {name: {variant: run(name, variant, device) for variant in ("eager", "ours")} for name in MODELS}
     results["Llama 1B"]["ours, compiled"] = run("Llama 1B", "ours, compiled", device)
     for name, variants in results.items():
-        eager = variants["eager"]["third_loss"]
-        for variant, row in variants.items():
-            if not abs(row["third_loss"] - eager) <= torch.finfo(torch.bfloat16).eps * eager:
-                raise SystemExit(f"{name}, {variant}: the third loss is {row['third_loss']}, and not {eager}.")
+        require_alike(name, {variant: row["loss"] for variant, row in variants.items()})
         variants["Liger"] = run(name, "Liger", device)
     return results

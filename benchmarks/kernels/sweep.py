@@ -28,7 +28,7 @@ def run(device: str, seed: int, drawn: int) -> Results:
     rate, core_bytes = measure.copy_rate(device), measure.core_bytes(device)
     return {
         case.name: rows[case.name]
-        | {"op": case.op, "width": case.shape[-1], "copy_tb_per_s": rate / 1e9}
+        | {"op": case.kind, "variant": bool(case.variant), "width": case.shape[-1], "copy_tb_per_s": rate / 1e9}
         | {"floor_ms": case.floor_bytes() / rate, "second_read_floor_ms": case.floor_bytes(core_bytes) / rate}
         for case in everything
     }
