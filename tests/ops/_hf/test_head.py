@@ -81,6 +81,22 @@ def test_anything_else_makes_the_logits_and_warns_once(finish, extra):
     assert len(said) == 1
 
 
+class Asking(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, labels=None):
+        logits = self.lm_head(self.model(input_ids).last_hidden_state)
+        logits = 8 * logits if isinstance(logits, torch.Tensor) else logits
+        return transformers.modeling_outputs.CausalLMOutput(loss=self.loss_function(logits, labels, VOCABULARY))
+
+
+def test_a_model_that_asks_whether_its_logits_are_a_tensor_gets_one():
+    model = build("llama", DEVICE)
+    model.__class__ = Asking
+    expected = gradients(model, **batch(DEVICE))
+    with pytest.warns(UserWarning, match="Asking makes all its logits, because .* whether the logits are a tensor"):
+        assert patch(model, only=["linear_cross_entropy", "cross_entropy"]).replaced == {"": "cross_entropy"}
+    torch.testing.assert_close(gradients(model, **batch(DEVICE)), expected)
+
+
 class Doubled(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x + x)
     backward = staticmethod(lambda ctx, dy: 2 * dy)

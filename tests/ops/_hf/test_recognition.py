@@ -165,6 +165,23 @@ def test_a_near_miss_is_left_alone_with_the_reason(key, forward):
     assert_identical(torch.get_rng_state(), state)
 
 
+@pytest.mark.parametrize("factor", [0.5, 3, torch.tensor([[True], [False]]), torch.arange(WIDTH)])
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x, factor: self.act(x) * factor,
+        lambda self, x, factor: factor * functional.gelu(x.float()),
+        lambda self, x, factor: functional.gelu(x, approximate="tanh") * (factor / x.shape[-1]),
+    ],
+)
+def test_an_activation_may_be_scaled_by_a_mask_or_a_number(forward, factor):
+    model, x = block(forward), randn(2, WIDTH)
+    factor = factor.to(DEVICE) if isinstance(factor, torch.Tensor) else factor
+    assert "0" in patch(model).replaced
+    expected = results(lambda x: forward(model[0], x, factor), [x])
+    torch.testing.assert_close(results(lambda x: model[0](x, factor), [x]), expected)
+
+
 def test_both_modes_are_proven():
     model, x = block(by_mode).eval(), randn(2, WIDTH)
     patch(model)

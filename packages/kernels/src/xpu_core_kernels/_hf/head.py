@@ -1,5 +1,6 @@
 """The fused head: a model's own `forward` runs on a view of the model, whose head defers the logits."""
 
+import dis
 import functools
 import inspect
 import sys
@@ -38,7 +39,16 @@ def path_to_head(model: Any) -> tuple[str, ...]:
             raise UnprovenError(f"its head is in a {type(module).__name__}")
     if obstacle := _obstacle(head):
         raise UnprovenError(obstacle)
+    if _asks_for_a_tensor(type(model).forward, path[0]):
+        raise UnprovenError("its forward method may ask whether the logits are a tensor")
     return path
+
+
+def _asks_for_a_tensor(forward: _Forward, head: str) -> bool:
+    """Deferred logits can act as a tensor in all but `isinstance`, which would send the model down another branch."""
+    steps = dis.get_instructions(inspect.unwrap(forward))
+    names = [step.argval for step in steps if step.opcode in dis.hasname]
+    return not {"Tensor", "is_tensor"}.isdisjoint(names[names.index(head) if head in names else 0 :])
 
 
 def _obstacle(head: Any) -> str | None:

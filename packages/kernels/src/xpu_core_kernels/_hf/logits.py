@@ -1,7 +1,7 @@
 """Logits that are not made until something needs them.
 
 A model's own `forward` gets one of these from its head. Scaling, capping, reshaping and slicing are noted, and a cross
-entropy then runs fused. Anything else makes the real logits by the same steps, so no model can get a wrong answer.
+entropy then runs fused. Any other use makes the real logits by the same steps.
 """
 
 import math

@@ -2,20 +2,30 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from xpu_core_kernels._lib.errors import InputError
+from xpu_core_kernels._ops.activations.glu import geglu, swiglu
 from xpu_core_kernels._ops.embeddings.rope import rope as fused_rope
 from xpu_core_kernels._ops.norms.layer_norm import layer_norm as fused_layer_norm
 from xpu_core_kernels._ops.norms.rms_norm import rms_norm as fused_rms_norm
 
 
-def cast(x: Tensor, *sources: Tensor | torch.dtype) -> Tensor:
-    dtypes = [each.dtype if isinstance(each, Tensor) else each for each in sources]
+def cast(x: Tensor, *sources: Tensor | torch.dtype | float) -> Tensor:
+    dtypes = [each.dtype if isinstance(each, Tensor) else each for each in sources if not isinstance(each, int | float)]
     return x.to(functools.reduce(torch.promote_types, dtypes))
+
+
+def gated_unit(a: Tensor, b: Tensor | float | None = None, *, activation: str) -> Tensor:
+    """A trace cannot tell a unit's second factor from a mask, a count or a Python number. Those just scale."""
+    approximate: Literal["none", "tanh"] = "none" if activation == "gelu" else "tanh"
+    if b is None or (isinstance(b, Tensor) and b.is_floating_point()):
+        return swiglu(a, b) if activation == "silu" else geglu(a, b, approximate=approximate)
+    return (functional.silu(a) if activation == "silu" else functional.gelu(a, approximate=approximate)) * b
 
 
 def layer_norm(

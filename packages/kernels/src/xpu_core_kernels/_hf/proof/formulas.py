@@ -8,7 +8,7 @@ from torch import fx
 
 from xpu_core_kernels._hf.proof import calls
 from xpu_core_kernels._hf.proof.terms import Either, Named, Term, Variable
-from xpu_core_kernels._ops.activations.glu import geglu, swiglu
+from xpu_core_kernels._ops.activations.glu import swiglu
 from xpu_core_kernels._ops.activations.glu.mlp import feed_forward
 from xpu_core_kernels._ops.activations.relu_squared import relu_squared
 from xpu_core_kernels._ops.norms.gated import gated_rms_norm
@@ -190,9 +190,7 @@ def _clamped_unit(found: Found, dtype: frozenset[Any]) -> Call | None:
 @_rule(PACKED_UNIT, _unit(A, B))
 def _gated_unit(found: Found, dtype: frozenset[Any]) -> Call:
     args, activation = tuple(found[name] for name in "ab" if name in found), activation_of(found)
-    if activation == "silu":
-        return Call("swiglu", swiglu, args, {}, args)
-    return Call("geglu", geglu, args, {"approximate": "none" if activation == "gelu" else "tanh"}, args)
+    return Call("swiglu" if activation == "silu" else "geglu", calls.gated_unit, args, {"activation": activation}, args)
 
 
 @_rule(("pow", ("relu", X, False), 2))
