@@ -90,6 +90,7 @@ def test_the_rest_of_an_empty_tensor_may_stay_empty():
 
 
 def test_new_memory_is_filled_only_while_the_check_is_on(runtime):
-    assert torch.empty(2**24).isnan().all()
+    filled = torch.empty(2**24)  # kept, or malloc may hand out the same NaNs again
+    assert filled.isnan().all()
     runtime.close()
     assert not torch.empty(2**24).isnan().all()
