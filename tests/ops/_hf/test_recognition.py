@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from ops.helpers import BF16, DEVICE, F32, assert_accurate, assert_identical, randn, results
 from ops.models import fused_ops_in
@@ -132,6 +133,13 @@ def each_of(table):
     return pytest.mark.parametrize(("key", "forward"), [(key, each) for key in table for each in table[key]])
 
 
+class Float64(TorchFunctionMode):
+    """A formula's `.float()` would make the float64 reference a float32 one."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return (torch.Tensor.double if function is torch.Tensor.float else function)(*args, **(kwargs or {}))
+
+
 def outcomes(module, x):
     return results(
         lambda x, *parameters: module(x) + 0 * sum(each.sum() for each in parameters).to(x.dtype),
@@ -151,8 +159,9 @@ def test_a_formula_gets_its_op_however_it_is_written(key, forward, dtype, weight
     assert fused_ops_in(model[0](x))
     exact = copy.deepcopy(original).cpu().double()
     exact.tiny = 1.0 if forward is by_dtype and weights == F32 else exact.tiny
-    wide = x.detach().cpu().double().requires_grad_()
-    for triple in zip(outcomes(model[0], x), outcomes(original, x), outcomes(exact, wide), strict=True):
+    with Float64():
+        reference = outcomes(exact, x.detach().cpu().double().requires_grad_())
+    for triple in zip(outcomes(model[0], x), outcomes(original, x), reference, strict=True):
         assert_accurate(*triple)
 
 
