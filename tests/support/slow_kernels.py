@@ -37,18 +37,18 @@ def accumulate(x, out, count, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def product_of_pointers(a, b, out, depth):
+def product_of_pointers(a, b, out, depth, width):
     side = tl.arange(0, 32)
     total = tl.zeros((32, 32), tl.float32)
     for start in range(0, depth, 32):
         left = tl.load(a + side[:, None] * depth + start + side)  # left tile
-        right = tl.load(b + (start + side)[:, None] * 32 + side)  # right tile
+        right = tl.load(b + (start + side)[:, None] * width + side)  # right tile
         total = tl.dot(left, right, total)
     tl.store(out + side[:, None] * 32 + side, total)
 
 
 @triton.jit
-def product(a, b, out, depth, PRECISION: tl.constexpr):
+def _product_of_block_pointers(a, b, out, depth, PRECISION: tl.constexpr):
     lefts = tl.make_block_ptr(a, (32, depth), (depth, 1), (0, 0), (32, 32), (1, 0))
     rights = tl.make_block_ptr(b, (depth, 32), (32, 1), (0, 0), (32, 32), (1, 0))
     total = tl.zeros((32, 32), tl.float32)
@@ -57,6 +57,21 @@ def product(a, b, out, depth, PRECISION: tl.constexpr):
         total = tl.dot(left, tl.load(rights), total, input_precision=PRECISION)  # dot
         lefts, rights = tl.advance(lefts, (0, 32)), tl.advance(rights, (32, 0))
     tl.store(tl.make_block_ptr(out, (32, 32), (32, 1), (0, 0), (32, 32), (1, 0)), total)
+
+
+@triton.jit
+def _product_of_descriptors(a, b, out, depth, PRECISION: tl.constexpr):
+    lefts = tl.make_tensor_descriptor(a, (32, depth), (depth, 1), (32, 32))
+    rights = tl.make_tensor_descriptor(b, (depth, 32), (32, 1), (32, 32))
+    total = tl.zeros((32, 32), tl.float32)
+    for turn in range(depth // 32):
+        left = lefts.load((0, turn * 32))  # block load
+        total = tl.dot(left, rights.load((turn * 32, 0)), total, input_precision=PRECISION)  # dot
+    tl.make_tensor_descriptor(out, (32, 32), (32, 1), (32, 32)).store((0, 0), total)
+
+
+HAS_DESCRIPTORS = hasattr(tl, "make_tensor_descriptor")
+product = _product_of_descriptors if HAS_DESCRIPTORS else _product_of_block_pointers
 
 
 @triton.jit
@@ -90,8 +105,8 @@ HALF, FLOAT = torch.zeros(64, dtype=torch.bfloat16), torch.zeros(64)
 
 def location(mark):
     with open(__file__) as source:
-        (number,) = (number for number, line in enumerate(source, 1) if line.endswith(f"  # {mark}\n"))
-    return f"{__file__}:{number}"
+        numbers = [number for number, line in enumerate(source, 1) if line.endswith(f"  # {mark}\n")]
+    return f"{__file__}:{numbers[-1 if HAS_DESCRIPTORS else 0]}"  # the two products have the same marks
 
 
 def build(kernel, *arguments, target="bmg", settings=None, **options):

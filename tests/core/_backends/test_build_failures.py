@@ -1,6 +1,7 @@
 """Compilers that refuse, crash, hang or are killed."""
 
 import dataclasses
+import inspect
 import os
 import signal
 import threading
@@ -12,6 +13,7 @@ import torch
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
+from triton.language.extra.intel import libdevice as intels_libdevice
 
 import xpu_core
 from support.kernels import run_add, run_norm
@@ -153,12 +155,24 @@ def test_an_empty_binary_is_an_error_and_is_not_cached(tmp_path):
     assert not [*tmp_path.glob("*/*.native"), *tmp_path.glob("*/*.decision")]
 
 
+def test_a_compiler_that_is_older_than_tritons_instructions_is_named():
+    def refuse(program, mode):
+        raise xpu_core.BuildError("no", log="error: IGC SPIRV Consumer does not support the following opcode: 6237")
+
+    with (
+        xpu_core.activate(target="pvc", plugins=[StandInCompiler(refuse)]),
+        pytest.raises(xpu_core.BuildError, match=r"too old.*compiler install"),
+    ):
+        run_add()
+
+
 @triton.jit
 def power(x, n, CONVERT: tl.constexpr):
     base, exponent = tl.load(x + tl.arange(0, 4)), tl.load(n + tl.arange(0, 4))
     tl.store(x + tl.arange(0, 4), libdevice.pow(base, exponent.to(base.dtype) if CONVERT else exponent))
 
 
+@pytest.mark.skipif("__imf_powif" not in inspect.getsource(intels_libdevice), reason="this Triton has mended it")
 @pytest.mark.parametrize("target", [None, "bmg"])
 def test_a_function_that_the_math_library_lacks_is_named_with_a_way_round(target):
     x, n = torch.full((4,), -2.0), torch.arange(4, dtype=torch.int32)

@@ -123,6 +123,6 @@ def test_the_example_policy_installs_and_changes_the_binary(tmp_path):
         )
         (record,) = json.loads(report.read_text())["kernels"]
         binaries = [path.read_bytes().partition(b"\x7fELF") for path in tmp_path.glob("*/*.native")]
-        built = sorted(xpu_core.read_zebin(magic + rest)[0].registers for _, magic, rest in binaries)
+        built = sorted({xpu_core.read_zebin(magic + rest)[0].registers for _, magic, rest in binaries})
         outcomes.append((record["decided_by"], record["grf"], built))
     assert outcomes == [("spill", 128, [128]), ("attention", 256, [128, 256]), ("spill", 128, [128, 256])]

@@ -58,7 +58,7 @@ def test_a_gate_on_findings_fails_without_profiles(call, saved):
     [
         (WIDE, NARROW, "2 bytes a lane, down from 16"),
         (BLOCKS, (kernels.product, FLOAT, FLOAT, FLOAT, 64, "ieee"), "no longer uses the matrix engine"),
-        (BLOCKS, (kernels.product_of_pointers, HALF, HALF, FLOAT, 64), "no longer uses 2D block loads"),
+        (BLOCKS, (kernels.product_of_pointers, HALF, HALF, FLOAT, 64, 32), "no longer uses 2D block loads"),
     ],
     ids=["width", "dpas", "block io"],
 )

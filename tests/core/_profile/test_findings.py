@@ -84,12 +84,19 @@ def test_a_dot_of_halves_is_never_told_to_use_halves():
     assert messages == ["this dot of bf16 does not use the matrix engine"] * ("dpas" not in each.counts)
 
 
-def test_gathered_tiles_go_with_block_pointers():
-    findings = profile(kernels.product_of_pointers, HALF, HALF, FLOAT, 64).findings
+def test_gathered_tiles_go_with_block_loads():
+    findings = profile(kernels.product_of_pointers, HALF, HALF, FLOAT, 64, 32).findings
     gathered = [finding for finding in findings if finding.kind == "no_block_io"]
     assert {finding.location for finding in gathered} == {location("left tile"), location("right tile")}
-    assert "tl.make_block_ptr" in gathered[0].advice
+    assert re.search("tl.make_tensor_descriptor.*tl.make_block_ptr", gathered[0].advice)
     assert found(kernels.product, HALF, HALF, FLOAT, 64, "ieee") == []
+
+
+def test_a_tile_that_is_loaded_as_a_block_and_still_gathered_has_its_cause():
+    findings = {each.kind: each for each in profile(kernels.product, HALF, HALF, FLOAT, 67, "ieee").findings}
+    assert findings["no_block_io"].location == location("block load")
+    assert "multiple of 16" in findings["no_block_io"].advice
+    assert "as depth is not" in findings["narrow_access"].message
 
 
 @pytest.mark.parametrize(
@@ -99,6 +106,8 @@ def test_gathered_tiles_go_with_block_pointers():
 )
 def test_a_trip_through_local_memory_goes_when_it_leaves_the_loop(kernel, mark, advice):
     finding = only(kernel, FLOAT, FLOAT, 7, True)
+    assert found(kernel, FLOAT, FLOAT, 7, False) == []
+    if (mark, finding.kind) == ("transpose", "narrow_access") and kernels.HAS_DESCRIPTORS:
+        pytest.skip("this Triton loads in the transposed layout, and makes no trip")
     assert (finding.kind, finding.location) == ("layout_conversion", location(mark))
     assert advice in finding.advice
-    assert found(kernel, FLOAT, FLOAT, 7, False) == []

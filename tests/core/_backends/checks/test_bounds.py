@@ -96,7 +96,7 @@ def test_an_offset_that_wraps_is_explained():
 @triton.jit
 def tile(x, out, height, CHECKED: tl.constexpr):
     block = tl.make_block_ptr(x, (height, 16), (16, 1), (0, 0), (16, 16), (1, 0))
-    values = tl.load(block, boundary_check=(0,) if CHECKED else (), padding_option="zero")  # the block
+    values = tl.load(block, boundary_check=(0,), padding_option="zero") if CHECKED else tl.load(block)  # the block
     tl.store(out + tl.arange(0, 16), tl.sum(tl.dot(values, values), 0))
 
 

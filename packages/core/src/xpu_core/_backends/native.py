@@ -67,6 +67,11 @@ class NativeCompiler:
                 error.cause = _scratch_advice(error)
             elif not error.stopped and (missing := _MATH_FUNCTION.search(error.log)):
                 error.cause = _library_advice(missing[1])
+            elif "does not support the following opcode" in error.log:
+                error.cause = (
+                    "Intel's compiler is too old for this Triton's SPIR-V. Update the GPU driver, "
+                    f"or run: xpu-core compiler install ({error.cause})"
+                )
             raise
         if code is None:
             raise MissingComponentError(f'No plugin builds for {target.name}. Run: pip install "xpu-core[driver]"')

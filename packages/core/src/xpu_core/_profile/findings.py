@@ -170,9 +170,13 @@ def _no_block_io(evidence: Evidence) -> Iterator[Finding]:
         return
     for place, items in _by_place(loads).items():
         tile = items[0].operation
-        advice = "Load the tile through tl.make_block_ptr or a tensor descriptor"
+        # Triton 3.7.2 turns block pointers into plain ones, and proves nothing about a loop's counter.
+        advice = "Load the tile through tl.make_tensor_descriptor, or tl.make_block_ptr on a Triton that lacks it"
         if tile and tile.is_block:
-            advice = "Give the matrix one stride of 1, another that is a multiple of 16, and an aligned start"
+            advice = (
+                "Give the matrix one stride of 1, another that is a multiple of 16, and an aligned start. "
+                "Write the column as a product, such as turn * BLOCK"
+            )
         detours = [item for item in _of_kind(evidence, "local_load", "local_store") if item.place == place]
         message = f"a dot's tile is gathered in {len(items)} messages, where 2D block loads could serve"
         yield _finding("no_block_io", place, [*items, *detours], message, advice)
@@ -190,7 +194,7 @@ def _layout_conversion(evidence: Evidence) -> Iterator[Finding]:
         if is_reduction:
             advice = "Accumulate element by element in the loop, and reduce once after it"
         elif place in tiles and "block_io" in evidence.features:
-            advice = "Load the tile through a block pointer or a descriptor, in a type that the matrix engine takes"
+            advice = "Load the tile in 2D blocks, and in a type that the matrix engine takes"
         else:
             advice = "Keep one layout in the loop: transpose or reshape after it, or store the operands in one order"
         message = f"{stored} bytes a lane go through local memory in each turn of a loop, in {len(items)} messages"

@@ -30,6 +30,8 @@ from xpu_core._triton.stages import STAGE_MARK, summarise
 
 _LOWER = f"{stages.__name__}:{stages.lower.__name__}"
 _GPU_ONLY = re.compile(r"matrix_mad|MatrixMultiply|2d_?block|2DBlock|GenISA|__builtin_IB|Predicated", re.IGNORECASE)
+#: A float8 or float4 conversion that Triton's translator did not know, and so left as a call that nothing defines.
+_UNTRANSLATED = re.compile(r"__builtin_spirv_\w*Convert\w*E\dM\d")
 #: The SPIR-V extensions that Intel's CPU runtime takes, or that the CPU device removes.
 _PORTABLE_EXTENSIONS = frozenset(
     {
@@ -139,7 +141,9 @@ def lower(
         if with_stock_features(target) == target:
             return make_for(target)
         try:
-            return unless_passing(lambda: make_for(target))
+            facts, data = unless_passing(lambda: make_for(target))
+            if not any(map(_UNTRANSLATED.search, read_spirv(data[: facts["spirv_bytes"]]).imports)):
+                return facts, data
         except BuildError as error:
             if error.stopped:
                 raise

@@ -74,8 +74,8 @@ def outline(ttgir: str, parameters: Sequence[str]) -> Outline:
                 layout = operation.text.rpartition("->")[2]
                 own.uses_dpas = ".dpas<" in layout or any(f"{name}>" in layout for name in dpas_layouts)
                 chains = [list(_makers_of(value, makers)) for value in operation.operands[:2]]
-                loads = [step for chain in chains for step in chain if step.name == "tt.load" and step in found]
-                own.tiles = [found[load] for load in loads if strides.is_tile(load.operands[0])]
+                loads = [step for chain in chains for step in chain if step in found and found[step].kind == "load"]
+                own.tiles = [found[load] for load in loads if found[load].is_block or strides.is_tile(load.operands[0])]
                 own.dtype = _before_widening(chains) or dtype
             elif kind != "reduction":
                 own.is_block = "descriptor" in operation.name or strides.is_block_pointer(operation.operands[0])

@@ -14,6 +14,8 @@ from xpu_core._triton.ir.parser import VALUE, Operation
 
 _KEEPS_VALUES = re.compile(r"arith\.(ext[su]i|trunci|index_cast\w*)|tt\.(broadcast|bitcast|advance)|.*convert_layout")
 _ADDS = ("arith.addi", "arith.subi", "tt.addptr")
+#: What makes a block pointer or a descriptor, and its operands for each axis: a size, a stride and perhaps an offset.
+_PER_AXIS = {"tt.make_tensor_ptr": 3, "tt.make_tensor_descriptor": 2}
 #: With fewer neighbours than this, a message is still narrow.
 _NEIGHBOURS = 4
 
@@ -49,7 +51,7 @@ class Strides:
     def obstacle(self, access: Operation) -> Obstacle | None:
         pointer, *others = access.operands
         if made := self._block_pointers.get(pointer):
-            rank = (len(made.operands) - 1) // 3
+            rank = (len(made.operands) - 1) // _PER_AXIS[made.name]
             strides = [self._fact(value) for value in made.operands[1 + rank : 1 + 2 * rank]]
             if all(stride.constant != 1 for stride in strides):
                 return Obstacle("stride")
@@ -67,7 +69,7 @@ class Strides:
     def is_tile(self, value: str) -> bool:
         """Whether the addresses are those of a matrix in memory, as far as can be told."""
         address = self._fact(value)
-        return self.is_block_pointer(value) or not (address.is_loaded or 1 not in address.steps.values())
+        return not address.is_loaded and 1 in address.steps.values()
 
     def _fact(self, value: str) -> _Fact:
         return self._facts.get(value, _UNKNOWN)
@@ -78,7 +80,7 @@ class Strides:
         elif len(operation.results) == 1:
             result, fact = operation.results[0], self._evaluate(operation)
             self._facts[result] = fact._replace(unaligned=frozenset()) if "tt.divisibility" in operation.text else fact
-            if operation.name == "tt.make_tensor_ptr":
+            if operation.name in _PER_AXIS:
                 self._block_pointers[result] = operation
             elif operation.name == "tt.advance" and operation.operands[0] in self._block_pointers:
                 self._block_pointers[result] = self._block_pointers[operation.operands[0]]
