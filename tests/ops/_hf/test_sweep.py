@@ -60,7 +60,8 @@ def test_a_pretrained_model_keeps_its_loss(name):
     text = "The river rose in the night, and by morning the water had reached the steps of the old mill."
     tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids.to(DEVICE)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)
-    expected = model(tokens, labels=tokens).loss
+    # Over a whole vocabulary, PyTorch's float32 cross entropy is itself off by more than the tolerance.
+    expected = torch.nn.functional.cross_entropy(model(tokens).logits[0, :-1].double(), tokens[0, 1:]).float()
     assert expected < 5
     patch(model)
     output = model(tokens, labels=tokens, skip_logits=True)
