@@ -36,9 +36,7 @@ class Environment:
         environment = cls(f"borrowed-{hashlib.sha256(prefix.encode()).hexdigest()[:8]}", interpreter)
         (next(environment.prefix.glob("lib/*/site-packages")) / "borrowed.pth").write_text("\n".join([*paths, ""]))
         packages = [f"--editable={package}" for package in PACKAGES]
-        environment.step(
-            "packages", _package_files(), lambda: environment.pip("install", *packages, XPU_L0_SYCL_ROOTS=prefix)
-        )
+        environment.step("packages", _package_files(), lambda: environment.pip("install", *packages))
         return environment
 
     def pip(self, *arguments: object, **variables: str) -> None:
@@ -105,4 +103,4 @@ def has_cpp_compiler() -> bool:
 
 
 def _package_files() -> list[Path]:
-    return [*(package / "pyproject.toml" for package in PACKAGES), *sorted((_DRIVER / "native").iterdir())]
+    return [*(package / "pyproject.toml" for package in PACKAGES), *sorted(_DRIVER.glob("src/*/_host/*.[ch]*"))]

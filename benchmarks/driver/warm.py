@@ -100,7 +100,7 @@ class FromC:
             _devices.placement(),
             Spy(),
         )
-        flags = ("-O2", f"-I{stack}/include", f"-I{here.parents[1]}/packages/driver-l0/native")
+        flags = ("-O2", f"-I{stack}/include", f"-I{here.parents[1]}/packages/driver-l0/src/xpu_core_l0/_host")
         library = f"{machine.LEVEL_ZERO}/lib/libze_loader.so.1"
         self._loops = ctypes.CDLL(str(machine.compiled(here / "calls.c", "cc", *flags, library)))
         with xpu_core.activate(device="gpu", plugins=[spy]):

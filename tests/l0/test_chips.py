@@ -1,6 +1,9 @@
 """Each current GPU, as Intel's current compiler and driver describe it."""
 
+import re
+
 import pytest
+import torch
 import triton
 import triton.language as tl
 from triton.compiler import ASTSource
@@ -119,3 +122,11 @@ def test_a_kernel_with_constants_builds(name):
     """The simulated driver aborts on loading one for cri."""
     with xpu_core.activate(device="cpu", target=name) as runtime:
         assert runtime.builder(ASTSource(has_constants, {"x": "*fp32"}))("128").registers == 128
+
+
+@pytest.mark.parametrize(("name", "builder"), [("dg2", "auto"), ("mtl", "auto"), ("arl-h", "auto"), ("dg2", "ocloc")])
+def test_kernels_reach_tensors_by_64_bit_addresses(name, builder):
+    x = torch.ones(64)
+    with xpu_core.activate(device="cpu", target=name, build_only=True, l0={"builder": builder}):
+        binary = kernels.add[(1,)](x, x, x, 64, 64).asm["zebin"]
+    assert set(re.findall(rb"addrmode: *(\w+)", binary)) == {b"stateless"}

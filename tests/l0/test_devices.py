@@ -13,6 +13,7 @@ from l0.harness import kernels
 from l0.harness.machine import LAYERS, OLD, PVC, Machine
 from l0.harness.remote import on
 from l0.harness.trace import Trace
+from support.programs import python
 from xpu_core_l0 import _devices
 from xpu_core_l0._ze import loader
 
@@ -162,3 +163,17 @@ def test_two_ranks_on_their_own_devices_build_each_kernel_once_between_them(tmp_
     first, second = (json.loads(rank.communicate()[0]) for rank in ranks)
     assert (first[:2], second[:2]) == ([[0, 0], 2], [[1, 1], 2])
     assert first[2] + second[2] == 3  # norm at 128 and at 256 registers, and add
+
+
+def test_a_count_that_shrinks_when_torch_starts_the_gpus_loses_none(xpu, monkeypatch):
+    """PyTorch first counts through Sysman, which may also show a GPU that SYCL leaves out."""
+    started = []
+    monkeypatch.setattr("torch.xpu.current_device", lambda: started.append(True) or 0)
+    monkeypatch.setattr("torch.xpu.device_count", lambda: 1 if started else 2)
+    assert [device.index for device in _devices.list_devices(WORKERS)] == [0]
+
+
+def test_a_pytorch_that_does_not_load_is_not_called_absent(tmp_path):
+    (tmp_path / "torch.py").write_text("raise ImportError('libsycl.so.9: undefined symbol')")
+    code = "from xpu_core_l0 import _devices as d; d._has_device_file = lambda: True; print(*d.list_devices(None))"
+    assert "PyTorch does not load (libsycl.so.9: undefined symbol)" in python("-c", code, cwd=tmp_path).stdout

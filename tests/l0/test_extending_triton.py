@@ -88,3 +88,15 @@ def test_a_kernel_that_a_graph_has_captured_outlives_its_runtime(xpu, captured):
                     kernels.add[(1,)](x, x, x, 64, 64)
         gc.collect()
     assert trace.calls["zeModuleDestroy"] == (not captured)
+
+
+def test_a_kernel_that_is_dropped_while_another_thread_records_a_graph_stays_loaded(xpu, monkeypatch):
+    def refuse(index):  # as PyTorch passes on SYCL's refusal
+        raise RuntimeError("wait cannot be called for a queue which is recording to a command graph")
+
+    x = xpu.empty(64)
+    launcher = kernels.add[(1,)](x, x, x, 64, 64).run.launcher
+    monkeypatch.setattr("torch.xpu.synchronize", refuse)
+    with Trace() as trace:
+        launcher.close()
+    assert (launcher.closed, trace.calls["zeModuleDestroy"]) == (True, 0)

@@ -44,6 +44,12 @@ def test_with_no_driver_plugin_it_is_the_default_and_the_policy_is_remembered(xp
     assert (second.grf, second.builds, len(trials), module.native) == (256, 0, 3, False)
 
 
+@on(Machine("dg2", family="dg2"))
+def test_its_builds_reach_tensors_by_64_bit_addresses(xpu):
+    _, modules = launch_norm(xpu.empty(4096), disable_plugins=["l0"], kernels={"norm": {"grf_mode": 256}})
+    assert {"-ze-opt-greater-than-4GB-buffer-required" in module.flags for module in modules} == {True}
+
+
 @pytest.mark.parametrize(("mode", "registers"), [("small", 128), ("auto", 256)])
 def test_a_fixed_mode_is_not_overruled_by_the_stock_rule(xpu, mode, registers):
     settings = {"disable_plugins": ["l0"], "kernels": {"norm": {"grf_mode": mode}}}
@@ -66,5 +72,7 @@ def test_with_no_compiler_and_no_headers_ours_runs_and_stock_says_what_it_needs(
     with xpu_core.activate(cache_dir=tmp_path), Trace() as trace:
         kernels.add[(1,)](x, x, x, 64, 64)
     assert (len(trace.launches), trace.failures) == (1, [])
-    with xpu_core.activate(launcher="triton"), pytest.raises(xpu_core.MissingComponentError, match=r"C\+\+ compiler"):
+    with xpu_core.activate(launcher="triton"), pytest.raises(xpu_core.MissingComponentError) as refusal:
         kernels.add[(1,)](x, x, x, 64, 64)
+    assert refusal.match(r"C\+\+ compiler")
+    assert "pip install" not in str(refusal.value).partition("It needs")[2]

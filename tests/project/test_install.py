@@ -13,6 +13,8 @@ from support.programs import ROOT, python
 
 NAMES = ("xpu-core", "xpu-core-driver-cpu", "xpu-core-driver-l0", "xpu-core-inductor", "xpu-core-kernels")
 TORCH = re.search(r"torch==\S+", (ROOT / "requirements" / "stack.txt").read_text())[0]
+#: PyPI lacks the Triton that goes with PyTorch, so this ends with its beta.
+FIX = ("doctor", "--fix", "--index-url", "https://pypi.org/simple")
 DEMO_PASSED = "our fused rms_norm, 8192 columns, forward and backward: equals PyTorch"
 
 
@@ -49,7 +51,7 @@ def clean(tmp_path_factory, dist):
     clean = Clean(tmp_path_factory.mktemp("clean"), dist)
     clean.install(TORCH, "xpu-core[driver,kernels]")
     assert not any(clean.folder.glob("env/lib/*/site-packages/*triton_xpu*"))  # it could overwrite another Triton
-    clean.command("doctor", "--fix")
+    clean.command(*FIX)
     yield clean
     subprocess.run(["rm", "-rf", clean.folder], check=True)  # gigabytes, which pytest would keep
 
@@ -76,10 +78,10 @@ def test_stock_triton_over_intels_gives_one_clear_message_and_doctor_repairs_it(
     assert "triton-xpu 3.3.0b1 and triton 3.6.0 are both installed" in refused.stderr
     assert "xpu-core doctor --fix" in refused.stderr
 
-    repaired = clean.command("doctor", "--fix", "--json")
+    repaired = clean.command(*FIX, "--json")
     announcement = repaired.stderr.partition("Found existing installation")[0]
     assert "pip uninstall --yes triton-xpu triton" in announcement
-    assert "pip install --no-deps --force-reinstall triton-xpu==3.3.0b1" in announcement
+    assert "pip install --no-deps --force-reinstall 'triton-xpu>=3.3.0b1'" in announcement
     assert json.loads(repaired.stdout)["ok"]
 
 
@@ -120,6 +122,7 @@ def test_without_triton_the_fused_ops_name_the_step_that_brings_it(clean):
 @pytest.mark.slow
 def test_the_readmes_install_from_a_git_url_runs_the_demo(clean):
     (recipe,) = re.findall(r"```sh\n(pip install .*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    recipe = recipe.replace("doctor --fix", " ".join(FIX))
     clean.python("-m", "pip", "uninstall", "--yes", "triton-xpu", *NAMES)
     activate = f". env/bin/activate; URL={ROOT.as_uri()}"
     subprocess.run(["bash", "-ec", f"{activate}; {recipe}"], cwd=clean.folder, check=True, stdout=sys.stderr)

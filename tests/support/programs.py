@@ -1,6 +1,7 @@
 """Running Python programs and the `xpu-core` command in processes of their own."""
 
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -45,6 +46,10 @@ def start_python(*arguments, **variables):
     command = [sys.executable, *map(str, arguments)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen(command, env=environment(**variables), text=True, **pipes)
+
+
+def uv():
+    return shutil.which("uv", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
 
 
 def xpu_core(*arguments, **options):

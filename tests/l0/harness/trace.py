@@ -38,6 +38,7 @@ class Loaded:
     device: int
     native: bool
     code: bytes
+    flags: str
 
 
 def _word(params, index):
@@ -100,8 +101,9 @@ class Trace:
         return _CALLBACK(after)
 
     def _ModuleCreate(self, params):
-        _, _, form, size, code = (ctypes.c_uint64 * 5).from_address(_word(params, 2))
-        self.modules.append(Loaded(_word(params, 0), _word(params, 1), form & 1 == 1, ctypes.string_at(code, size)))
+        _, _, form, size, code, flags = (ctypes.c_uint64 * 6).from_address(_word(params, 2))
+        code, flags = ctypes.string_at(code, size), ctypes.string_at(flags).decode() if flags else ""
+        self.modules.append(Loaded(_word(params, 0), _word(params, 1), form & 1 == 1, code, flags))
 
     def _KernelDestroy(self, params):
         self._arguments.pop(_word(params, 0), None)

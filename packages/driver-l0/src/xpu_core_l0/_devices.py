@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import glob
 import sys
 import warnings
@@ -45,25 +46,46 @@ def placement(index: int | None = None) -> Placement:
     import torch
 
     index = torch.xpu.current_device() if index is None else index
-    if not 0 <= index < torch.xpu.device_count():
-        raise MissingComponentError(f"There is no xpu:{index}. Give an index below {torch.xpu.device_count()}")
+    if not 0 <= index < (count := _count()):
+        raise MissingComponentError(f"There is no xpu:{index}. Give an index below {count}")
     queue = torch.xpu.current_stream(index).sycl_queue
     context, device = _sycl.shim().native_handles(queue)
     return Placement(index, queue, context, describe(device))
 
 
-def list_devices(workers: Workers, *, wanted: bool = True) -> list[Device | Unavailable]:
+def list_devices(workers: Workers, *, wanted: bool = True, warns: bool = False) -> list[Device | Unavailable]:
     if absent := _why_absent():
         return [absent]
     if not wanted:  # describing a GPU starts it
         return [Unavailable(_WHAT, "the config asks for another device", 'Set device to "auto" or "gpu"')]
-    import torch
-
     try:
-        return [_device(placement(index), workers) for index in range(torch.xpu.device_count())]
+        count = _count()
+        _sycl.shim(workers)
+        offers = [_device(placement(index), workers) for index in range(count)]
     except (LaunchError, MissingComponentError) as error:
         reason, _, remedy = str(error).partition(". ")
-        return [Unavailable(_WHAT, reason, remedy or "Update Intel's GPU driver")]
+        offers = [Unavailable(_WHAT, reason, remedy or "Update Intel's GPU driver")]
+    for offer in offers:
+        if isinstance(offer, Unavailable) and warns:
+            _warn_once(offer)
+    return offers
+
+
+def _count() -> int:
+    import torch
+
+    torch.xpu.current_device()  # starts torch.xpu, which until then only estimates the count
+    return torch.xpu.device_count()
+
+
+@functools.cache
+def _warn_once(offer: Unavailable) -> None:
+    warnings.warn(
+        f"xpu-core cannot use its own launcher on this GPU, and leaves it to Triton's slower one: {offer.reason}. "
+        f"{offer.remedy}.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
 
 
 def _why_absent() -> Unavailable | None:
@@ -73,8 +95,11 @@ def _why_absent() -> Unavailable | None:
         return Unavailable(_WHAT, "this machine shows no GPU", no_driver)
     try:
         import torch
-    except ImportError:
-        return Unavailable(_WHAT, "PyTorch is not installed", _GET_TORCH)
+    except (ImportError, OSError) as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "torch":
+            return Unavailable(_WHAT, "PyTorch is not installed", _GET_TORCH)
+        remedy = "Reinstall it with its dependencies, and take any other oneAPI out of LD_LIBRARY_PATH"
+        return Unavailable(_WHAT, f"PyTorch does not load ({error})", remedy)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # PyTorch warns of a count of zero
         if hasattr(torch, "xpu") and torch.xpu.is_available():

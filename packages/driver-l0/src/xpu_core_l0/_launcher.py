@@ -1,4 +1,4 @@
-"""Loads native code on a device. The launch itself is in native/launcher.c."""
+"""Loads native code on a device. The launch itself is in _host/launcher.c, which `_sycl.shim()` has loaded."""
 
 from __future__ import annotations
 
@@ -63,7 +63,11 @@ class GpuLauncher(_native.Launcher):
             if _sycl.shim().is_captured(self._wrapped) or self.place.is_capturing():
                 _kept_for_graphs.append(self._resources)
                 return
-            self.place.wait()  # a kernel must outlive its launches
+            try:
+                self.place.wait()  # a kernel must outlive its launches
+            except RuntimeError:  # SYCL refuses while another thread or stream records a graph
+                _kept_for_graphs.append(self._resources)
+                return
             self._resources.close()
 
     def _pack(self, args: tuple[Any, ...]) -> bytes:
@@ -120,6 +124,6 @@ def _set_what_never_changes(kernel: Kernel, program: Program, group_size: int) -
 
 
 def _describe(param: Param) -> bytes:
-    """A `Param` of native/arguments.h."""
+    """A `Param` of _host/arguments.h."""
     kind = "u" if param.type == "i1" else "f" if param.type == "bf16" else param.type[0]
     return struct.pack("3I", ord(kind), param.size_bytes, int(param.type[1:]) if kind in "iu" else 0)

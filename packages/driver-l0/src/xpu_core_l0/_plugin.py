@@ -22,7 +22,7 @@ def xpu_config_sections() -> Mapping[str, type[Settings]]:
 
 @hookimpl
 def xpu_devices(config: Config, workers: Workers) -> Sequence[Device | Unavailable]:
-    return _devices.list_devices(workers, wanted=config.device in ("auto", "gpu"))
+    return _devices.list_devices(workers, wanted=config.device in ("auto", "gpu"), warns=config.launcher != "triton")
 
 
 @hookimpl

@@ -3,25 +3,18 @@
 from __future__ import annotations
 
 import ctypes
-import functools
-import importlib.util
-import os
-import re
-from pathlib import Path
+import threading
 
-from xpu_core import LaunchError, MissingComponentError
+from xpu_core import LaunchError, MissingComponentError, Workers
+from xpu_core_l0._host import loading
 
-_MAJORS = (8, 9)
 _ERROR_BYTES = 512
-_REBUILD = (
-    "Install a released wheel of xpu-core-driver-l0, or reinstall it with g++, Python's headers and PyTorch's xpu "
-    'build in place. Until then, activate(launcher="triton") keeps Triton\'s own launcher'
-)
+_UNCACHED = Workers(1, 600)
 
 
 class Shim:
-    def __init__(self, path: Path) -> None:
-        self._library = ctypes.CDLL(os.fspath(path))
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._library = library
         self.submit_address = ctypes.cast(self._library.xpu_core_submit, ctypes.c_void_p).value
 
     def native_handles(self, queue: int) -> tuple[int, int]:
@@ -48,22 +41,22 @@ class Shim:
             raise LaunchError(f"SYCL refused: {error.value.decode(errors='replace')}")
 
 
-@functools.cache
-def shim() -> Shim:
-    """Raises `MissingComponentError` if this installation cannot launch on SYCL queues."""
-    if not importlib.util.find_spec("xpu_core_l0._native"):
-        raise MissingComponentError(f"xpu-core-driver-l0 was built without its native launcher. {_REBUILD}")
-    loaded = {int(major) for major in re.findall(rb"/libsycl\.so\.(\d+)", Path("/proc/self/maps").read_bytes())}
-    if len(loaded) != 1 or not loaded <= set(_MAJORS):
-        found = " and ".join(f"libsycl.so.{major}" for major in sorted(loaded)) or "no libsycl"
-        raise MissingComponentError(
-            f"This process has loaded {found}, and the driver needs one of libsycl.so.8 and libsycl.so.9. "
-            'Use a PyTorch built with oneAPI 2025 or 2026, or activate(launcher="triton")'
-        )
-    path = Path(__file__).with_name(f"_sycl{min(loaded)}.so")
-    if not path.exists():
-        raise MissingComponentError(f"xpu-core-driver-l0 was built without libsycl.so.{min(loaded)}'s shim. {_REBUILD}")
-    try:
-        return Shim(path)
-    except OSError as error:
-        raise MissingComponentError(f"{path.name} does not fit this libsycl ({error}). {_REBUILD}") from None
+_outcome: Shim | str | None = None
+_lock = threading.Lock()
+
+
+def shim(workers: Workers = _UNCACHED) -> Shim:
+    """Raises `MissingComponentError` if this process cannot launch on SYCL queues. It tries once.
+
+    `workers` compile what the package lacks, and those of a runtime keep it in its cache.
+    """
+    global _outcome
+    if _outcome is None:
+        with _lock:
+            try:
+                _outcome = _outcome or Shim(loading.load(workers))
+            except MissingComponentError as error:
+                _outcome = str(error)
+    if isinstance(_outcome, str):
+        raise MissingComponentError(_outcome)
+    return _outcome

@@ -5,9 +5,6 @@ from __future__ import annotations
 import argparse
 import importlib.metadata
 import json
-import shlex
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
@@ -19,17 +16,18 @@ from xpu_core._backends import KINDS
 from xpu_core._backends.protocol import Services
 from xpu_core._cli.main import FAILED
 from xpu_core._cli.output import make_console
+from xpu_core._cli.repair import repair_triton
 from xpu_core._config.model import Config
 from xpu_core._model.chips import KNOWN_TARGETS
-from xpu_core._model.errors import XpuCoreError
+from xpu_core._model.errors import ConfigError, XpuCoreError
 from xpu_core._model.types import Device, Unavailable
 from xpu_core._plugins.manager import BUILT_IN, Plugins
 from xpu_core._report.model import KernelReport
 from xpu_core._report.table import plain
 from xpu_core._runtime.activation import activate
-from xpu_core._runtime.devices import NO_DRIVER, find_target
+from xpu_core._runtime.devices import NO_DRIVER, find_target, lacks_a_driver
 from xpu_core._runtime.plugins import start_services
-from xpu_core._triton.installation import WHERE_TRITON_IS, cuda_triton_problem, distributions, intel_triton_problem
+from xpu_core._triton.installation import distributions, intel_triton_problem
 
 _EXTRAS = {"cpu": "driver", "l0": "driver", "inductor": "inductor", "kernels": "kernels"}
 _STYLES = {"ok": "green", "absent": "yellow", "broken": "bold red"}
@@ -45,7 +43,9 @@ class Finding:
 
 
 def main(options: argparse.Namespace) -> int:
-    if options.fix and not _repair_triton():
+    if options.index_url and not options.fix:
+        raise ConfigError("--index-url says where --fix takes Triton from. Add --fix")
+    if options.fix and not repair_triton(options.index_url):
         return FAILED
     findings = list(_examine())
     healthy = all(finding.status != "broken" for finding in findings)
@@ -57,33 +57,6 @@ def main(options: argparse.Namespace) -> int:
             table.add_row(plain(finding.status, _STYLES[finding.status]), plain(finding.check), plain(finding.detail))
         make_console().print(table)
     return 0 if healthy else FAILED
-
-
-def _repair_triton() -> bool:
-    problem = intel_triton_problem()
-    if problem and _uses_cuda():
-        print("CUDA works here, so its Triton stays. XPU_CORE_DEVICE=cuda checks that set-up.", file=sys.stderr)
-        problem = cuda_triton_problem()
-    if problem is None:
-        return True
-    commands = [[sys.executable, "-m", "pip", *arguments] for arguments in problem.repair]
-    print(f"{problem.text} This will run:", *map(shlex.join, commands), sep="\n  ", file=sys.stderr, flush=True)
-    for command in commands:
-        if subprocess.run(command, stdout=sys.stderr, check=False).returncode:
-            print(
-                f"xpu-core: this failed, and the commands after it did not run: {shlex.join(command)}", file=sys.stderr
-            )
-            if "triton-xpu" in command[-1]:
-                print(f"{WHERE_TRITON_IS}.", file=sys.stderr)
-            return False
-    importlib.invalidate_caches()
-    return True
-
-
-def _uses_cuda() -> bool:
-    """Asked in another process, so that this one imports nothing of the Triton that is about to be replaced."""
-    probe = "import torch; raise SystemExit(42 * torch.cuda.is_available())"
-    return subprocess.run([sys.executable, "-c", probe], capture_output=True, check=False).returncode == 42
 
 
 def _examine() -> Iterator[Finding]:
@@ -104,7 +77,8 @@ def _examine() -> Iterator[Finding]:
         if isinstance(offer, Unavailable):
             yield Finding(offer.what, "absent", f"{offer.reason}. {offer.remedy}")
     if not devices:
-        yield Finding("devices", "broken", f"No kernel can run. {NO_DRIVER.remedy}")
+        remedy = NO_DRIVER.remedy if lacks_a_driver(services) else "The lines above say why"
+        yield Finding("devices", "broken", f"No kernel can run. {remedy}")
     if devices and all(need.status == "ok" for need in needs):
         for device in devices:
             yield _attempt(f"{device.torch_type}:{device.index}", _run_on, device)

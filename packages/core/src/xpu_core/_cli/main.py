@@ -49,7 +49,8 @@ def make_parser() -> argparse.ArgumentParser:
 
     doctor = command("doctor", "check the installation, with a tiny kernel on each device")
     doctor.add_argument("--json", action="store_true", help="print the findings as JSON")
-    doctor.add_argument("--fix", action="store_true", help="repair Triton with pip, after showing the commands")
+    doctor.add_argument("--fix", action="store_true", help="install or repair Triton, after showing the commands")
+    doctor.add_argument("--index-url", metavar="URL", help="where --fix looks first, in place of PyTorch's xpu index")
 
     run = command("run", "run a Python program with xpu-core active, then show its kernels")
     run.usage = "xpu-core run [OPTIONS] (SCRIPT | -m MODULE) [ARGS...]"

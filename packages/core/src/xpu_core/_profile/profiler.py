@@ -66,7 +66,7 @@ class Profiler:
     def _instructions(self, binary: bytes) -> dict[str, list[Instruction]]:
         if not binary.startswith(MAGIC):
             raise MissingComponentError(
-                'Triton\'s own driver keeps the machine code. Run: pip install "xpu-core[driver]"'
+                "Triton's own driver keeps the machine code. `xpu-core doctor` tells why xpu-core's is not in use"
             )
         listings = self._plugins.disassemble(binary, self._config)
         kernels = {}

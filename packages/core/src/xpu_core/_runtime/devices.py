@@ -18,11 +18,16 @@ NO_DRIVER = Unavailable(
 )
 
 
+def lacks_a_driver(services: Services) -> bool:
+    """Whether `NO_DRIVER` is of any help."""
+    return not {"cpu", "l0"} <= services.plugins.versions.keys()
+
+
 def open_backend(services: Services) -> Backend[Any]:
     config = services.config
     if config.emulate_xpu and config.device == "auto":  # no driver is to take an emulated GPU for a real one
         config = config.model_copy(update={"device": "cpu"})
-    devices = _choose_devices(services.plugins.devices(config, services.workers), config.device)
+    devices = _choose_devices(services.plugins.devices(config, services.workers), config.device, services)
     kind = KINDS[devices[0].torch_type]
     for other in KINDS.values():
         for setting in other.own_settings if other is not kind else ():
@@ -37,14 +42,14 @@ def open_backend(services: Services) -> Backend[Any]:
     return kind.open(services, devices, named)
 
 
-def _choose_devices(offers: Sequence[Device | Unavailable], setting: str) -> list[Device]:
+def _choose_devices(offers: Sequence[Device | Unavailable], setting: str, services: Services) -> list[Device]:
     """All devices of the first driver that has the kind asked for. GPUs come before the CPU."""
     kinds = [kind for kind in KINDS.values() if kind.setting == setting or (setting == "auto" and kind.automatic)]
     offered = [offer for offer in offers if isinstance(offer, Device)]
     devices = [device for kind in kinds for device in offered if device.torch_type == kind.torch_type]
     if not devices:
         reasons: list[Unavailable] = [offer for offer in offers if isinstance(offer, Unavailable)]
-        if kinds[0].automatic and not offered:
+        if kinds[0].automatic and not offered and lacks_a_driver(services):
             reasons.append(NO_DRIVER)
         heading = f"No {' or '.join(kind.setting for kind in kinds)} device can be used."
         raise MissingComponentError("\n  ".join([heading, *map(str, reasons)]))

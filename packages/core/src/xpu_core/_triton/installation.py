@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import importlib.metadata
 import importlib.util
+import re
 import shlex
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from xpu_core._build.keys import code_of
+from xpu_core._triton.pairing import INTEL, PYPI_BETA, XPU_INDEX, Offer, is_newer, is_older, paired
 
-_INTEL = ("triton-xpu", "pytorch-triton-xpu")
-_OTHERS = ("triton", "pytorch-triton", "triton-rocm", "pytorch-triton-rocm", "triton-windows")
-_DEFAULT_REQUIREMENT = "triton-xpu>=3.3.0b1"
-#: For when pip finds none.
-WHERE_TRITON_IS = (
-    "PyPI has Intel's Triton up to Python 3.12. For any Python, PyTorch's xpu build brings the current one, and needs "
-    "no GPU: install that as PyTorch's site says"
-)
+#: A line of a RECORD. A package that only adds a backend overwrites nothing.
+_TRITONS_FILE = re.compile(r"^triton/(?!backends/\w+/|language/extra/\w+/)", re.MULTILINE)
 _CLASH = "{} are both installed, and overwrite each other's files."
 
 
@@ -28,64 +24,87 @@ def _folder() -> Path | None:
 
 
 def distributions() -> dict[str, str]:
-    """The version of each distribution that claims the `triton` folder in use."""
-    folder = _folder()
-    path = [str(folder.parent)] if folder else sys.path
-    return {
-        name: found.version
-        for name in (*_INTEL, *_OTHERS)
-        for found in importlib.metadata.distributions(name=name, path=path)
-    }
+    """The version of each distribution that has written the `triton` folder in use, Intel's first."""
+    folder, found = _folder(), {}
+    for site in [folder.parent] if folder else map(Path, sys.path):
+        for each in map(importlib.metadata.Distribution.at, sorted(site.glob("*[Tt]riton*-info"))):
+            if each.read_text("METADATA") or each.read_text("PKG-INFO"):  # an uninstall may leave the folder
+                name = re.sub(r"[-_.]+", "-", each.name).lower()
+                if name in INTEL or _has_tritons_files(name, each):
+                    found[name] = each.version
+    return {name: found[name] for name in INTEL if name in found} | found
+
+
+def _has_tritons_files(name: str, distribution: importlib.metadata.Distribution) -> bool:
+    """Intel and vLLM ship a `triton` that is only metadata, for the packages that require that name."""
+    record = distribution.read_text("RECORD")
+    if record is not None:
+        return bool(_TRITONS_FILE.search(record))
+    is_alias = "+xpu" in distribution.version or any(re.match("triton.xpu", n) for n in distribution.requires or ())
+    return bool(re.fullmatch("(pytorch-)?triton(-rocm|-windows)?", name)) and not is_alias
 
 
 @dataclass(frozen=True)
 class Problem:
-    """What is wrong with the installed Triton, and the pip arguments that repair it, if any can."""
+    """What is wrong with the installed Triton. The first of `offers` that can be had repairs it."""
 
     text: str
-    repair: tuple[tuple[str, ...], ...] = ()
+    offers: tuple[Offer, ...]
+    #: The distributions that must go first.
+    unwanted: tuple[str, ...] = ()
+
+    def repair(self, offer: Offer) -> list[tuple[str, ...]]:
+        """The arguments of each call of pip."""
+        index = ("--index-url", offer.index_url) if offer.index_url else ()
+        install = ("install", "--no-deps", "--force-reinstall", offer.requirement, *index)
+        can_be_had = ("install", "--dry-run", *install[1:])  # nothing is removed that cannot be replaced
+        return [can_be_had, ("uninstall", "--yes", *self.unwanted), install] if self.unwanted else [install]
 
     def __str__(self) -> str:
-        commands = " && ".join(shlex.join(("pip", *arguments)) for arguments in self.repair)
-        return f"{self.text} Run `xpu-core doctor --fix`, or: {commands}" if commands else self.text
+        commands = " && ".join(shlex.join(("pip", *arguments)) for arguments in self.repair(self.offers[0]))
+        return f"{self.text} Run `xpu-core doctor --fix`, or: {commands}"
 
 
 def intel_triton_problem() -> Problem | None:
     """Why Intel's Triton cannot be used, without importing it."""
     installed, folder = distributions(), _folder()
-    intel = _pins(installed, _INTEL)
-    repair = _replacing(installed, intel[0] if intel else _DEFAULT_REQUIREMENT)
+    intel = {name: version for name, version in installed.items() if name in INTEL}
     if intel and len(installed) > 1:
-        return Problem(_CLASH.format(_names(installed)), repair)
-    if folder and (folder / "backends" / "intel" / "compiler.py").is_file():
+        text = _CLASH.format(_names(installed))
+    elif folder and (folder / "backends" / "intel" / "compiler.py").is_file():
         return None
-    if intel:
-        return Problem(f"{_names(installed)} has lost files, as when another Triton is uninstalled.", repair[-1:])
-    if folder:
-        return Problem(f"The installed Triton ({_names(installed) or folder}) has no Intel backend.", repair)
-    return Problem("Intel's Triton is not installed.", repair)
+    elif intel:
+        text = f"{_names(installed)} has lost files, as when another Triton is uninstalled."
+    elif folder:
+        text = f"The installed Triton ({_names(installed) or folder}) has no Intel backend."
+    else:
+        text = "Intel's Triton is not installed."
+    pair = paired()
+    # One that is ahead of PyTorch's was chosen. Of two, one is a leftover.
+    ahead = [Offer(f"{name}=={version}", XPU_INDEX) for name, version in intel.items() if is_newer(version, pair)]
+    return Problem(text, (*(ahead if len(intel) == 1 else ()), pair, PYPI_BETA), tuple(installed))
+
+
+def outdated_triton() -> Problem | None:
+    """An Intel Triton that works, but is older than the one that goes with PyTorch."""
+    installed, pair = distributions(), paired()
+    if any(name in INTEL and is_older(version, pair) for name, version in installed.items()):
+        text = f"{_names(installed)} is older than {pair.requirement}, which goes with this PyTorch."
+        return Problem(text, (pair,), tuple(name for name in installed if not pair.requirement.startswith(name)))
+    return None
 
 
 def cuda_triton_problem() -> Problem | None:
     """A clash on a machine where CUDA works. There, the Triton to keep is the one that PyTorch brought."""
     installed = distributions()
-    if _pins(installed, _INTEL) and (others := _pins(installed, _OTHERS)):
-        return Problem(_CLASH.format(_names(installed)), _replacing(installed, others[0]))
+    others = [Offer(f"{name}=={version}") for name, version in installed.items() if name not in INTEL]
+    if 0 < len(others) < len(installed):
+        return Problem(_CLASH.format(_names(installed)), (others[0],), tuple(installed))
     return None
 
 
 def _names(installed: dict[str, str]) -> str:
     return " and ".join(f"{name} {version}" for name, version in installed.items())
-
-
-def _pins(installed: dict[str, str], names: tuple[str, ...]) -> list[str]:
-    return [f"{name}=={version}" for name, version in installed.items() if name in names]
-
-
-def _replacing(installed: dict[str, str], requirement: str) -> tuple[tuple[str, ...], ...]:
-    install = ("install", "--no-deps", "--force-reinstall", requirement)
-    can_be_had = ("install", "--dry-run", *install[1:])  # nothing is removed that cannot be replaced
-    return (can_be_had, ("uninstall", "--yes", *installed), install) if installed else (install,)
 
 
 def triton_code() -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
+import importlib.metadata
 import inspect
 import os
 import textwrap
@@ -160,7 +161,9 @@ def _needs_host_compiler() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # it raises AssertionError for missing headers, and others for a missing compiler
+        has_ours = importlib.metadata.entry_points(group="xpu_core", name="l0")
+        remedy = "see `xpu-core doctor`" if has_ours else 'pip install "xpu-core[driver]"'
         raise MissingComponentError(
-            f"Triton's own driver did not start ({error!r}). It needs a C++ compiler and the headers of SYCL and "
-            'Level Zero. xpu-core\'s driver needs none: pip install "xpu-core[driver]"'
+            f"Triton's own driver did not start ({error!r}). It needs a C++ compiler and the headers of Python, SYCL "
+            f"and Level Zero. xpu-core's driver can take its place: {remedy}"
         ) from error

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 #: Older drivers would write a format that does not record the register count.
 _ZEBIN_FLAG = "-cl-intel-allow-zebin"
+#: Without these, kernels for dg2, mtl and arl-h reach a tensor by 32-bit offsets, which wrap at 4 GB.
+_64_BIT_FLAG, _OCLOC_64_BIT_FLAG = (f"-{api}-greater-than-4GB-buffer-required" for api in ("ze-opt", "cl-intel"))
 #: Other undefined symbols are values that the driver patches in.
 _BUILT_IN_PREFIXES = ("_Z", "__spirv_", "__builtin_", "__imf_", "__devicelib_")
 
@@ -45,9 +47,10 @@ def describe(request: Mapping[str, Any], data: bytes) -> Reply:
 
 def with_level_zero(request: Mapping[str, Any], spirv: bytes) -> Reply:
     context, gpu = _open(request["family"], request["device_id"])
+    flags = f"{request['flags']} {_64_BIT_FLAG} {_ZEBIN_FLAG}"
     try:
         with (
-            Module(context.handle, gpu.handle, spirv, spirv_flags=f"{request['flags']} {_ZEBIN_FLAG}") as module,
+            Module(context.handle, gpu.handle, spirv, spirv_flags=flags) as module,
             Kernel(module, request["name"]) as kernel,  # unresolved symbols show only here
         ):
             return _reply(request["name"], module.native_binary(), module.log, kernel.properties().spillMemSize)
@@ -62,7 +65,8 @@ def with_ocloc(request: Mapping[str, Any], spirv: bytes) -> Reply:
     with tempfile.TemporaryDirectory(prefix="xpu-core-ocloc-") as folder:
         Path(folder, "in.spv").write_bytes(spirv)
         command = [*request["ocloc"], "compile", "-file", "in.spv", "-spirv_input", "-device", request["device"]]
-        command += ["-options", request["flags"], "--format", "zebin", "-output", "out", "-output_no_suffix"]
+        command += ["-options", f"{request['flags']} {_OCLOC_64_BIT_FLAG}"]
+        command += ["--format", "zebin", "-output", "out", "-output_no_suffix"]
         done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         log = done.stdout.decode(errors="replace")
         outputs = [path for path in (Path(folder, "out"), Path(folder, "out.bin")) if path.exists()]

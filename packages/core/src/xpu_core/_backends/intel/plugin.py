@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from xpu_core._config.model import Config
 
 DRIVER = "triton"
+#: Without it, kernels for dg2, mtl and arl-h reach a tensor by 32-bit offsets, which wrap at 4 GB.
+_64_BIT_FLAG = "-ze-opt-greater-than-4GB-buffer-required"
 
 
 @hookimpl
@@ -41,7 +43,7 @@ def xpu_compile(program: Program, target: Target, mode: str) -> NativeCode | Non
         fitting[0] = "auto"
     for tried in fitting if mode == "auto" else [mode]:
         try:
-            spill_bytes = stock.load(program, program.spirv, tried, device).spill_bytes
+            spill_bytes = stock.load(_with_64_bits(program), program.spirv, tried, device).spill_bytes
         except MissingComponentError:
             raise
         except RuntimeError as error:
@@ -59,7 +61,7 @@ def xpu_launch(build: Build, device: Device) -> Launcher | None:
 
     mode = str(build.registers) if str(build.registers) in device.target.grf_modes else "auto"
     try:
-        loaded = stock.load(build.program, build.binary, mode, device)
+        loaded = stock.load(_with_64_bits(build.program), build.binary, mode, device)
     except MissingComponentError:
         raise
     except RuntimeError as error:
@@ -67,17 +69,23 @@ def xpu_launch(build: Build, device: Device) -> Launcher | None:
     return stock.StockLauncher(build.program, loaded, mode)
 
 
+def _with_64_bits(program: Program) -> Program:
+    return dataclasses.replace(program, build_flags=f"{program.build_flags} {_64_BIT_FLAG}".strip())
+
+
 def _devices() -> list[Device]:
     if "torch" not in sys.modules and not (glob.glob("/dev/dri/renderD*") or glob.glob("/dev/dxg")):
         return []
     try:
         from torch import xpu
-    except ImportError:
+    except (ImportError, OSError):
         return []
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # PyTorch warns of a count of zero
-        count = xpu.device_count() if xpu.is_available() else 0
-    return [_device(index, xpu.get_device_capability(index)) for index in range(count)]
+        if not xpu.is_available():
+            return []
+    xpu.current_device()  # starts torch.xpu, which until then only estimates the count
+    return [_device(index, xpu.get_device_capability(index)) for index in range(xpu.device_count())]
 
 
 def _device(index: int, capability: Mapping[str, Any]) -> Device:

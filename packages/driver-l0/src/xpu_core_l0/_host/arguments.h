@@ -4,6 +4,11 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#ifdef SOURCE_DIGEST
+/* Tells a binary of these sources from one that an earlier version has left. */
+__attribute__((used)) static const char source_digest[] = SOURCE_DIGEST;
+#endif
+
 /* The first letter of a type in xpu_core.Param. Any other letter sends the value to Python to be packed. */
 enum {
     KIND_POINTER = 'p',

@@ -1,0 +1,67 @@
+"""Which of Intel's Tritons goes with the installed PyTorch, and where it is."""
+
+from __future__ import annotations
+
+import importlib.metadata
+from typing import NamedTuple
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+INTEL = ("triton-xpu", "pytorch-triton-xpu")
+XPU_INDEX = "https://download.pytorch.org/whl/xpu"
+_NIGHTLY_INDEX = "https://download.pytorch.org/whl/nightly/xpu"
+#: What PyTorch's xpu build of each release requires, for its other builds, which do not say.
+_PAIRS: dict[tuple[int, ...], str] = {
+    (2, 6): "pytorch-triton-xpu==3.2.0",
+    (2, 7, 0): "pytorch-triton-xpu==3.3.0",
+    (2, 7): "pytorch-triton-xpu==3.3.1",
+    (2, 8): "pytorch-triton-xpu==3.4.0",
+    (2, 9): "pytorch-triton-xpu==3.5.0",
+    (2, 10): "triton-xpu==3.6.0",
+    (2, 11): "triton-xpu==3.7.0",
+    (2, 12): "triton-xpu==3.7.1",
+    (2, 13): "triton-xpu==3.7.2",
+    (2, 14): "triton-xpu==3.8.0",
+}
+_NEWEST = "triton-xpu>=3.7.2"
+
+
+class Offer(NamedTuple):
+    """A requirement, and the index that has it. None is the installer's own, which is PyPI unless it is set up."""
+
+    requirement: str
+    index_url: str | None = None
+
+
+PYPI_BETA = Offer("triton-xpu>=3.3.0b1")
+
+
+def paired() -> Offer:
+    try:
+        torch = importlib.metadata.distribution("torch")
+    except importlib.metadata.PackageNotFoundError:
+        return Offer(_NEWEST, XPU_INDEX)
+    version, needs = Version(torch.version), map(Requirement, torch.requires or ())
+    tritons = {str(canonicalize_name(need.name)): need.specifier for need in needs}
+    for name in INTEL:
+        if tritons.get(name):
+            return Offer(f"{name}{tritons[name]}", _NIGHTLY_INDEX if version.is_devrelease else XPU_INDEX)
+    known = _PAIRS.get(version.release[:3]) or _PAIRS.get(version.release[:2])
+    if not known and tritons.get("triton"):  # Intel's follows stock Triton's first two numbers
+        stock = _lowest(f"triton{tritons['triton']}")
+        known = f"triton-xpu=={stock.major}.{stock.minor}.*"
+    return Offer(known or _NEWEST, XPU_INDEX)
+
+
+def is_older(version: str, offer: Offer) -> bool:
+    return Version(version) < _lowest(offer.requirement)
+
+
+def is_newer(version: str, offer: Offer) -> bool:
+    return not is_older(version, offer) and not Requirement(offer.requirement).specifier.contains(version, True)
+
+
+def _lowest(requirement: str) -> Version:
+    return min(Version(clause.version.removesuffix(".*")) for clause in Requirement(requirement).specifier)
