@@ -1,4 +1,5 @@
 import copy
+import gc
 import io
 from concurrent.futures import ThreadPoolExecutor
 
@@ -63,6 +64,37 @@ def test_tensors_know_where_they_are(emulated):
     assert host.all() & there.all()
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda host, there: host + there,
+        lambda host, there: torch.cat([there.sin(), 2 * host]),
+        lambda host, there: torch.nn.Linear(8, 8)(there),
+        lambda host, there: torch.add(there, there, out=host),
+        lambda host, there: there.numpy(),
+        lambda host, there: add[(1,)](host, there, there, 8, 8),
+    ],
+)
+def test_what_a_gpu_refuses_is_refused(emulated, use):
+    with pytest.raises((RuntimeError, TypeError), match="xpu:0"):
+        use(torch.ones(8), torch.ones(8, device="xpu"))
+
+
+def test_what_a_gpu_takes_from_the_host_is_taken(emulated):
+    host, there = torch.arange(8.0), torch.zeros(8, device="xpu")
+    there.copy_(host).mul_(host.max())
+    there[torch.tensor([0])] = there.view_as(host)[host == 1]
+    add[(1,)](host.pin_memory(), there, there, 8, 8)
+    assert there.cpu().numpy().tolist() == [7, 8, 16, 24, 32, 40, 48, 56]
+
+
+def test_memory_is_that_of_the_gpus_tensors(emulated):
+    gc.collect()
+    before = torch.xpu.memory_allocated()
+    tensors = [*torch.ones(2, 128, device="xpu"), torch.ones(64)]
+    assert torch.xpu.memory_allocated() - before == 2 * tensors[0].nbytes
+
+
 class Double(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -90,7 +122,7 @@ def test_a_model_trains_with_kernels_in_both_directions(emulated):
 
 def test_a_compiled_function_may_name_the_device(emulated):
     def function(x):
-        return (x + torch.ones(8, device="xpu")).sin().to(XPU)
+        return (x + torch.ones(8, device="xpu") + 0 * torch.randperm(8, device=XPU)).sin().to(XPU)
 
     x = torch.randn(8, device="xpu", requires_grad=True)
     result = torch.compile(function, fullgraph=True)(x)

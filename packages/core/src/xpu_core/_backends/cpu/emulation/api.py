@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from xpu_core._backends.cpu.emulation.tensors import XPU, names_xpu
+from xpu_core._backends.cpu.emulation.tensors import XPU, allocated_bytes, names_xpu
 from xpu_core._model.chips import typical_product
 from xpu_core._model.errors import MissingComponentError
 from xpu_core._model.targets import Target
@@ -105,7 +105,7 @@ def replacements(target: Callable[[], Target]) -> list[tuple[ModuleType, dict[st
         "device_count": always(1),
         "current_stream": of_device(lambda: stream),
         "synchronize": of_device(lambda: None),
-        **dict.fromkeys(("memory_allocated", "memory_reserved"), of_device(int)),
+        **dict.fromkeys(("memory_allocated", "memory_reserved"), of_device(allocated_bytes)),
         **dict.fromkeys(("empty_cache", "set_stream", "reset_peak_memory_stats"), always(None)),
     }
     memory = of_device(lambda: (describe(target())["total_memory"],) * 2)
