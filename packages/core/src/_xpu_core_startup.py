@@ -68,6 +68,6 @@ class _DriverAdvice:
 
 
 sys.meta_path.insert(0, _DriverAdvice())
-if VARIABLE in os.environ:
+if os.environ.get(VARIABLE):
     _triggers, _, _parent = os.environ[VARIABLE].partition(" ")
     _activate_after(_triggers.split(","), _parent)

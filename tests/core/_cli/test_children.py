@@ -1,6 +1,8 @@
 """`xpu-core run` on programs of several processes, and gates that would prove nothing."""
 
 import json
+import os
+import signal
 
 import pytest
 
@@ -119,3 +121,74 @@ def test_patch_and_emulation_reach_a_child(tmp_path):
     report = Report.load(tmp_path / "r.json")
     assert [kernel.name for kernel in report.kernels] == ["norm_forward"]
     assert any(note.startswith("Patched LlamaForCausalLM") for note in report.notes)
+
+
+LATE = {
+    "program": "subprocess.Popen([sys.executable, 'late.py'], **QUIET)",
+    "shell": "os.system(f'(sleep 0.5; setsid {sys.executable} late.py &) >/dev/null 2>&1 &')",
+    "fork": "os.fork() or (__import__('late'), os._exit(0))",
+    "own variables": "subprocess.Popen([sys.executable, 'late.py'], env=OWN, **QUIET)",
+}
+STARTER = """
+    import os, subprocess, sys
+    QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    OWN = {name: os.environ[name] for name in ("PATH", "HOME", "PYTHONPATH")}
+"""
+
+
+@pytest.mark.parametrize("way", LATE)
+def test_a_child_that_is_still_starting_is_waited_for(tmp_path, way):
+    write_program(tmp_path / "late.py", "import time; time.sleep(0.5)", BUILDER, "build(8192)")
+    write_program(tmp_path / "main.py", STARTER, LATE[way])
+    done = command(*GATE, "--allow-empty", "--report", "r.json", "main.py", cwd=tmp_path, check=False)
+    assert (done.returncode, Report.load(tmp_path / "r.json").complete) == (3, True), done.stderr
+    assert "FAILED: norm (" in done.stderr
+
+
+def test_pytest_waits_for_such_a_child_but_not_for_idle_pools(tmp_path):
+    write_program(tmp_path / "late.py", "import time; time.sleep(0.5)", BUILDER, "build(8192)")
+    tests = f"""
+        import concurrent.futures, multiprocessing
+        spawn = multiprocessing.get_context("spawn")
+        POOLS = concurrent.futures.ProcessPoolExecutor(1, spawn), concurrent.futures.ThreadPoolExecutor(), spawn.Pool(1)
+        def test_it():
+            assert POOLS[0].submit(abs, -1).result() == POOLS[1].submit(abs, -1).result() == POOLS[2].apply(abs, [-1])
+            {LATE["program"]}
+    """
+    write_program(tmp_path / "test_it.py", STARTER, tests)
+    options = ("--xpu-target=pvc", "--xpu-max-spill=0", "--xpu-allow-empty", "--xpu-report=r.json")
+    done = python("-m", "pytest", *options, cwd=tmp_path, check=False)
+    assert (done.returncode, Report.load(tmp_path / "r.json").complete) == (1, True), done.stdout
+    assert "FAILED outside any test: norm" in done.stdout
+
+
+def test_a_python_that_idles_on_fails_the_gate_and_another_program_does_not(tmp_path):
+    program = """
+        for words in ([sys.executable, "-c", "import time; time.sleep(60)"], ["sleep", "60"]):
+            print(subprocess.Popen(words, **QUIET).pid)
+    """
+    write_program(tmp_path / "main.py", STARTER, program)
+    done = command(*GATE, "--allow-empty", "--report", "r.json", "main.py", cwd=tmp_path, check=False)
+    for pid in (pids := done.stdout.split()):
+        os.kill(int(pid), signal.SIGKILL)
+    (note,) = Report.load(tmp_path / "r.json").notes
+    assert (done.returncode, f"process {pids[0]} (" in note, note.endswith("had not ended.")) == (3, True, True)
+
+
+def test_a_projects_settings_hold_in_any_folder_and_thread(tmp_path):
+    (tmp_path / "pyproject.toml").write_text('[tool.xpu-core]\ntarget = "pvc"')
+    child = """
+        import threading
+        imported, done = threading.Event(), threading.Event()
+        threading.Thread(target=lambda: (__import__("triton"), imported.set(), done.wait()), daemon=True).start()
+        imported.wait()
+    """
+    write_program(tmp_path / "child.py", child, BUILDER, "with xpu_core.activate(): build(128)")
+    program = """
+        import os, subprocess
+        subprocess.run([sys.executable, "child.py"], check=True)
+        os.chdir("/")
+        with xpu_core.activate(): build(64)
+    """
+    command("run", "--report=r.json", write_program(tmp_path / "main.py", BUILDER, program).name, cwd=tmp_path)
+    assert [kernel.target for kernel in Report.load(tmp_path / "r.json").kernels] == ["pvc", "pvc"]

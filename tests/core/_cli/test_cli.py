@@ -87,6 +87,15 @@ def test_the_script_gets_its_arguments_and_the_table_goes_to_standard_error(spil
     assert "\x1b" not in done.stderr
 
 
+def test_a_script_with_a_relative_path_runs_as_in_python_and_its_kernels_count_as_built(tmp_path):
+    program = "import os; os.chdir('/'); build(64); print(sys.argv, __file__, sys.path[0], __spec__, __package__)"
+    write_program(tmp_path / "real.py", BUILDER, "@triton.jit\ndef unused(): pass", program)
+    (tmp_path / "link.py").symlink_to("real.py")
+    expected = f"['link.py', 'x'] {tmp_path}/link.py {tmp_path} None None\n"
+    assert command("run", "--report=r.json", "link.py", "x", cwd=tmp_path).stdout == expected
+    assert [kernel["name"] for kernel in json.loads((tmp_path / "r.json").read_text())["unbuilt"]] == ["unused"]
+
+
 def test_a_module_runs_too(spilling):
     assert command("run", "-q", "-m", "spilling", "-v", "x", cwd=spilling.parent).stdout == "['-v', 'x']\n"
 

@@ -118,7 +118,9 @@ def test_pytest_keeps_its_report_too(tmp_path, ending, options):
     assert (len(report.kernels), report.complete) == (1, False)
 
 
-def test_a_baseline_is_not_replaced_by_an_incomplete_report(run, tmp_path):
+def test_a_baseline_is_not_replaced_by_a_report_that_has_failed(run, tmp_path):
     python(*run(""))
     python(*run("sys.exit(1)", "--baseline", tmp_path / "r.json"), check=False)
     assert kept(tmp_path) == (1, 1, True)
+    assert python(*run("build(8192, num_warps=2)", "--baseline", tmp_path / "r.json"), check=False).returncode == 3
+    assert kept(tmp_path) == (1, 2, True)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from xpu_core._build.cache import Cache
 from xpu_core._build.workers.pool import Workers
 from xpu_core._config.model import Config
+from xpu_core._model.errors import CheckError
 from xpu_core._model.targets import Target
 from xpu_core._model.types import Build, Device
 from xpu_core._model.variants import Variant
@@ -38,6 +39,8 @@ class Services:
     workers: Workers
     #: Adds a sentence to the report's notes.
     note: Callable[[str], None]
+    #: Tells the report which checks have seen a launch, and what one of them has found.
+    checked: Callable[[Sequence[str], CheckError | None], None]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -36,15 +36,16 @@ class Output:
 
     def finish(self, parts: Sequence[Report], console: Console, *, all_ranks: bool = False) -> int:
         """Returns the exit code."""
-        problems, report = self.files.save(parts), merge_reports(parts)
-        failures = self.gate.failures(report.kernels) + self.gate.doubts(report, all_ranks=all_ranks)
+        report = merge_reports(parts)
+        failures = self.gate.verdict(report, all_ranks=all_ranks)
+        problems = self.files.save(parts, has_passed=not failures)
         with contextlib.suppress(OSError):  # a full disk, or a terminal that has hung up
             if not self._options.quiet:
                 console.print(render_table(report, details=self._options.verbose), crop=False)
             for note in report.notes if self._options.quiet and not report.complete else ():
                 console.print(plain(note), soft_wrap=True)
-            for change in self.gate.compiler_changes(report.kernels):
-                console.print(plain(change, "yellow"), soft_wrap=True)
+            for warning in self.gate.warnings(report):
+                console.print(plain(warning, "yellow"), soft_wrap=True)
             for failure in (*failures, *problems):
                 console.print(plain(f"FAILED: {failure}", "red"), soft_wrap=True)
         return GATE_FAILED if failures else WRONG_USAGE if problems else 0

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import ctypes
+import importlib.machinery
 import importlib.util
 import json
 import os
+import pkgutil
 import runpy
 import signal
 import sys
 import traceback
+import types
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -42,7 +45,7 @@ def main(request: dict[str, Any], words: list[str]) -> int:
     share(runtime, Path(request["journal"]))
     pid, code = os.getpid(), _run_program(words[0], is_module)
     if os.getpid() == pid and runtime._journal:  # and not a child that the program forked
-        runtime._journal.add(unbuilt=kernels_in(dict.fromkeys([*script, *_imported_from(folder)])))
+        runtime._journal.add(unbuilt=kernels_in(dict.fromkeys(map(Path.resolve, [*script, *_imported_from(folder)]))))
     return code
 
 
@@ -54,13 +57,23 @@ def _imported_from(root: Path) -> Iterator[Path]:
             yield path
 
 
+def _run_script(path: str) -> None:
+    """As in Python, the code knows its whole path and `sys.argv` has what was typed. `runpy` gives one to both."""
+    if path.endswith(".pyc") or pkgutil.get_importer(path):  # the latter for a folder or an archive
+        runpy.run_path(path, run_name="__main__")
+        return
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    module.__file__, module.__loader__ = path, importlib.machinery.SourceFileLoader("__main__", path)
+    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))
+
+
 def _run_program(name: str, is_module: bool) -> int:
     """The exit code that `python` would give."""
     try:
         if is_module:
             runpy.run_module(name, run_name="__main__", alter_sys=True)
         else:
-            runpy.run_path(name, run_name="__main__")
+            _run_script(os.path.abspath(name))
     except SystemExit as stop:
         if stop.code is None or isinstance(stop.code, int):
             return stop.code or 0

@@ -17,7 +17,7 @@ def main(options: argparse.Namespace) -> int:
     if output.gate.is_set:
         targets = {kernel.target for part in parts for kernel in part.kernels if kernel.spill_bytes is not None}
         check_targets(output.gate.covered, sorted(targets) or [part.target for part in parts if part.target])
-    return output.finish(parts, make_console(), all_ranks=output.gate.is_set)
+    return output.finish(parts, make_console(), all_ranks=True)
 
 
 def _read(path: Path) -> list[Report]:

@@ -11,6 +11,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -18,13 +19,12 @@ from xpu_core._cli.main import FAILED
 from xpu_core._cli.output import Output, make_console
 from xpu_core._model.errors import ConfigError, MissingComponentError, XpuCoreError
 from xpu_core._report.journal import new_folder, read_journal
+from xpu_core._report.leftovers import IDLE_S, wait_for_leftovers
 from xpu_core._report.options import given_settings
 
 _SETTINGS = ("device", "target", "policy", "tuning_file", "build_only", "check", "emulate_xpu", "autotune", "profile")
 _FORWARDED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
 _TICK_S = 0.25
-#: Helpers such as a fork server end just after their parent.
-_PATIENCE_S = 5.0
 
 
 def main(options: argparse.Namespace) -> int:
@@ -55,7 +55,8 @@ def main(options: argparse.Namespace) -> int:
     try:
         status, received = _supervise(arguments, unblocked, save_so_far)
         code = 128 - status if status < 0 else status
-        if not (parts := read_journal(journal, patience_s=_PATIENCE_S)):  # it did not start, and has said why
+        leftovers = _outwait(journal, has_failed=bool(status or received))
+        if not (parts := read_journal(journal, leftovers=leftovers)):  # it did not start, and has said why
             shutil.rmtree(journal, ignore_errors=True)
             return code or FAILED
         if status or received:
@@ -66,6 +67,16 @@ def main(options: argparse.Namespace) -> int:
         return code or verdict
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
+
+
+def _outwait(journal: Path, *, has_failed: bool) -> dict[int, str]:
+    """Wait for what the program has left running: briefly if it has failed, and no longer once told to stop."""
+    deadline = time.monotonic() + IDLE_S
+
+    def is_hurried() -> bool:
+        return bool(signal.sigtimedwait(_FORWARDED, 0)) or (has_failed and time.monotonic() > deadline)
+
+    return wait_for_leftovers(journal, is_hurried=is_hurried)
 
 
 def _supervise(arguments: Sequence[str], mask: set[int], tick: Callable[[], None]) -> tuple[int, bool]:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import linecache
+import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Protocol
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, NonNegativeInt, StringConstraints
 
@@ -24,6 +27,8 @@ class TunedKernel(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     name: str
+    #: As `file_of` gives it. It says whose entry to replace; `code` says whom an entry serves.
+    file: str = ""
     signature: str
     target: _Lower
     grf_mode: Annotated[str, BeforeValidator(_mode)]
@@ -47,15 +52,51 @@ class TuningFile(BaseModel):
     kernels: Annotated[list[TunedKernel], FailFast()]
 
 
+class _Function(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def location(self) -> str: ...
+    @property
+    def origin(self) -> str: ...
+
+
+def installed_path(file: str) -> str:
+    """The path within site-packages of a file that is there."""
+    return "".join(re.findall(r".*/(?:site|dist)-packages/(.*)", file))
+
+
+def file_of(kernel: _Function, tuning: Path) -> str:
+    """A kernel's file, the same in every checkout. Empty where that and its name do not tell it from others."""
+    file, definition = kernel.location.rpartition(":")[0], re.compile(rf"\s*def {re.escape(kernel.name)}\b")
+    if not file or kernel.origin != "user":
+        return ""
+    if os.path.isfile(file) and len(list(filter(definition.match, linecache.getlines(file)))) > 1:
+        return ""
+    return installed_path(file) or os.path.relpath(os.path.realpath(file), _folder_of(tuning))
+
+
+def _folder_of(tuning: Path) -> str:
+    return os.path.dirname(os.path.realpath(tuning))
+
+
 def read_tuning(path: Path) -> list[TunedKernel]:
     return read_versioned_json(path, TuningFile, "tuning file").kernels
 
 
 def save_tuning(new: Sequence[TunedKernel], path: Path) -> None:
     """Add decisions to a tuning file. Entries for other kernels, targets and compilers stay."""
-    renewed = {(entry.identity, entry.compiler) for entry in new}
+    renewed: dict[tuple[object, ...], list[TunedKernel]] = {}
+    for entry in new:
+        renewed.setdefault((entry.identity, entry.compiler), []).append(entry)
+
+    def is_replaced(old: TunedKernel) -> bool:
+        """By one from its file; or by one for its code, unless that is a copy in another file."""
+        has_file = os.path.isfile(os.path.join(_folder_of(path), old.file))
+        rivals = renewed.get((old.identity, old.compiler), ())
+        return any((old.file and old.file == each.file) or (old.code == each.code and not has_file) for each in rivals)
+
     with updating(path):
-        old = read_tuning(path) if path.exists() else []
-        kept = [entry for entry in old if (entry.identity, entry.compiler) not in renewed]
-        entries = {(*entry.identity, entry.compiler, entry.code): entry for entry in (*kept, *new)}
+        kept = [entry for entry in (read_tuning(path) if path.exists() else []) if not is_replaced(entry)]
+        entries = {(*entry.identity, entry.compiler, entry.file, entry.code): entry for entry in (*kept, *new)}
         write_text(path, TuningFile(kernels=[entries[key] for key in sorted(entries)]).model_dump_json(indent=2) + "\n")

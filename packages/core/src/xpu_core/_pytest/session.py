@@ -18,9 +18,11 @@ from rich.console import Console
 
 from xpu_core._model.errors import XpuCoreError, printable
 from xpu_core._plugins.hookspecs import hookimpl
+from xpu_core._pytest.unfinished import idle_workers, join_threads
 from xpu_core._report.gates import Gate, check_targets
 from xpu_core._report.journal import new_folder, read_journal
-from xpu_core._report.model import KernelReport, Report, merge_reports
+from xpu_core._report.leftovers import wait_for_leftovers
+from xpu_core._report.model import KernelReport, Report, finding_lines, merge_reports
 from xpu_core._report.options import given_settings
 from xpu_core._report.outputs import Outputs
 from xpu_core._report.table import render_table
@@ -30,7 +32,6 @@ from xpu_core._runtime.activation import activate
 from xpu_core._runtime.progress import SlowBuilds
 
 _WORKER_KEY = "xpu_core_report"
-_PATIENCE_S = 5.0
 
 
 def start(config: pytest.Config, options: argparse.Namespace, settings: Mapping[str, Any]) -> None:
@@ -72,6 +73,7 @@ class _Session:
         self._from_workers: list[Report] = []
         self._final = self._runtime.report()
         self._checked = 0
+        self._found_before = self._runtime._findings.copy()
         self._failures_of_run: list[str] = []
 
     def _failures(self, kernels: Sequence[KernelReport]) -> list[str]:
@@ -99,13 +101,14 @@ class _Session:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self) -> None:
-        self._checked = len(self._runtime._records)
+        self._checked, self._found_before = len(self._runtime._records), self._runtime._findings.copy()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Generator[None, None, None]:
         with activate():  # the test finds its kernels anew, so a shared kernel fails every test that uses it
             yield
-        if failures := self._failures(self._runtime._records[self._checked :]):
+        found = self._runtime._findings.copy() - self._found_before if self._runtime.config.check else ()
+        if failures := [*finding_lines(found), *self._failures(self._runtime._records[self._checked :])]:
             pytest.fail("\n".join(dict.fromkeys(failures)), pytrace=False)
 
     def pytest_runtest_logfinish(self) -> None:
@@ -119,23 +122,30 @@ class _Session:
             blank = self._final.model_copy(update={"kernels": ()})
             self._from_workers.append(blank.incomplete(f"the worker {node.gateway.id} died"))
 
+    @pytest.hookimpl(trylast=True)  # after the session's fixtures have stopped what they started
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        running = join_threads() if self._gate.is_set or self._runtime.config.check else []
+        folder = self._saver.journal[0] if self._saver.journal else None
+        leftovers = wait_for_leftovers(folder, harmless=idle_workers()) if folder else {}
         own = self._runtime.report()
-        if not self._saver.journal:  # a worker of xdist
+        for name in running:
+            own = own.incomplete(f"the thread {name} had not ended")
+        if not folder:  # a worker of xdist
             for journal in children.inherited:
                 journal.end()
-            if not children.inherited:  # on another machine
+            if running or not children.inherited:  # the latter on another machine
                 session.config.workeroutput[_WORKER_KEY] = own.model_dump_json()  # type: ignore[attr-defined]
             return
         own = own.model_copy(update={"unbuilt": kernels_in(python_files(session.config.rootpath))})
         if session.exitstatus not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED) or session.shouldfail:
             own = own.incomplete("pytest did not run all the tests")
-        parts = [*read_journal(self._saver.journal[0], patience_s=_PATIENCE_S, own=own), *self._from_workers]
+        parts = [*read_journal(folder, own=own, leftovers=leftovers), *self._from_workers]
         self._saver.journal, self._final = None, merge_reports(parts)
-        self._failures_of_run = self._outputs.save(parts)
+        self._failures_of_run = self._outputs.save(parts, has_passed=not self._gate.verdict(self._final))
         if session.exitstatus == pytest.ExitCode.OK:
             # Launched at import, while tearing down, or by a child process.
             self._failures_of_run += [f"outside any test: {line}" for line in self._gate.failures(self._final.kernels)]
+            self._failures_of_run += self._gate.faults(self._final)
             doubts = [] if session.config.option.collectonly else self._gate.doubts(self._final)
             self._failures_of_run += [doubt.replace("--allow", "--xpu-allow") for doubt in doubts]
             if self._failures_of_run:
@@ -148,8 +158,8 @@ class _Session:
         )
         terminalreporter.section("xpu-core")
         terminalreporter.write(text.getvalue())
-        for change in self._gate.compiler_changes(self._final.kernels):
-            terminalreporter.write_line(printable(change), yellow=True)
+        for warning in self._gate.warnings(self._final):
+            terminalreporter.write_line(printable(warning), yellow=True)
         for failure in self._failures_of_run:
             terminalreporter.write_line(printable(f"FAILED {failure}"), red=True)
 

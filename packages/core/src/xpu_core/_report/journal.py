@@ -15,7 +15,7 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -33,7 +33,6 @@ _RANKS = (
     ("PMI_RANK", "PMI_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
-_POLL_S = 0.05
 
 
 class _Line(BaseModel):
@@ -58,6 +57,10 @@ def _rank() -> dict[str, object]:
     return {}
 
 
+def _name(pid: int, command: str) -> str:
+    return f"{pid} ({ascii(command)[1:-1]:.100})"
+
+
 class Journal:
     """A process's side. A forked child gets files of its own once it has something to tell."""
 
@@ -65,7 +68,7 @@ class Journal:
         self._folders, self._report, self._command = folders, report, command
         self._files: dict[int, list[int]] = {}
         self._lock = ProcessLock()
-        self._blank = report().model_copy(update={"kernels": (), "notes": ()})
+        self._blank = report().model_copy(update={"kernels": (), "notes": (), "check_findings": ()})
         self._write(_Line(report=report()))
         exit_now = os._exit
 
@@ -85,11 +88,11 @@ class Journal:
         with self._lock():
             if os.getpid() not in self._files:
                 self._files[os.getpid()] = [file for folder in self._folders for file in self._open(folder)]
-                name = f"{os.getpid()} ({ascii(self._command)[1:-1]:.100})"
+                name = _name(os.getpid(), self._command)
                 self._write(_Line(process=name, report=self._blank.model_copy(update=_rank())))
 
     def add(self, **parts: tuple[object, ...]) -> None:
-        """Some of a report's `kernels`, `notes` or `unbuilt`."""
+        """Some of a report's `kernels`, `notes`, `unbuilt`, `checked` or `check_findings`."""
         self._write(_Line(report=self._blank.model_copy(update=parts | _rank())))
 
     def end(self) -> None:
@@ -120,16 +123,16 @@ class Journal:
                     print(f"xpu-core: the journal cannot be written: {error.strerror}", file=sys.stderr)
 
 
-def read_journal(folder: Path, *, patience_s: float = 0, own: Report | None = None) -> list[Report]:
-    """A report for each process, oldest first. Those that still run are waited for, for so long in all.
+def read_journal(
+    folder: Path, *, own: Report | None = None, leftovers: Mapping[int, str] | None = None
+) -> list[Report]:
+    """A report for each process, oldest first. `leftovers` has the command lines of those that are known to live on.
 
     Closing a file drops the locks that a process has on it. So one that has a journal here gives its report as `own`.
     """
-    deadline, reports = time.monotonic() + patience_s, []
-    paths = sorted(folder.glob("*.jsonl"))
-    for path in paths[own is not None :]:
-        while (is_alive := _is_locked(path)) and time.monotonic() < deadline:
-            time.sleep(_POLL_S)
+    reports, unheard = [own] if own else [], dict(leftovers or {})
+    for path in sorted(folder.glob("*.jsonl"))[own is not None :]:
+        is_alive = _is_locked(path)
         lines = []
         for text in read_bytes(path, MAX_BYTES).split(b"\n")[:-1]:  # the last may be cut short
             try:
@@ -141,8 +144,11 @@ def read_journal(folder: Path, *, patience_s: float = 0, own: Report | None = No
             if not any(line.ended for line in lines) and not _was_dismissed(path.with_suffix(".stack")):
                 fate = "had not ended" if is_alive else "died before it reported all its kernels"
                 report = report.incomplete(f"process {lines[0].process} {fate}")
+                unheard = {pid: text for pid, text in unheard.items() if not lines[0].process.startswith(f"{pid} ")}
             reports.append(report)
-    return [own, *reports] if own else reports
+    for pid, command in unheard.items() if reports else ():
+        reports[0] = reports[0].incomplete(f"process {_name(pid, command)} had not ended")
+    return reports
 
 
 def _is_locked(path: Path) -> bool:

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, FailFast, ValidationError
+from pydantic import BaseModel, ConfigDict, FailFast, Field, ValidationError
 
 from xpu_core._formats.files import explain, read_versioned_json, write_text
-from xpu_core._formats.tuning import TunedKernel, save_tuning
+from xpu_core._formats.tuning import TunedKernel, file_of, installed_path, save_tuning
 from xpu_core._model.errors import ConfigError, FormatError, printable
 from xpu_core._report.profile import Profile
 
@@ -88,6 +88,20 @@ class UnbuiltKernel(BaseModel):
     location: str
 
 
+class CheckFinding(BaseModel):
+    """A fault that a check has found, with the fields of its `CheckError`."""
+
+    model_config = ConfigDict(frozen=True)
+
+    check: str
+    kernel: str
+    location: str
+    argument: str
+    program_id: tuple[int, int, int]
+    offset: int
+    message: str
+
+
 class Report(BaseModel):
     """All decisions of a run. `target` is the first of the targets, and each kernel names its own."""
 
@@ -101,6 +115,10 @@ class Report(BaseModel):
     unbuilt: Annotated[tuple[UnbuiltKernel, ...], FailFast()] = ()
     #: The `check` setting.
     checks: _Texts = ()
+    #: Those checks that saw at least one launch. None where the report does not say.
+    checked: tuple[str, ...] | None = Field(default=None, max_length=64)
+    #: What they found, whatever became of the error.
+    check_findings: Annotated[tuple[CheckFinding, ...], FailFast()] = ()
     #: False if a process was stopped or died. A note says which.
     complete: bool = True
     #: The ranks of a distributed job that this report covers, and how many the job has.
@@ -125,7 +143,7 @@ class Report(BaseModel):
         else:
             from xpu_core._report.page import render_page
 
-            write_text(path, render_page(self, summary(self), compilers(self)))
+            write_text(path, render_page(self, summary(self), compilers(self), finding_lines(self.check_findings)))
 
     def save_tuning(self, path: str | os.PathLike[str]) -> None:
         """Add the decisions to a tuning file. Its entries for other kernels, targets and compilers stay."""
@@ -134,7 +152,10 @@ class Report(BaseModel):
             kernel for kernel in self.kernels if kernel.decided_by not in ("none", "triton") and not kernel.provisional
         ]
         try:
-            entries = [TunedKernel(**kernel.model_dump(include=fields), grf_mode=kernel.mode) for kernel in decided]
+            entries = [
+                TunedKernel(**kernel.model_dump(include=fields), grf_mode=kernel.mode, file=file_of(kernel, Path(path)))
+                for kernel in decided
+            ]
         except ValidationError as error:
             raise FormatError(f"The report has a decision that no run makes: {explain(error, TunedKernel)}") from None
         save_tuning(entries, Path(path))
@@ -150,7 +171,8 @@ def merge_kernels(kernels: Iterable[KernelReport]) -> tuple[KernelReport, ...]:
     """One record for each decision, with the builds of its repeats added up."""
     merged: dict[tuple[object, ...], KernelReport] = {}
     for kernel in kernels:
-        built = (kernel.name, kernel.signature, kernel.target, kernel.compiler, kernel.code)
+        place = kernel.location if kernel.origin == "user" else ""  # a generated file is wherever the cache is
+        built = (kernel.name, place, kernel.signature, kernel.target, kernel.compiler, kernel.code)
         key = (*built, kernel.mode, kernel.num_warps, kernel.reason)
         if first := merged.get(key):
             counts = {name: getattr(first, name) + getattr(kernel, name) for name in ("builds", "device_builds")}
@@ -164,7 +186,10 @@ def merge_reports(reports: Iterable[Report]) -> Report:
     kernels = merge_kernels(kernel for report in reports for kernel in report.kernels)
     notes = tuple(dict.fromkeys(note for report in reports for note in report.notes))
     unbuilt = _without_built((kernel for report in reports for kernel in report.unbuilt), kernels)
+    checked = [report.checked for report in reports if report.checked is not None]
     merged = {
+        "checked": tuple(dict.fromkeys(check for each in checked for check in each)) if checked else None,
+        "check_findings": tuple(dict.fromkeys(found for report in reports for found in report.check_findings)),
         "checks": tuple(dict.fromkeys(check for report in reports for check in report.checks)),
         "complete": all(report.complete for report in reports),
         "ranks": tuple(dict.fromkeys(rank for report in reports for rank in report.ranks)),
@@ -174,16 +199,33 @@ def merge_reports(reports: Iterable[Report]) -> Report:
 
 
 def _without_built(candidates: Iterable[UnbuiltKernel], built: Sequence[KernelReport]) -> tuple[UnbuiltKernel, ...]:
-    """A kernel is known by its name and the end of its path, as an installed copy of its file may be the one that ran.
+    """A function that was given to a kernel as an argument was built with it."""
+    files: dict[str, set[str]] = {}
+    for kernel in built:
+        files.setdefault(kernel.name, set()).add(kernel.location.rpartition(":")[0])
+    given = {name for kernel in built for name in re.findall(r"=(\w+)", kernel.signature)}
 
-    A function that was given to a kernel as an argument was built with it.
-    """
+    def was_built(kernel: UnbuiltKernel) -> bool:
+        return any(_is_same_file(ran, kernel.location.rpartition(":")[0]) for ran in files.get(kernel.name, ()))
 
-    def identity(kernel: UnbuiltKernel | KernelReport) -> tuple[str, ...]:
-        return kernel.name, *Path(kernel.location.rpartition(":")[0]).parts[-2:]
+    return tuple(kernel for kernel in dict.fromkeys(candidates) if kernel.name not in given and not was_built(kernel))
 
-    known, given = set(map(identity, built)), {name for k in built for name in re.findall(r"=(\w+)", k.signature)}
-    return tuple(k for k in dict.fromkeys(candidates) if identity(k) not in known and k.name not in given)
+
+def _is_same_file(ran: str, own: str) -> bool:
+    """What ran may be an installed copy of the project's file, or that of another machine."""
+    if tail := installed_path(ran):
+        return own.endswith(f"/{tail}")
+    if os.path.exists(ran) and os.path.exists(own):
+        return os.path.samefile(ran, own)
+    return f"/{own}".endswith("/" + "/".join(Path(ran).parts[-2:]).lstrip("/"))
+
+
+def finding_lines(findings: Iterable[CheckFinding]) -> list[str]:
+    """The first message for each access, however many launches it has failed in."""
+    first: dict[tuple[str, ...], str] = {}
+    for found in findings:
+        first.setdefault((found.check, found.kernel, found.location, found.argument), f"{found.message}.")
+    return list(first.values())
 
 
 def summary(report: Report) -> str:

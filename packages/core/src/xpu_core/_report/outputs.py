@@ -31,15 +31,18 @@ class Outputs:
             read_tuning(_filled(self._tuning, 0))
         self._saved_bytes, self._next_save = 0, 0.0
 
-    def save(self, parts: Sequence[Report]) -> list[str]:
-        """Write all that can be written, from each process's report. Returns why the rest could not."""
+    def save(self, parts: Sequence[Report], *, has_passed: bool) -> list[str]:
+        """Write all that can be written, from each process's report. Returns why the rest could not.
+
+        A report that has failed its gate does not replace the baseline, or the next run would pass.
+        """
         problems = []
         for pattern in filter(None, [self._tuning, *self._reports]):
             for path, report in _by_path(pattern, parts).items():
                 try:
                     if pattern is self._tuning:
                         report.save_tuning(path)
-                    elif report.complete or os.path.realpath(path) != self._baseline:
+                    elif has_passed or os.path.realpath(path) != self._baseline:
                         report.save(path)
                 except XpuCoreError as error:
                     problems.append(str(error))
@@ -53,7 +56,7 @@ class Outputs:
         size_bytes = sum(path.stat().st_size for path in journal.glob("*.jsonl"))
         if size_bytes != self._saved_bytes and (parts := read_journal(journal, own=own and own())):
             reason = f"its run had not ended. If that was killed, `xpu-core report {journal}` has all that it decided"
-            self.save([parts[0].incomplete(reason), *parts[1:]])
+            self.save([parts[0].incomplete(reason), *parts[1:]], has_passed=False)
             self._saved_bytes, self._next_save = size_bytes, began + (time.monotonic() - began) * _SAVING_SHARE
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from rich import box
 from rich.console import Group
 from rich.table import Column, Table
@@ -9,7 +11,7 @@ from rich.text import Text
 
 from xpu_core._model.errors import printable
 from xpu_core._report.figures import figure
-from xpu_core._report.model import KernelReport, Report, TrialReport, compilers, summary
+from xpu_core._report.model import KernelReport, Report, TrialReport, compilers, finding_lines, summary
 from xpu_core._report.source_view import CAVEAT, annotated_source, describe, ranked, short
 
 _TOP_FINDINGS = 10
@@ -37,10 +39,11 @@ def render_table(report: Report, *, details: bool = False) -> Group:
         show_edge=False,
     )
     accounts = []
+    namesakes = Counter(name for name, _ in {(k.name, k.location) for k in report.kernels if k.origin == "user"})
     for number, kernel in enumerate(report.kernels, 1):
         table.add_row(
             str(number),
-            plain(kernel.name),
+            plain(kernel.name + f"\n{short(kernel.location)}" * (namesakes[kernel.name] > 1)),
             plain(kernel.target),
             figure(kernel.grf),
             f"{kernel.num_warps}x{kernel.sub_group_size}",
@@ -57,7 +60,8 @@ def render_table(report: Report, *, details: bool = False) -> Group:
             accounts.append(Text(printable(source), no_wrap=True, overflow="ignore"))
     unbuilt = [f"  {kernel.name}  {short(kernel.location)}" for kernel in report.unbuilt]
     unbuilt = [f"Kernels of the project that were not built ({len(unbuilt)}):", *unbuilt] if unbuilt else []
-    closing = [plain(line) for line in (*unbuilt, *compilers(report), *report.notes, summary(report))]
+    faults = finding_lines(report.check_findings)
+    closing = [plain(line) for line in (*unbuilt, *compilers(report), *report.notes, *faults, summary(report))]
     return Group(table, *accounts, *_findings(report, details), Text(), *closing) if report.kernels else Group(*closing)
 
 

@@ -27,13 +27,19 @@ def python_files(root: Path) -> Iterator[Path]:
 
 def kernels_in(files: Iterable[Path]) -> tuple[UnbuiltKernel, ...]:
     """A function that another calls is a helper, and is left out. Merging reports drops those that were built."""
-    kernels, called = [], set()
+    kernels, called_elsewhere = [], set()
     for path in files:
-        for function in _jit_functions(path):
-            kernels.append(UnbuiltKernel(name=function.name, location=printable(f"{path}:{function.lineno}")))
-            nodes = (node for part in (function.args, *function.body) for node in ast.walk(part))
-            called |= {getattr(node, "id", None) or getattr(node, "attr", None) for node in nodes}
-    return tuple(kernel for kernel in kernels if kernel.name not in called)
+        functions = list(_jit_functions(path))
+        nodes = [node for each in functions for part in (each.args, *each.body) for node in ast.walk(part)]
+        names = {node.id for node in nodes if isinstance(node, ast.Name)}
+        called_elsewhere |= names - {function.name for function in functions}
+        called_elsewhere |= {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+        kernels += [
+            UnbuiltKernel(name=function.name, location=printable(f"{path}:{function.lineno}"))
+            for function in functions
+            if function.name not in names
+        ]
+    return tuple(kernel for kernel in kernels if kernel.name not in called_elsewhere)
 
 
 def _jit_functions(path: Path) -> Iterator[ast.FunctionDef]:

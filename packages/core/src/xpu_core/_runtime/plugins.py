@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from xpu_core import _policies
@@ -12,6 +12,7 @@ from xpu_core._build.cache import Cache
 from xpu_core._build.workers.pool import Workers
 from xpu_core._config.model import Config
 from xpu_core._config.sources import load_config
+from xpu_core._model.errors import CheckError
 from xpu_core._plugins.manager import Plugins
 
 
@@ -25,8 +26,12 @@ def load_plugins(settings: Mapping[str, Any], extra: Iterable[object] = ()) -> t
 
 
 def start_services(
-    settings: Mapping[str, Any], extra: Iterable[object] = (), note: Callable[[str], None] = print
+    settings: Mapping[str, Any],
+    extra: Iterable[object] = (),
+    note: Callable[[str], None] = print,
+    checked: Callable[[Sequence[str], CheckError | None], None] = lambda checks, error: None,
 ) -> Services:
     plugins, config = load_plugins(settings, extra)
     cache = Cache(config.cache_dir, config.cache_max_bytes)
-    return Services(plugins, config, cache, Workers(config.workers, config.build_timeout_s, _cache=cache), note)
+    workers = Workers(config.workers, config.build_timeout_s, _cache=cache)
+    return Services(plugins, config, cache, workers, note, checked)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,13 +12,13 @@ from xpu_core._build.keys import code_of, key_of
 from xpu_core._config.model import Config
 from xpu_core._config.sources import merge_settings
 from xpu_core._model import activations
-from xpu_core._model.errors import BuildError, ConfigError, LimitError, printable
+from xpu_core._model.errors import BuildError, CheckError, ConfigError, LimitError, printable
 from xpu_core._model.locks import cached_property
 from xpu_core._model.targets import Target
 from xpu_core._model.types import Builder, Device
 from xpu_core._plugins.hookspecs import Policy
 from xpu_core._report.journal import Journal
-from xpu_core._report.model import KernelReport, Report, merge_kernels
+from xpu_core._report.model import CheckFinding, KernelReport, Report, merge_kernels
 from xpu_core._runtime.devices import open_backend
 from xpu_core._runtime.imports import when_imported
 from xpu_core._runtime.logging import debug_logging
@@ -41,7 +42,7 @@ class Runtime:
         self._outer = outer
         self._settings: Mapping[str, Any] = merge_settings(outer._settings, settings) if outer else settings
         self._extra_plugins: tuple[object, ...] = (*outer._extra_plugins, *plugins) if outer else plugins
-        self._services = start_services(self._settings, self._extra_plugins, self.note)
+        self._services = start_services(self._settings, self._extra_plugins, self.note, self._note_checks)
         self.config = self._services.config
         if outer and outer.config.emulate_xpu and not self.config.emulate_xpu:
             raise ConfigError("emulate_xpu cannot be turned off inside an activation that has it. Close that one first")
@@ -50,6 +51,9 @@ class Runtime:
         self._pipelines: dict[object, Pipeline] = {}
         self._records: list[KernelReport] = []
         self._notes: dict[str, None] = {}
+        self._checked: dict[str, None] = {}
+        #: How often each was found.
+        self._findings: Counter[CheckFinding] = Counter()
         self._undo = contextlib.ExitStack()
         self._journal: Journal | None = None
         #: The modules that plugins wait for.
@@ -91,6 +95,8 @@ class Runtime:
             kernels=merge_kernels(self._records),
             notes=(*self._notes, *filter(None, [self._services.cache.problem])),
             checks=self.config.check,
+            checked=tuple(self._checked),
+            check_findings=tuple(self._findings),
         )
 
     def note(self, text: str) -> None:
@@ -239,6 +245,16 @@ class Runtime:
             if runtime._journal:
                 runtime._journal.add(kernels=(record,))
         self._services.plugins.kernel_ready(record)
+
+    def _note_checks(self, checks: Sequence[str], error: CheckError | None) -> None:
+        found = [CheckFinding(**vars(error), message=str(error))] if error else []
+        for runtime in self._and_outer():
+            unseen = tuple(check for check in checks if check not in runtime._checked)
+            new = tuple(finding for finding in found if finding not in runtime._findings)
+            if runtime._journal and (unseen or new):
+                runtime._journal.add(checked=unseen, check_findings=new)
+            runtime._checked.update(dict.fromkeys(unseen))
+            runtime._findings.update(found)
 
     def _and_outer(self) -> list[Runtime]:
         return [self, *(self._outer._and_outer() if self._outer else ())]

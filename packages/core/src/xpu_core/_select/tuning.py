@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from pathlib import Path
 
-from xpu_core._formats.tuning import TunedKernel, read_tuning
+from xpu_core._formats.tuning import TunedKernel, file_of, read_tuning
 from xpu_core._model.errors import BuildError, ConfigError, LimitError
 from xpu_core._model.types import Kernel
 from xpu_core._select.trials import Trials
@@ -17,20 +17,28 @@ class Tuning:
     """The tuning file of a runtime, if it has one."""
 
     def __init__(self, path: Path | None) -> None:
+        self._path = path and path.absolute()
         self._entries: dict[tuple[str, str, str], list[TunedKernel]] = {}
         for entry in read_tuning(path) if path else ():
             self._entries.setdefault(entry.identity, []).append(entry)
 
     def look_up(self, trials: Trials, kernel: Kernel) -> tuple[TunedKernel | None, list[str]]:
-        """The entry that holds for this kernel, built; or why its entries do not."""
-        notes = []
-        entries = self._entries.get((kernel.name, kernel.signature, trials.target.name), [])
-        for entry in [entry for entry in entries if entry.compiler == trials.target.compiler_version] or entries:
+        """The entry that holds for this kernel, built; or why its entries do not. It may have moved from any file."""
+        entries = self._entries.get((kernel.name, kernel.signature, trials.target.name))
+        if not entries or not self._path:
+            return None, []
+        notes, file = [], file_of(kernel, self._path)
+        entries = [entry for entry in entries if entry.compiler == trials.target.compiler_version] or entries
+        own = [entry for entry in entries if entry.file == file]
+        for entry in [*own, *(entry for entry in entries if entry not in own)]:
             reason = _why_stale(entry, trials, kernel)
             if reason is None:
                 return entry, []
-            notes.append(f"The tuning file's entry is stale and was ignored: {reason}.")
-            _log.info("%s: %s", kernel.name, notes[-1])
+            whose = f" for {entry.file}" if entry.file not in (file, "") else ""
+            note = f"The tuning file's entry{whose} is stale and was ignored: {reason}."
+            if (entry in own or not own) and note not in notes:
+                notes.append(note)
+                _log.info("%s: %s", kernel.name, note)
         return None, notes
 
 

@@ -48,7 +48,7 @@ class WorkerProcess:
                 stdout=self._output,
                 stderr=subprocess.STDOUT,
                 pass_fds=(theirs.fileno(), lifeline),
-                env={name: value for name, value in {**os.environ, **env, VARIABLE: None}.items() if value is not None},
+                env={name: value for name, value in {**os.environ, **env, VARIABLE: ""}.items() if value is not None},
                 start_new_session=True,
                 cwd=None if os.path.isdir(_absolute(os.curdir)) else os.sep,
             )

@@ -19,6 +19,8 @@ from xpu_core._triton.lowering import Lowered
 from xpu_core._triton.source import Source
 
 _MAX_PROGRAMS = 2**32 - 1
+#: The checks that run a kernel again.
+_RERUNS = frozenset({"uninit", "reference"})
 
 
 class CheckedLauncher:
@@ -51,32 +53,43 @@ class CheckedLauncher:
         launch = Launch(self._build, grid, values, operands)
         if not sees_all:
             self._note("has addresses that are not those of a tensor. Accesses through them are not checked")
-        if "uninit" not in checks and "reference" not in checks:
-            return self._run(launch)
-        return self._run_and_compare(launch, sees_all)
+        try:
+            passed_over = self._run_and_compare(launch, sees_all) if _RERUNS.intersection(checks) else self._run(launch)
+        except CheckError as error:  # the program may catch it, or lose it in a thread
+            self._services.checked([error.check], error)
+            raise
+        if sees_all or any(operand.number in self._reached for operand in operands):
+            self._services.checked([check for check in checks if check not in passed_over], None)
+        return None
 
-    def _run(self, launch: Launch) -> None:
+    def _run(self, launch: Launch) -> frozenset[str]:
+        """Returns the checks that have not seen the launch."""
         if finding := launch.run(races="races" in self._checks):
             raise _race(launch, finding) if finding.event == Event.RACE else _out_of_bounds(launch, finding)
+        return _RERUNS
 
-    def _run_and_compare(self, launch: Launch, sees_all: bool) -> None:
+    def _run_and_compare(self, launch: Launch, sees_all: bool) -> frozenset[str]:
+        """Returns the checks that could tell nothing."""
         before = launch.results()
         suspects = uninit.suspects_of(launch) if "uninit" in self._checks else []
         self._run(launch)
         if not sees_all:  # a second run could not be undone
-            return self._note("is not run again for `uninit` or `reference`, as what it writes is not known")
-        after = launch.results()
+            self._note("is not run again for `uninit` or `reference`, as what it writes is not known")
+            return _RERUNS
+        after, passed_over = launch.results(), set()
         try:
             if suspects and (problem := uninit.check(launch, suspects, before, after)):
                 self._note(f"was not checked for `uninit`, as {problem}")
+                passed_over.add("uninit")
             timeout_s = self._services.config.build_timeout_s
             if "reference" in self._checks and (
                 problem := reference.check(launch, self._source, before, after, timeout_s)
             ):
                 self._note(f"was not checked against `reference`, as {problem}")
+                passed_over.add("reference")
         finally:
             restore(after)
-        return None
+        return frozenset(passed_over)
 
     def _note(self, text: str) -> None:
         kernel = self._source.kernel
