@@ -10,9 +10,9 @@ from triton.language.extra import libdevice
 
 import xpu_core
 from xpu_core._build.workers.fork import run_forked
-from xpu_core._triton.backend import parse_module
 from xpu_core._triton.interpreter import interpret
 from xpu_core._triton.ir.poison import with_poison
+from xpu_core._triton.passes import parse_module
 from xpu_core._triton.stages import new_context
 
 

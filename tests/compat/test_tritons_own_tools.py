@@ -124,7 +124,7 @@ def test_the_load_hooks_get_the_kernel_and_its_files(monkeypatch):
 
 @with_knob("runtime", "add_stages_inspection_hook")
 def test_a_stage_that_the_inspection_hook_replaces_decides_what_runs(monkeypatch):
-    from xpu_core._triton.backend import parse_module
+    from xpu_core._triton.passes import parse_module
 
     def hook(backend=None, stages=None, *others):
         if stages is None:

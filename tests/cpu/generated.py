@@ -1,31 +1,36 @@
-"""Seeded kernels that put reductions, scans, dots and atomics under branches and loops, each with its twin in NumPy.
+"""Seeded kernels, each with its twin in NumPy, which runs one statement after another.
 
-Every value is a whole number, and floats are kept small, so any order of a sum gives the same bits.
-`python tests/cpu/generated.py FIRST END` runs a range of seeds.
+Under branches and loops they have reductions, scans, dots, atomics, casts, masked divisions, tensors in two layouts,
+and accesses in place through two arguments that may overlap. Every value is a whole number, and floats are kept small,
+so any order of a sum gives the same bits.
 """
 
 import itertools
 import random
 import runpy
-import sys
-import tempfile
-from pathlib import Path
 
+import ml_dtypes
 import numpy
 import torch
 
 import xpu_core
+from support.stand_ins import StandInCompiler
 
 _INTEGERS = ("int8", "uint8", "int16", "int32", "uint32", "int64")
 #: The largest tile whose sums are exact.
 _FLOATS = {"bfloat16": 128, "float16": 1024, "float32": 2048, "float64": 2048}
+_NARROW = {"float16": "float16", "bfloat16": "bfloat16", "float8e4nv": "float8_e4m3fn", "float8e5": "float8_e5m2"}
 _HEAD = """
 def wrap(x):
     return {wrap}
 
 {decorator}
-def kernel(X, W, OUT, TOTALS, rows, width):
-    at = arange(0, {rows})[:, None] * {columns} + arange(0, {columns})[None, :]
+def kernel(X, W, D, OUT, TOTALS, COUNTS, S, T, rows, width):
+    r, c = arange(0, {rows})[:, None], arange(0, {columns})[None, :]
+    at = r * {columns} + c
+    across = r + c * {rows}
+    COUNTS = COUNTS + program_id(0) * {rows}
+    S, T = S + program_id(0) * {state}, T + program_id(0) * {state}
     inside = at < width
     OUT = OUT + program_id(0) * width
     a = load(X + program_id(0) + at, inside, 0)
@@ -57,16 +62,22 @@ def _store(pointer, values, mask):
 
 
 def _atomic(ufunc):
-    return lambda pointer, values, mask: ufunc.at(pointer.memory, pointer.offsets[mask], values[mask])
+    def update(pointer, values, mask):
+        before = pointer.memory[pointer.offsets]
+        ufunc.at(pointer.memory, pointer.offsets[mask], values[mask])
+        return before
+
+    return update
 
 
 def _cast(values, dtype):
     """The twin holds every value as an int64."""
-    return numpy.asarray(values).astype(dtype if dtype in _INTEGERS else "int64").astype("int64")
+    kind = getattr(ml_dtypes, _NARROW.get(dtype, ""), dtype)
+    return numpy.asarray(values).astype("float64" if dtype in _NARROW else "int64").astype(kind).astype("int64")
 
 
 _NUMPY = {
-    **{name: name for name in (*_INTEGERS, *_FLOATS)},
+    **{name: name for name in (*_INTEGERS, *_FLOATS, *_NARROW)},
     "arange": numpy.arange,
     "load": lambda pointer, mask=True, other=0: numpy.where(mask, pointer.memory[pointer.offsets], other),
     "store": _store,
@@ -90,7 +101,9 @@ class _Writer:
         self.rng, self.dtype = rng, rng.choice((*_INTEGERS, *_FLOATS, "int32", "float32"))
         shapes = [(rows, columns) for rows in (1, 2, 4, 16) for columns in (2, 8, 16, 32, 128)] + [(16, 16)] * 3
         self.rows, self.columns = rng.choice([s for s in shapes if s[0] * s[1] <= _FLOATS.get(self.dtype, 2048)])
-        self.loops = itertools.count()
+        self.size, self.loops = self.rows * self.columns, itertools.count()
+        # `fit` leaves the warps alone where a kernel reads back through the argument that it stores to.
+        self.read = rng.choice(("S", "S", "ST"))
         self.atomic = rng.choice(("atomic_add", "atomic_max", "atomic_xor"))  # one kind, so that their order is free
 
     def source(self, decorator):
@@ -99,7 +112,7 @@ class _Writer:
             if self.dtype in _FLOATS
             else f"cast(x, {self.dtype})"
         )
-        head = _HEAD.format(wrap=wrap, decorator=decorator, rows=self.rows, columns=self.columns)
+        head = _HEAD.format(wrap=wrap, decorator=decorator, rows=self.rows, columns=self.columns, state=2 * self.size)
         return head + "".join(f"    {line}\n" for line in self.body)
 
     def write(self):
@@ -117,6 +130,24 @@ class _Writer:
             f"{to} = wrap(where({other} > s, {to} * 3, {other}) + s)",
             f"{self.atomic}(TOTALS + at % 7, cast({to}, int32) & 255, inside)",
         ]
+        pointer, spread = rng.choice(self.read), rng.choice(("r", "c", "r * 0"))
+        places = rng.choice(("at", "across", f"({self.size - 1} - at)", "(at ^ 1)"))
+        wide, narrow, whole = rng.choice(("int32", "int64")), rng.choice(list(_NARROW)), f"(cast({other}, int32) & 7)"
+        rounded = (
+            f"cast(cast(cast({whole} * 37 + {4097 if narrow.endswith('16') else 181}, float32), {narrow}), float32)"
+        )
+        divided = f"cast({whole} * 9, {wide}) {rng.choice(('//', '%'))} cast(load(D + at, inside), {wide})"
+        choices += [
+            f"{to} = wrap({to} + load({pointer} + {places}, inside, 0))",
+            f"{to} = wrap({to} + load({pointer} + {spread}))",
+            f"store(T + {places}, {to}, inside)",
+            f"store(T + {places}, wrap(load({pointer} + at) + {other}), inside)",
+            f"{to} = wrap({to} + load({pointer} + c)); store(T + c, wrap(sum({other}, 0)[None, :]), c >= 0)",
+            f"{to} = wrap(wrap(sum(load(X + across), 1)[:, None] + {to}) + sum({other}, 1)[:, None])",
+            f"{to} = wrap(cast({rounded}, int32) // {rng.choice((1, 7))})",
+            f"{to} = wrap(where(inside, {divided}, 1))",
+            f"{to} = wrap(cast({to}, int32) + atomic_add(COUNTS + r, r * 0 + 1, r >= 0))",
+        ]
         if self.rows == 16 and self.columns in (16, 32):
             kind = rng.choice(("float16", "bfloat16", "float32", "int8")[: 3 + (self.columns == 32)])
             square = f"arange(0, {self.columns})[:, None] * {self.columns} + arange(0, {self.columns})[None, :]"
@@ -126,7 +157,7 @@ class _Writer:
 
     def _block(self, depth, may_return):
         rng = self.rng
-        for _ in range(rng.randint(1, 3)):
+        for _ in range(rng.randint(1, 2 + depth)):
             kind = rng.randrange(9) if depth else 0
             if kind < 4:
                 yield self._statement()
@@ -152,31 +183,36 @@ class _Writer:
         return [f"    {line}" for line in self._block(depth - 1, False)]
 
 
-def check(seed, folder):
+def check(seed, folder, **fixed):
+    """Under the active runtime."""
     rng, values = random.Random(seed), numpy.random.default_rng(seed)
     (writer := _Writer(rng)).write()
     (path := folder / f"kernel_{seed}.py").write_text(_TRITON + writer.source("@triton.jit"))
     kernel, twin = runpy.run_path(str(path))["kernel"], dict(_NUMPY)
     exec(writer.source(""), twin)
 
-    size, dtype, programs = writer.rows * writer.columns, getattr(torch, writer.dtype), rng.choice((1, 3))
-    options = {"num_warps": rng.choice((1, 2, 4, 8, 16)), "warp_size": rng.choice((16, 32))}
+    size, dtype, programs = writer.size, getattr(torch, writer.dtype), rng.choice((1, 3))
+    options = {"num_warps": rng.choice((1, 1, 2, 4, 8, 16)), "warp_size": rng.choice((16, 32))} | fixed
     largest, width = 1 if writer.dtype in _FLOATS else 99, size - rng.choice((0, size // 3))
-    x = _cast(values.integers(-largest, largest + 1, 4 * size + programs), writer.dtype)
-    w = values.integers(-2, 3, writer.columns**2)
-    for rows in (2, 3, 5):
-        expected = [numpy.zeros(count, "int64") for count in (programs * size, 7)]
-        outputs = [torch.zeros(programs * size, dtype=dtype), torch.zeros(7, dtype=torch.int32)]
-        kernel[(programs,)](torch.tensor(x).to(dtype), torch.tensor(w).int(), *outputs, rows, width, **options)
+    x, state = _cast(values.integers(-largest, largest + 1, (2, 12 * size)), writer.dtype)
+    inputs = [x, values.integers(-2, 3, writer.columns**2), values.integers(1, 9, size)]
+    types = [dtype, torch.int32, torch.int64, dtype, torch.int32, torch.int32, dtype]
+    for rows, shift in ((2, 6 * size), (3, 0), (5, size // 2)):  # T lies apart from S, on it, and across it
+        blanks = [numpy.zeros(count, "int64") for count in (programs * size, 7, programs * writer.rows)]
+        arrays = [*inputs, *blanks, state.copy()]
+        tensors = [torch.tensor(array).to(kind) for array, kind in zip(arrays, types, strict=True)]
+        kernel[(programs,)](*tensors, tensors[-1][shift:], rows, width, **options)
         for program in range(programs):
             twin["program_id"] = lambda axis, program=program: program
-            with numpy.errstate(over="ignore"):
-                twin["kernel"](*map(_Pointer, (x, w, *expected)), rows, width)
-        is_right = all((ours.long().numpy() == theirs).all() for ours, theirs in zip(outputs, expected, strict=True))
+            with numpy.errstate(over="ignore", divide="ignore"):
+                twin["kernel"](*map(_Pointer, arrays), _Pointer(arrays[-1], shift), rows, width)
+        is_right = all((ours.long().numpy() == theirs).all() for ours, theirs in zip(tensors, arrays, strict=True))
         assert is_right, f"seed {seed}, {options}, rows={rows}, width={width}:\n{writer.source('')}"
 
 
-if __name__ == "__main__":
-    with xpu_core.activate(device="cpu"), tempfile.TemporaryDirectory() as scratch:
-        for number in range(*map(int, sys.argv[1:3])):
-            check(number, Path(scratch))
+def check_under_fit(seed, folder):
+    """Intel's compiler finds no spill in kernels so small, so a stand-in reports one up to some number of warps."""
+    enough = random.Random(seed).choice((4, 8, 32))
+    spilling = StandInCompiler(lambda program, mode: 65536 // program.num_warps * (program.num_warps < enough))
+    with xpu_core.activate(device="cpu", target="bmg", policy="fit", plugins=[spilling], cache_dir=folder / "cache"):
+        check(seed, folder)

@@ -1,5 +1,7 @@
 """A failing `device_assert` is a Python error, and stops the kernel before it uses the bad value."""
 
+import contextlib
+
 import pytest
 import torch
 import triton
@@ -7,6 +9,7 @@ import triton.language as tl
 
 import xpu_core
 from l0.harness.machine import old_stack
+from support.stand_ins import StandInCompiler
 
 
 @triton.jit
@@ -26,21 +29,47 @@ def gather(table, indices, out, size, rounds):
     tl.store(out + tl.program_id(0), total)
 
 
-@pytest.mark.parametrize("target", [None, "bmg", "pvc"], ids=["cpu", "current compiler", "old compiler"])
+@pytest.mark.parametrize("target", [None, "bmg"])
 def test_a_failed_assert_names_its_place_and_the_next_launch_works(target, capfd):
-    settings = {"stack_dir": old_stack().root} if target == "pvc" else {}
     table, out = torch.arange(10.0), torch.zeros(3)
     good = torch.randint(0, 10, (3, 2 * 512))
     bad = good.clone()
     bad[1, 900] = 2**45  # reading there would end the process
-    with xpu_core.activate(target=target, l0=settings) as runtime:
-        with pytest.raises(xpu_core.DeviceAssertError, match=r'test_asserts.py:24: .* gather: index "out" of range'):
+    with xpu_core.activate(target=target):
+        with pytest.raises(xpu_core.DeviceAssertError, match=r'test_asserts.py:27: .* gather: index "out" of range'):
             gather[(3,)](table, bad, out, 10, 2)
         assert out[1] == 0
         with pytest.raises(xpu_core.DeviceAssertError, match="too many rounds"):
             gather[(3,)](table, good, out, 10, 101)
         gather[(3,)](table, good, out, 10, 2)
-        (record,) = runtime.report().kernels
     assert torch.equal(out, table[good].sum(1))
-    assert any("asserts were dropped for pvc" in note for note in record.notes) == (target == "pvc")
     assert capfd.readouterr() == ("", "")
+
+
+def build():
+    return gather.warmup(torch.float32, torch.int64, torch.float32, 10, 2, grid=(1,))
+
+
+def test_a_compiler_that_is_too_old_for_asserts_is_an_error_with_the_remedy():
+    with (
+        xpu_core.activate(target="pvc", l0={"stack_dir": old_stack().root}),
+        pytest.raises(xpu_core.BuildError, match=r"device_assert.* xpu-core compiler install"),
+    ):
+        build()
+
+
+def test_crashes_never_take_the_asserts_out_of_a_gpus_build(tmp_path):
+    crashes, programs = [xpu_core.BuildError("std::bad_alloc", crashed=True) for _ in range(2)], []
+
+    def answer(program, mode):
+        programs.append(program)
+        return crashes.pop() if crashes else 0
+
+    settings = {"target": "bmg", "plugins": [StandInCompiler(answer)], "cache_dir": tmp_path}
+    while crashes:
+        with xpu_core.activate(**settings), contextlib.suppress(xpu_core.BuildError):
+            build()
+    with xpu_core.activate(**settings):
+        build()
+    assert len(programs) > 2
+    assert all(b"assert_fail" in program.spirv for program in programs)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import xpu_core
 from cpu import generated
+from support.sweeps import seeds
 
 
 @triton.jit
@@ -72,20 +73,21 @@ def test_any_layout(rows, columns, axis, dtype, num_warps, lanes):
     check(rows, columns, axis, dtype, num_warps, lanes)
 
 
-@pytest.mark.parametrize("seed", [*range(24), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(24, 300))])
-def test_under_branches_and_loops(seed, tmp_path):
+@pytest.mark.parametrize("check", [generated.check, generated.check_under_fit], ids=["as written", "fit"])
+@pytest.mark.parametrize("seed", seeds(range(12), 500))
+def test_under_branches_and_loops(seed, check, tmp_path):
     try:
-        generated.check(seed, tmp_path)
+        check(seed, tmp_path)
     except xpu_core.BuildError as error:
         if "type mismatch for bb argument" not in error.log:
             raise
         pytest.xfail("Triton cannot lay out a tensor that lives across this early return")
 
 
-@pytest.mark.parametrize("seed", [3, 8, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(24, 100))])
+@pytest.mark.parametrize("seed", seeds((3, 8), 100))
 def test_the_checks_find_nothing_in_them(seed, tmp_path):
     with xpu_core.activate(check="all") as runtime:
-        generated.check(seed, tmp_path)
+        generated.check(seed, tmp_path, num_warps=1)  # several would race
     assert not runtime.report().notes
 
 
@@ -104,4 +106,4 @@ def test_a_crash_in_the_runtimes_barrier_optimisation_is_built_without_it(monkey
     monkeypatch.setattr(xpu_core.Workers, "run", crashing_stand_in)
     with xpu_core.activate(cache_dir=tmp_path):
         generated.check(3, tmp_path)
-    assert list(map(bool, options)) == [False, True]
+    assert list(map(bool, options)) == [False, True] * 2  # it is built again for tensors that overlap

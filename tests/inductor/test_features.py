@@ -6,7 +6,6 @@ from torch.testing import assert_close
 
 import xpu_core
 from inductor.helpers import Launches, norm, ours, wave
-from l0.harness.machine import old_stack
 
 
 def test_each_call_launches_the_fused_kernel(launches):
@@ -117,16 +116,13 @@ def test_matmul_template(launches, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-@pytest.mark.parametrize("target", [None, "bmg", "pvc"], ids=["cpu", "current compiler", "old compiler"])
+@pytest.mark.parametrize("target", [None, "bmg"])
 def test_index_out_of_range_raises(target, no_cpp):
-    settings = {"stack_dir": old_stack().root} if target == "pvc" else {}
-    with xpu_core.activate(device="cpu", target=target, l0=settings) as runtime:
+    with xpu_core.activate(device="cpu", target=target):
         compiled, table = ours(lambda table, index: table[index] + 1), torch.randn(10, 8)
         with pytest.raises(xpu_core.DeviceAssertError, match="index out of bounds"):
             compiled(table, torch.tensor([3, 10**9, 1]))
         assert_close(compiled(table, torch.tensor([3, -1, 0])), table[[3, -1, 0]] + 1)
-    (kernel,) = runtime.report().kernels
-    assert any("asserts were dropped for pvc" in note for note in kernel.notes) == (target == "pvc")
 
 
 def test_old_launch_convention(launches, monkeypatch):

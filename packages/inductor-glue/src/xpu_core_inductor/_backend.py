@@ -70,7 +70,8 @@ def _compile(
         xpu_core.activate(**settings).close()  # names what is missing, such as Triton, before an import can fail on it
     from xpu_core_inductor._graph import Graph
 
-    compiled = Graph(graph, inputs, settings, options)
+    with dynamo.keeping_scalar_updates(graph):
+        compiled = Graph(graph, inputs, settings, options)
     _guard_settings(compiled.key)
     return compiled.__call__
 

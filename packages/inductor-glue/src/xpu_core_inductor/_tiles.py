@@ -76,7 +76,7 @@ def lighter(tile: Tile, shape: Shape, target: Target, *, warps_pinned: bool) -> 
 
 
 def for_cpu(tile: Tile, shape: Shape) -> Tile:
-    """Few elements for each thread, which builds fast, and one warp for a reduction, which needs no barrier."""
+    """Few elements for each thread, which builds fast, and one warp for a reduction, which has few barriers."""
     per_thread = 1
     if shape.kind == "pointwise":
         block, size, per_thread = "XBLOCK", _CPU_POINTWISE_BLOCK, 4  # one vector load

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,8 +12,6 @@ from typing import TYPE_CHECKING, Any
 from xpu_core._backends.gpu import index_getter
 from xpu_core._backends.native import NativeCompiler
 from xpu_core._backends.protocol import Artifact, OnMiss, Services
-from xpu_core._build.keys import code_of, key_of
-from xpu_core._build.workers.pool import unless_passing
 from xpu_core._model.errors import BuildError, LimitError
 from xpu_core._model.locks import cached_property
 from xpu_core._model.targets import Target
@@ -27,9 +24,9 @@ from xpu_core._triton.capabilities import describe_arch
 from xpu_core._triton.compatibility import understood
 from xpu_core._triton.compiled import CompiledKernel
 from xpu_core._triton.driver import Driver
-from xpu_core._triton.ir import rewrites
 from xpu_core._triton.ir.analysis import Analysis
-from xpu_core._triton.lowering import Asserts, Lowered, compile_in_process, lower, warm_worker
+from xpu_core._triton.ir.order import Aliasing
+from xpu_core._triton.lowering import Lowered, compile_in_process, lower, warm_worker
 from xpu_core._triton.source import Source
 
 if TYPE_CHECKING:
@@ -39,7 +36,6 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, kw_only=True)
 class SpirvArtifact(Artifact):
     lowered: Lowered
-    asserts_dropped: bool
 
 
 class SpirvBackend(abc.ABC):
@@ -61,10 +57,6 @@ class SpirvBackend(abc.ABC):
     @abc.abstractmethod
     def _for_device(self, source: Source, chosen: SpirvArtifact, device: Device, on_miss: OnMiss) -> SpirvArtifact:
         """What the device runs, once a build has been chosen for the target."""
-
-    @abc.abstractmethod
-    def _runs_builds_for(self, target: Target) -> bool:
-        """Whether the device launches the native code that is built for this GPU."""
 
     def _device(self) -> Device:
         return self.devices[self.current_index()]
@@ -92,23 +84,7 @@ class SpirvBackend(abc.ABC):
         return self._lower(source, target, variant).analysis
 
     def build(self, source: Source, target: Target, variant: Variant, on_miss: OnMiss) -> SpirvArtifact:
-        asserts = self._asserts(source, target, variant)
-        lowered = self._lower(source, target, variant, asserts)
-        finish = functools.partial(self._finish, source, lowered, target, variant.mode, on_miss, asserts == "drop")
-        try:
-            return unless_passing(finish) if lowered.has_asserts else finish()
-        except BuildError as error:
-            if error.stopped or asserts == "uniform" or not lowered.has_asserts:
-                raise
-            if not self._may_drop_asserts(source, target):
-                error.cause += ". It has a device_assert, which some compilers cannot build: turn debug off"
-                raise
-            compiler_lacks_asserts = error.crashed or "assert_fail" in error.log
-        lowered = self._lower(source, target, variant, "drop")
-        artifact = self._finish(source, lowered, target, variant.mode, on_miss, True)
-        if compiler_lacks_asserts:
-            self._services.cache.put("fact", self._lacks_asserts_key(target), (True, b""))
-        return artifact
+        return self._finish(source, self._lower(source, target, variant), target, variant.mode, on_miss)
 
     def profile(self, source: Source, artifact: SpirvArtifact) -> Profile:
         def ttgir() -> str:
@@ -141,7 +117,7 @@ class SpirvBackend(abc.ABC):
             kernel.run = source.signature.make_run(lambda *args: None)
             return
         kernel.tell("kernel_load_start_hook")
-        launcher = self._launcher(source, running, device)
+        launcher = self._launcher(source, chosen, running, device)
         kernel.run = source.signature.make_run(launcher)
         weakref.finalize(kernel.run, launcher.close).atexit = False  # unloaded when nothing refers to `run` any more
         kernel.tell("kernel_load_end_hook")
@@ -155,26 +131,26 @@ class SpirvBackend(abc.ABC):
             loads = (plugins.launch(source.kernel, item.build, device, config) for item in artifacts)
             yield [stack.enter_context(contextlib.closing(launcher)) for launcher in loads]
 
-    def _launcher(self, source: Source, running: SpirvArtifact, device: Device) -> Launcher:
+    def _launcher(self, source: Source, chosen: SpirvArtifact, running: SpirvArtifact, device: Device) -> Launcher:
         return self._services.plugins.launch(source.kernel, running.build, device, self._services.config)
 
-    def _lower(self, source: Source, target: Target, variant: Variant, asserts: Asserts | None = None) -> Lowered:
-        asserts = asserts or self._asserts(source, target, variant)
-        return lower(source, target, variant, asserts, self._services.cache, self._services.workers)
+    def _lower(self, source: Source, target: Target, variant: Variant) -> Lowered:
+        aliasing = self._aliasing(source, target, variant)
+        return lower(source, target, variant, aliasing, self._services.cache, self._services.workers)
+
+    def _aliasing(self, source: Source, target: Target, variant: Variant) -> Aliasing | None:
+        return source.aliasing_for(variant)
 
     def _show_to_observers(self, kernel: Any, source: Source, chosen: SpirvArtifact) -> None:
         """Take the chosen variant through Triton's own `compile`, if a dump or a hook is waiting for that."""
         if debug_hooks.is_observed():
             variant = Variant(chosen.build.mode, chosen.build.num_warps, chosen.build.sub_group_size)
-            asserts = "drop" if chosen.asserts_dropped else self._asserts(source, chosen.target, variant)
             own = compile_in_process(
-                source, chosen.target, variant, asserts, stock_features=chosen.lowered.stock_features
+                source, chosen.target, variant, chosen.lowered.aliasing, stock_features=chosen.lowered.stock_features
             )
             kernel.metadata_group = getattr(own, "metadata_group", {})  # it came with the hooks that read it
 
-    def _finish(
-        self, source: Source, lowered: Lowered, target: Target, mode: str, on_miss: OnMiss, asserts_dropped: bool
-    ) -> SpirvArtifact:
+    def _finish(self, source: Source, lowered: Lowered, target: Target, mode: str, on_miss: OnMiss) -> SpirvArtifact:
         name, program = source.kernel.name, lowered.program
         check_variant(name, Variant(mode, program.num_warps, program.sub_group_size), target)
         if program.local_memory_bytes > target.local_memory_bytes:
@@ -185,38 +161,23 @@ class SpirvBackend(abc.ABC):
         if lowered.uses_fp64 and not target.has_fp64:
             raise LimitError(f"Kernel {name} uses float64, which {target.name} lacks. Use float32 tensors and casts")
         notes = []
-        if asserts_dropped:
-            notes.append(f"Device asserts were dropped for {target.name}, whose compiler cannot build them.")
         if lowered.stock_features:
             notes.append(
                 f"This Triton cannot write {target.name}'s newest instructions for it, so it has general ones."
             )
+        try:
+            build = self._native.build(name, program, target, mode, on_miss)
+        except BuildError as error:
+            if lowered.has_asserts and not error.stopped and (error.crashed or "assert_fail" in error.log):
+                error.cause += (
+                    ". It has a device_assert or one of Inductor's bounds checks, which old compilers cannot build. "
+                    "If yours is old, update the GPU driver, or run: xpu-core compiler install"
+                )
+            raise
         return SpirvArtifact(
-            build=self._native.build(name, program, target, mode, on_miss),
+            build=build,
             target=target,
             analysis=lowered.analysis,
             notes=tuple(notes),
             lowered=lowered,
-            asserts_dropped=asserts_dropped,
         )
-
-    def _asserts(self, source: Source, target: Target, variant: Variant) -> Asserts:
-        if not source.options.get("debug") and not source.editor:
-            return "keep"  # there are none
-        present, _ = self._services.cache.fetch(
-            "fact",
-            key_of(code_of(rewrites.__name__), source.key),
-            lambda: (rewrites.has_asserts(source.front_end(target, variant)), b""),
-        )
-        return self._what_asserts_become(source, target) if present else "keep"
-
-    def _what_asserts_become(self, source: Source, target: Target) -> Asserts:
-        is_known_to_fail = self._services.cache.get("fact", self._lacks_asserts_key(target))
-        return "drop" if is_known_to_fail and self._may_drop_asserts(source, target) else "keep"
-
-    def _may_drop_asserts(self, source: Source, target: Target) -> bool:
-        """An assert that a user wrote is never dropped from a build that runs."""
-        return source.kernel.origin == "inductor" or not self._runs_builds_for(target)
-
-    def _lacks_asserts_key(self, target: Target) -> str:
-        return key_of("lacks asserts", self.key, target.name, target.compiler)

@@ -32,6 +32,8 @@ from xpu_core._triton.installation import triton_code
 #: Settings that cannot change a kernel.
 _NOT_IN_KEYS = {"autotune", "build_timeout_s", "cache_dir", "cache_max_bytes", "debug", "device", "workers"}
 
+Aliases = Sequence[Sequence[str]]
+
 
 class Runtime:
     """A config, its plugins and a device, in charge of Triton until `close()`. Get one from `activate()`."""
@@ -121,18 +123,23 @@ class Runtime:
         note: str = "",
         ops: Sequence[str] = (),
         warps_pinned: str | None = None,
+        aliases: Aliases | None = None,
     ) -> Any:
         """What `triton.compile` does while active: choose, build and load, and return a `CompiledKernel`.
 
         `src` is an `ASTSource` or the path of an IR file. `origin` picks the default policy, and `note` goes into the
         report, as do the model's `ops` with a profile. `warps_pinned` is a reason why no policy may change its warps.
+
+        `aliases` is for a compiler that wrote the kernel: the groups of parameters that get one and the same pointer.
+        It promises that no others overlap, and that no store writes an address twice. Barriers then keep the kernel's
+        accesses in order.
         """
         bypass = self._backend.bypass
         reason = bypass and bypass.reason_for_all()
         if not bypass or not reason:
             try:
                 with self._compiling():
-                    return self._pipeline(src, options, origin, warps_pinned).compile(note, ops)
+                    return self._pipeline(src, options, origin, warps_pinned, aliases).compile(note, ops)
             except UnknownTritonError as error:
                 if not bypass:
                     raise
@@ -146,9 +153,10 @@ class Runtime:
         *,
         origin: str = "user",
         warps_pinned: str | None = None,
+        aliases: Aliases | None = None,
     ) -> Builder:
         """Trial builds of a kernel, as a policy has them. Nothing is loaded, and nothing reported until `compile`."""
-        return self._pipeline(src, options, origin, warps_pinned).trials[0]
+        return self._pipeline(src, options, origin, warps_pinned, aliases).trials[0]
 
     def close(self) -> None:
         """Put Triton back as it was. Kernels that a caller still holds keep working."""
@@ -204,11 +212,20 @@ class Runtime:
         self._announce(record)
         return kernel
 
-    def _pipeline(self, src: Any, options: Mapping[str, Any] | None, origin: str, warps_pinned: str | None) -> Pipeline:
+    def _pipeline(
+        self,
+        src: Any,
+        options: Mapping[str, Any] | None,
+        origin: str,
+        warps_pinned: str | None,
+        aliases: Aliases | None,
+    ) -> Pipeline:
         from xpu_core._triton.debug_hooks import is_observed
 
         device, source = self.device, self._backend.source(src, options, origin)
         source.warps_pinned = source.warps_pinned or warps_pinned
+        if aliases is not None:
+            source.set_aliases(aliases)
         pipeline = Pipeline(
             source,
             device,
@@ -221,7 +238,7 @@ class Runtime:
         if source.editor or is_observed():  # they expect to see every call of `compile`
             return pipeline
         # A forked child has none of the threads that were building.
-        key = (source.key, source.kernel, warps_pinned, device.index, os.getpid())
+        key = (source.key, source.kernel, warps_pinned, source.known_aliasing, device.index, os.getpid())
         return self._pipelines.setdefault(key, pipeline)
 
     @contextlib.contextmanager

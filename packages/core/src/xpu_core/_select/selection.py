@@ -105,7 +105,7 @@ class Selector:
             return decision.model_dump(mode="json"), b""
 
         try:
-            key = key_of(self._policy_keys[name], entry, asked)
+            key = key_of(self._policy_keys[name], entry, asked, trials.source.known_aliasing)
             return Decision.model_validate(self._cache.fetch("decision", key, search)[0])
         except _UncachedError as uncached:
             return uncached.decision

@@ -7,27 +7,23 @@ import contextvars
 import functools
 import importlib
 import inspect
-import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from triton._C.libtriton import ir
 from triton.backends import backends
 from triton.backends.compiler import GPUTarget
 from triton.compiler import compiler
 
-from xpu_core._build.keys import key_of
+from xpu_core._build.keys import code_of, key_of
 from xpu_core._model.chips import describe_target
 from xpu_core._model.modes import normalise_mode
+from xpu_core._triton import passes
 from xpu_core._triton.capabilities import describe_arch
 from xpu_core._triton.compatibility import understood
-from xpu_core._triton.ir import llir, rewrites
 
 SUB_GROUP_OPTIONS = ("threads_per_warp", "warp_size")
-#: A key of ours in a target's dictionary: the arguments of `rewrites.rewrite`, for Triton's own `compile`.
-REWRITE = "xpu_core_rewrite"
 _OLD_WORDS = {"128": "small", "256": "large"}
 _GRF_FLAG = re.compile(r"\S*-GRF-\S*")
 
@@ -111,7 +107,7 @@ def backend_class() -> Any:
             self.device_arch = target.arch.get("arch", "unknown")
 
         def hash(self) -> str:
-            return key_of("xpu-core", repr(self.target.arch))
+            return key_of(code_of(__package__), repr(self.target.arch))
 
         def parse_options(self, opts: Mapping[str, Any]) -> Any:
             given = with_both_sub_group_options(opts)
@@ -126,13 +122,7 @@ def backend_class() -> Any:
         def add_stages(self, stages: dict[str, Any], options: Any, language: Any = None) -> None:
             vars(options)["grf_mode"] = mode_for_triton(options.grf_mode)
             call_with_known(super().add_stages, stages=stages, options=options, language=language)
-            write_spirv = stages["spv"]
-            stages["spv"] = lambda text, metadata: write_spirv(_repaired(text), metadata)
-            if not self.properties.get("has_predicated_io", True):
-                stages["llir"] = functools.partial(_without_predicated_io, stages["llir"])
-            # A kernel starts at the first, and a file of Triton IR at the second.
-            for name in stages.keys() & {"ttir", "ttgir"} if REWRITE in self.target.arch else ():
-                stages[name] = functools.partial(_after_rewriting, stages[name], self.target.arch[REWRITE])
+            passes.extend(stages, self, options, is_early=not spirv_depends_on_mode())
 
     return Backend
 
@@ -145,30 +135,6 @@ def _for_chip(name: str) -> Any:
     except ImportError:
         return backend_class()
     return type(backend_class())("Backend", (backend_class(), own), {})
-
-
-def _repaired(code: Any) -> Any:
-    return llir.widen_narrow_operations(code) if isinstance(code, str) else code
-
-
-def _without_predicated_io(stage: Callable[..., Any], module: Any, metadata: Any) -> Any:
-    """A user's Triton GPU IR may have been dumped for a GPU that has it, and the CPU device has not."""
-    text, marks = re.subn(r",\s*ttig\.support_predicated_io\b", "", str(module))
-    return stage(parse_module(text, module.context) if marks else module, metadata)
-
-
-def _after_rewriting(stage: Callable[..., Any], how: Mapping[str, Any], module: Any, metadata: Any) -> Any:
-    text = str(module)
-    rewritten = rewrites.rewrite(text, **how)
-    return stage(module if rewritten == text else parse_module(rewritten, module.context), metadata)
-
-
-def parse_module(text: str, context: Any) -> Any:
-    with open(os.memfd_create("kernel.mlir"), "w", encoding="utf-8") as file:  # Triton parses files only
-        print(text, file=file, flush=True)
-        module = ir.parse_mlir_module(f"/proc/self/fd/{file.fileno()}", context)
-    module.context = context
-    return module
 
 
 def call_with_known(function: Any, **arguments: Any) -> Any:

@@ -92,6 +92,9 @@ class Signature:
         """Python for each value that a launcher takes, where the kernel's arguments are `a0`, `a1` and so on."""
         return [leaf.expression(f"a{leaf.path[0]}") for leaf in self._leaves]
 
+    def pointers(self) -> list[str]:
+        return [leaf.name for leaf in self._leaves if leaf.type[0] == "*"]
+
     def nest(self, values: Sequence[Any], make: Callable[[str, Sequence[Any]], Any]) -> list[Any]:
         """The kernel's arguments from a launcher's values. `make` gets the type and the values of each but tuples."""
 

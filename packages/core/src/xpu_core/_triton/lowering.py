@@ -6,7 +6,7 @@ import json
 import re
 import zlib
 from dataclasses import astuple, dataclass
-from typing import Any, Literal
+from typing import Any
 
 from triton.errors import TritonError
 
@@ -25,6 +25,8 @@ from xpu_core._triton.capabilities import describe_arch, with_stock_features
 from xpu_core._triton.compatibility import unknown_triton
 from xpu_core._triton.ir import rewrites
 from xpu_core._triton.ir.analysis import Analysis
+from xpu_core._triton.ir.order import Aliasing
+from xpu_core._triton.passes import ALIASING
 from xpu_core._triton.source import Source, compiler_variables
 from xpu_core._triton.stages import STAGE_MARK, summarise
 
@@ -50,9 +52,6 @@ _PORTABLE_EXTENSIONS = frozenset(
     }
 )
 
-#: What becomes of `tl.device_assert`. See `rewrites.make_asserts_uniform`.
-Asserts = Literal["keep", "drop", "uniform"]
-
 
 @dataclass(frozen=True, kw_only=True)
 class Lowered:
@@ -63,6 +62,8 @@ class Lowered:
     metadata: dict[str, Any]
     packed_texts: bytes
     analysis: Analysis
+    #: Under which barriers were added to order its accesses, if any were looked for.
+    aliasing: Aliasing | None
     has_asserts: bool
     uses_fp64: bool
     #: Has instructions that only a GPU runs, such as matrix, block or predicated ones.
@@ -98,7 +99,7 @@ def run_stages(request: dict[str, Any], text: bytes, workers: Workers) -> tuple[
 
 
 def compile_in_process(
-    source: Source, target: Target, variant: Variant, asserts: Asserts, *, stock_features: bool = False
+    source: Source, target: Target, variant: Variant, aliasing: Aliasing | None, *, stock_features: bool = False
 ) -> Any:
     """Triton's own `CompiledKernel` for a variant. An editor sees one compilation, whatever modes are tried."""
     if source.editor or not target.is_gpu:
@@ -106,7 +107,7 @@ def compile_in_process(
     if source.editor or stock_features:  # a missing extension would end the process
         target = with_stock_features(target)
     try:
-        return source.compile_in_process(target, variant, _rewrite(target, asserts))
+        return source.compile_in_process(target, variant, _rewrite(target), aliasing)
     except (TritonError, XpuCoreError):
         raise
     except Exception as cause:  # from a pass, or from a hook of the user's
@@ -115,16 +116,17 @@ def compile_in_process(
         raise error from cause
 
 
-def _rewrite(target: Target, asserts: Asserts) -> dict[str, Any]:
+def _rewrite(target: Target) -> dict[str, Any]:
     # Triton would use the tf32 instruction whether or not the compiler has it.
-    return {"asserts": asserts, "strip_tf32": "dpas" in target.features and "dpas_tf32" not in target.features}
+    lacks_tf32 = "dpas" in target.features and "dpas_tf32" not in target.features
+    return {"uniform_asserts": not target.is_gpu, "strip_tf32": lacks_tf32}
 
 
 def lower(
     source: Source,
     target: Target,
     variant: Variant,
-    asserts: Asserts,
+    aliasing: Aliasing | None,
     cache: Cache,
     workers: Workers,
     *,
@@ -134,7 +136,7 @@ def lower(
     if not spirv_depends_on_mode() or not target.is_gpu:
         variant = variant._replace(mode="default")
     code = code_of(__package__), code_of(read_spirv.__module__)
-    key = key_of(*code, source.key, describe_arch(target), variant, asserts, checked and source.kernel.location)
+    key = key_of(*code, source.key, describe_arch(target), variant, aliasing, checked and source.kernel.location)
     own = len(source.signature.expressions())
 
     def make() -> Entry:
@@ -151,10 +153,10 @@ def lower(
         return facts | {"stock_features": True}, data
 
     def make_for(target: Target) -> Entry:
-        ttir = rewrites.rewrite(source.front_end(target, variant), **_rewrite(target, asserts))
+        ttir = rewrites.rewrite(source.front_end(target, variant), **_rewrite(target))
         text = (rewrites.inline_all(ttir) if checked else ttir).encode()
         request: dict[str, Any] = {
-            "arch": describe_arch(target),
+            "arch": describe_arch(target) | {ALIASING: aliasing},
             "options": source.options_for(variant),
             "language": source.language,
             "variables": source.variables,
@@ -168,7 +170,7 @@ def lower(
             raise
 
     def make_in_process() -> Entry:
-        kernel = compile_in_process(source, target, variant, asserts)
+        kernel = compile_in_process(source, target, variant, aliasing)
         texts = {name: text for name, text in kernel.asm.items() if isinstance(text, str)}
         return _with_spirv_facts(source, *summarise(kernel.metadata._asdict(), texts, kernel.asm["spv"]))
 
@@ -192,6 +194,7 @@ def lower(
     return Lowered(
         program=program,
         key=key,
+        aliasing=aliasing,
         analysis=Analysis(**facts["analysis"]),
         packed_texts=data[facts["spirv_bytes"] :],
         stock_features="stock_features" in facts,

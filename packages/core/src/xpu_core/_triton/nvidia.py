@@ -9,11 +9,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import triton
+from triton._C.libtriton import ir, passes
 from triton.compiler import compiler
 from triton.runtime.errors import OutOfResources
 
+from xpu_core._build.keys import code_of, key_of
 from xpu_core._model.errors import BuildError, LimitError
 from xpu_core._triton.backend import stock_compile
+from xpu_core._triton.ir.order import Aliasing, with_barriers
+from xpu_core._triton.passes import barrier_in, parse_module
 from xpu_core._triton.patches import without_prints
 from xpu_core._triton.source import Source
 
@@ -35,10 +39,11 @@ def current_backend() -> Any:
     return compiler.make_backend(triton.runtime.driver.active.get_current_target())
 
 
-def compile_quietly(source: Source, options: Mapping[str, Any], stage: str) -> Any:
+def compile_quietly(source: Source, options: Mapping[str, Any], aliasing: Aliasing | None, stage: str) -> Any:
+    src = _ordered(source.src, aliasing, options["num_warps"] * 32) if aliasing and not source.is_file else source.src
     try:
         with without_prints(sys.modules[type(current_backend()).__module__]):
-            return stock_compile(source.src, None, options)
+            return stock_compile(src, None, options)
     except triton.CompilationError:
         raise
     except Exception as cause:
@@ -46,6 +51,22 @@ def compile_quietly(source: Source, options: Mapping[str, Any], stage: str) -> A
         error = BuildError(next((line for line in lines if "fatal" in line), lines[0]), log=str(cause))
         error.kernel, error.stage = source.kernel.name, stage
         raise error from cause
+
+
+def _ordered(src: Any, aliasing: Aliasing, threads: int) -> Any:
+    """A copy of an `ASTSource` whose IR has the barriers that keep its accesses in order."""
+
+    def make_ir(*args: Any, **kwargs: Any) -> Any:
+        module = src.make_ir(*args, **kwargs)
+        manager = ir.pass_manager(module.context)
+        for add in (passes.common.add_inliner, passes.common.add_cse, passes.common.add_symbol_dce):
+            add(manager)
+        manager.run(module, *["inline"] * ("str" in manager.run.__doc__))  # later versions want a name for the run
+        return parse_module(with_barriers(str(module), aliasing, threads, barrier_in(module.context)), module.context)
+
+    twin = copy.copy(src)
+    twin.make_ir, twin.hash = make_ir, lambda: key_of(src.hash(), code_of(__package__), aliasing)
+    return twin
 
 
 def load(kernel: Any, what: str) -> None:

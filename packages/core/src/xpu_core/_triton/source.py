@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -20,7 +20,6 @@ from xpu_core._model.types import Kernel
 from xpu_core._model.variants import Variant
 from xpu_core._triton import debug_hooks
 from xpu_core._triton.backend import (
-    REWRITE,
     SUB_GROUP_OPTIONS,
     backend_class,
     call_with_known,
@@ -31,6 +30,8 @@ from xpu_core._triton.capabilities import describe_arch
 from xpu_core._triton.compatibility import understood
 from xpu_core._triton.conventions import Signature
 from xpu_core._triton.installation import triton_code
+from xpu_core._triton.ir.order import ANY_MAY_OVERLAP, Aliasing
+from xpu_core._triton.passes import ALIASING, REWRITE
 from xpu_core._triton.stages import new_context
 
 _VARIANT_OPTIONS = ("grf_mode", "num_warps", *SUB_GROUP_OPTIONS)
@@ -69,6 +70,8 @@ class Source:
         self.editor = "an IR file" if is_file else debug_hooks.editor(self.options, backend)
         #: Why its warps must stay, where that is known without a look at its code.
         self.warps_pinned = self.editor and f"{self.editor} decides its code"
+        #: What a compiler that wrote the kernel knows of its arguments. Its accesses are then ordered in every variant.
+        self.known_aliasing: Aliasing | None = None
         #: Triton's own compilations, by target and what they were given.
         self._compiled: dict[str, Any] = {}
         self._front_ends: dict[str, str] = {}
@@ -107,6 +110,20 @@ class Source:
         lanes = dict.fromkeys(SUB_GROUP_OPTIONS, variant.sub_group_size)
         return {**self.options, **lanes, "grf_mode": variant.mode, "num_warps": variant.num_warps}
 
+    def set_aliases(self, groups: Sequence[Sequence[str]]) -> None:
+        pointers = self.signature.pointers()
+        if unknown := [name for names in groups for name in names if name not in pointers]:
+            raise ConfigError(f"aliases names {unknown[0]}, but the pointers of {self.kernel.name} are {pointers}")
+        self.known_aliasing = Aliasing(tuple(tuple(map(pointers.index, names)) for names in groups), writes_once=True)
+
+    def aliasing_for(self, variant: Variant) -> Aliasing | None:
+        """Under which the variant's accesses must be ordered, if they must.
+
+        The author can vouch only for the warps that the kernel was written with. With any others, barriers do.
+        """
+        is_as_written = variant[1:] == (self.kernel.num_warps, self.kernel.sub_group_size)
+        return self.known_aliasing or (None if is_as_written else ANY_MAY_OVERLAP)
+
     def front_end(self, target: Target, variant: Variant) -> str:
         """The kernel as Triton IR. Mistakes in the kernel's code raise Triton's own `CompilationError`."""
         if self.is_file:
@@ -138,12 +155,14 @@ class Source:
             raise
         return str(module)
 
-    def compile_in_process(self, target: Target, variant: Variant, rewrite: Mapping[str, Any]) -> Any:
+    def compile_in_process(
+        self, target: Target, variant: Variant, rewrite: Mapping[str, Any], aliasing: Aliasing | None
+    ) -> Any:
         """Triton's own `CompiledKernel`, from its own `compile` with all its dumps and hooks. It is never loaded."""
-        key = key_of(target, variant, rewrite)
+        key = key_of(target, variant, rewrite, aliasing)
         with _front_end_lock():
             if key not in self._compiled:
-                arch = describe_arch(target) | {REWRITE: dict(rewrite)}
+                arch = describe_arch(target) | {REWRITE: dict(rewrite), ALIASING: aliasing}
                 given = os.fspath(self._given) if self.is_file else self.src
                 self._compiled[key] = stock_compile(given, gpu_target(arch), self.options_for(variant))
             return self._compiled[key]

@@ -14,12 +14,13 @@ from typing import Any
 from triton._C.libtriton import ir
 from triton.backends import compiler as base
 
-from xpu_core._triton.backend import backend_class, gpu_target, parse_module
+from xpu_core._triton.backend import backend_class, gpu_target
 from xpu_core._triton.compatibility import SURPRISES
 from xpu_core._triton.ir import rewrites
 from xpu_core._triton.ir.analysis import analyse
 from xpu_core._triton.ir.instrument import instrument
 from xpu_core._triton.ir.poison import with_poison
+from xpu_core._triton.passes import parse_module
 
 #: Printed before each stage, so that the log of a dead worker says where it was.
 STAGE_MARK = "xpu-core stage: "

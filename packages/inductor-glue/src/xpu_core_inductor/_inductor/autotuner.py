@@ -15,6 +15,7 @@ from typing import Any, Protocol
 from triton.compiler import ASTSource
 
 from xpu_core import Builder, BuildError, LimitError, Runtime
+from xpu_core_inductor._inductor.patches import ALIASES
 from xpu_core_inductor._inductor.probe import require
 from xpu_core_inductor._tiles import Kind, Shape, Tile
 
@@ -58,7 +59,11 @@ class Kernel:
         self._note = ""
         # Kernels that loop over a list of tensors count as templates too, but nobody chose their warps.
         is_template = autotuner.heuristic_type.name == "TEMPLATE" and "combo_grid_meta" not in meta
-        self._warps_pinned = "Inductor tuned them for its template" if is_template else None
+        self._known: dict[str, Any] = {
+            "origin": self.origin,
+            "warps_pinned": "Inductor tuned them for its template" if is_template else None,
+            "aliases": None if autotuner.custom_kernel else meta.get(ALIASES, ()),
+        }
         autotuner.fn.cache_key  # noqa: B018 - Triton fills it in with no lock, also for helpers that kernels share
         autotuner.__class__ = _subclass(autotuner.__class__)
         autotuner.xpu_core_kernel = self
@@ -67,7 +72,7 @@ class Kernel:
         """Trial builds of the kernel with this tile."""
         source, options, _ = self._source(_config(tile))
         with self._on_device():
-            return self.owner.runtime.builder(source, options, origin=self.origin, warps_pinned=self._warps_pinned)
+            return self.owner.runtime.builder(source, options, **self._known)
 
     def load(self, tiles: Sequence[Tile], note: str) -> None:
         """Build the tiles for the device. If there are several, Inductor times them at the first launch."""
@@ -87,9 +92,7 @@ class Kernel:
     def compile(self, config: Any) -> Any:
         source, options, meta = self._source(config)
         with self._on_device():
-            binary = self.owner.runtime.compile(
-                source, options, origin=self.origin, note=self._note, ops=self.ops, warps_pinned=self._warps_pinned
-            )
+            binary = self.owner.runtime.compile(source, options, note=self._note, ops=self.ops, **self._known)
         return _result_class()(binary, config, meta, self.autotuner.inductor_meta)
 
     def _load(self, configs: Sequence[Any]) -> None:

@@ -1,10 +1,10 @@
-"""Guards, so that Dynamo never reuses a graph that was compiled under other settings; and its list of backends."""
+"""What is known of Dynamo: the guards that tie a graph to its settings, its list of backends, and one of its faults."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from xpu_core_inductor._inductor.probe import require
@@ -36,6 +36,24 @@ def suspend_stock_graphs(suspended: Callable[[], bool]) -> None:
             manager = entry.guard_manager
             if _is_inductors(entry) and getattr(manager, "root", None) and not hasattr(manager, "_xpu_core_guarded"):
                 _add(manager, lambda: not suspended(), _STOCK)
+
+
+@contextlib.contextmanager
+def keeping_scalar_updates(graph: Any) -> Iterator[None]:
+    """Around a compilation, so that an update in place of a float64 scalar on the CPU is not lost.
+
+    Dynamo takes such a tensor for a Python float. Told to start again with that float as a constant, it deletes each
+    operation that returns the tensor and whose result is unused. While a float is listed, nobody tells it to.
+    """
+    listed = require("torch._dynamo.symbolic_convert:TensorifyState.force_specializations")
+    results = (node.meta.get("example_value") for node in graph.graph.nodes if node.op != "placeholder")
+    items = (getattr(result, "item_memo", None) for result in results)
+    names = {str(item.node._expr) for item in items if hasattr(item, "node")} - listed
+    listed |= names
+    try:
+        yield
+    finally:
+        listed -= names
 
 
 def let_threads_register(name: str, backend: Callable[..., Any]) -> None:

@@ -5,10 +5,12 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import copy
 import dataclasses
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Protocol
@@ -24,6 +26,12 @@ _INDUCTOR_BACKEND = "torch:_TorchCompileInductorWrapper"
 _DEFINE_USER_KERNEL = "torch._inductor.codegen.wrapper:PythonWrapperCodegen.define_user_defined_triton_kernel"
 _INTEL_OPTIONS = {"grf_mode": str, "threads_per_warp": int, "warp_size": int}
 _MARK = "_xpu_core_stock"
+_WRITE_KERNEL = (
+    "torch._inductor.codegen.triton:TritonKernel.codegen_kernel",
+    "torch._inductor.codegen.triton_combo_kernel:ComboKernel.codegen_kernel",
+)
+#: A key of ours in a kernel's `inductor_meta`: the groups of its parameters that get one buffer.
+ALIASES = "xpu_core_aliases"
 
 
 class Compiler(Protocol):
@@ -144,11 +152,12 @@ def compiling(compiler: Compiler, runtime: Runtime, key: str) -> Iterator[None]:
             f"{_ASYNC_COMPILE}.wait": _waiting(compiler),
             "torch._inductor.codegen.triton:async_compile": _EarlyStart(compiler),
             _DEFINE_USER_KERNEL: _keeping_intel_options(),
+            **_without_narrow_atomics(),
+            **{path: _naming_aliases(path) for path in _WRITE_KERNEL},
         }
         if runtime.device.kind == "cpu":
             undo.enter_context(triton_on_cpu())
             replacements["torch._inductor.runtime.hints:DeviceProperties.create"] = _describing(runtime)
-            replacements |= _without_bfloat16_atomics()
         for path, value in replacements.items():
             undo.enter_context(_replaced(path, value))
         undo.enter_context(require("torch.compiler.config:patch")(cache_key_tag=_tag(key)))
@@ -212,8 +221,31 @@ def _keeping_intel_options() -> Callable[..., Any]:
     return define
 
 
-def _without_bfloat16_atomics() -> dict[str, Any]:
-    """Inductor keeps them from Intel's Triton only where `torch.xpu` is available: pytorch/pytorch#97016."""
+def _naming_aliases(path: str) -> Callable[..., str]:
+    """Inductor passes a buffer that a kernel updates as two arguments, and then sees no need for a barrier between.
+
+    Its own `mutated_arg_names` does not tell which of them belong together.
+    """
+    stock = _stock(path)
+
+    @_in_place_of(stock)
+    def codegen_kernel(self: Any, *args: Any, **kwargs: Any) -> str:
+        source: str = stock(self, *args, **kwargs)
+        parameters, buffers, *_ = self.args.python_argdefs()
+        names = collections.defaultdict(list)
+        for parameter, buffer in zip(parameters, buffers, strict=True):
+            names[buffer].append(parameter.name)
+        groups = [group for group in names.values() if len(group) > 1]
+        return source.replace("inductor_meta={", f"inductor_meta={{{ALIASES!r}: {groups}, ", bool(groups))
+
+    return codegen_kernel
+
+
+def _without_narrow_atomics() -> dict[str, Any]:
+    """Of the types under 32 bits, only float16 has atomics on every Triton of Intel's. PyTorch scatters the others.
+
+    Inductor knows that of bfloat16 alone, and only where `torch.xpu` is available: pytorch/pytorch#97016.
+    """
     import torch
 
     name = "needs_fallback_due_to_atomic_add_limitations"
@@ -221,9 +253,21 @@ def _without_bfloat16_atomics() -> dict[str, Any]:
 
     @_in_place_of(stock)
     def needs_fallback(dtype: Any) -> bool:
-        return bool(dtype == torch.bfloat16 or stock(dtype))
+        return bool((dtype.itemsize < 4 and dtype != torch.float16) or stock(dtype))
 
-    return {f"torch._inductor.{module}:{name}": needs_fallback for module in ("utils", "lowering", "decomposition")}
+    stock_scatter = _stock("torch._inductor.utils:use_scatter_fallback", "src_device_type")
+
+    @_in_place_of(stock_scatter)
+    def use_scatter_fallback(*args: Any, **kwargs: Any) -> Any:
+        """It asks about atomics only for a GPU's tensors."""
+        given = inspect.signature(stock_scatter).bind(*args, **kwargs).arguments
+        return stock_scatter(**given | {"src_device_type": "xpu"})
+
+    return {
+        f"torch._inductor.{module}:{function.__name__}": function
+        for module in ("utils", "lowering", "decomposition")
+        for function in (needs_fallback, use_scatter_fallback)
+    }
 
 
 def _describing(runtime: Runtime) -> object:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 
+from xpu_core._backends.cpu.overlap import OverlapLauncher
 from xpu_core._backends.protocol import OnMiss, Services
 from xpu_core._backends.spirv import SpirvArtifact, SpirvBackend
 from xpu_core._model.errors import BuildError, ConfigError
@@ -14,7 +15,8 @@ from xpu_core._model.variants import Variant
 from xpu_core._triton import autotune, patches
 from xpu_core._triton.bypass import Bypass
 from xpu_core._triton.driver import Driver, HostDriver
-from xpu_core._triton.lowering import Asserts, lower
+from xpu_core._triton.ir.order import ANY_MAY_OVERLAP, NONE_OVERLAP, Aliasing
+from xpu_core._triton.lowering import lower
 from xpu_core._triton.source import Source
 
 
@@ -55,44 +57,63 @@ class CpuBackend(SpirvBackend):
         torch_device = "xpu:0" if self._services.config.emulate_xpu else "cpu"
         return HostDriver(self.current_index, lambda: self.targets(self._device())[0], torch_device)
 
+    def _aliasing(self, source: Source, target: Target, variant: Variant) -> Aliasing | None:
+        own = source.aliasing_for(variant)
+        return own if own or target.is_gpu or not self._keeps_in_step(variant.num_warps) else NONE_OVERLAP
+
+    def _keeps_in_step(self, num_warps: int) -> bool:
+        """Whether to add barriers, without which a CPU runs a warp's lanes one after another and not in step.
+
+        They also order a program's warps, which would hide from `reference` that those race.
+        """
+        may_order_warps = "reference" not in self._services.config.check
+        return not self._device().target.is_gpu and (num_warps == 1 or may_order_warps)
+
     def _for_device(self, source: Source, chosen: SpirvArtifact, device: Device, on_miss: OnMiss) -> SpirvArtifact:
-        """The CPU takes the target's SPIR-V, unless that has instructions that it lacks."""
-        mode, lowered = device.target.grf_modes[0], chosen.lowered
-        variant = Variant(mode, chosen.build.num_warps, chosen.build.sub_group_size)
-        is_portable = not (lowered.gpu_only or lowered.has_asserts or chosen.asserts_dropped)
-        if self._services.config.check:
-            if source.editor and not (source.src.ext == "ttir" and source.is_file):
-                raise ConfigError(
-                    f"Kernel {source.kernel.name} cannot be checked while {source.editor} decides its code"
-                )
+        lowered, aliasing = chosen.lowered, chosen.lowered.aliasing
+        if not aliasing and self._keeps_in_step(chosen.build.num_warps):
+            aliasing = NONE_OVERLAP if any(a == b for a, b in lowered.analysis.conflicts) else None
+        return self._portable(source, chosen, device, aliasing, on_miss)
+
+    def _portable(
+        self, source: Source, chosen: SpirvArtifact, device: Device, aliasing: Aliasing | None, on_miss: OnMiss
+    ) -> SpirvArtifact:
+        """The CPU takes the target's SPIR-V, unless that has instructions that it lacks or needs more barriers."""
+        mode, lowered, services = device.target.grf_modes[0], chosen.lowered, self._services
+        checked = bool(services.config.check)
+        if checked and source.editor and not (source.src.ext == "ttir" and source.is_file):
+            raise ConfigError(f"Kernel {source.kernel.name} cannot be checked while {source.editor} decides its code")
+        if lowered.has_asserts and source.src.ext == "ttgir" and source.language == "TRITON":
+            raise BuildError(f"The asserts in {source.kernel.location} cannot run on the CPU. Give its .ttir file")
+        is_portable = chosen.target == device.target or not (lowered.gpu_only or lowered.has_asserts)
+        if checked or not is_portable or aliasing != lowered.aliasing:
             target = chosen.target if is_portable else device.target
-            variant = variant._replace(mode=chosen.build.mode) if is_portable else variant
-            asserts, services = self._asserts(source, device.target, variant), self._services
-            lowered = lower(source, target, variant, asserts, services.cache, services.workers, checked=True)
+            variant = Variant(chosen.build.mode, chosen.build.num_warps, chosen.build.sub_group_size)
+            lowered = lower(source, target, variant, aliasing, services.cache, services.workers, checked=checked)
         elif chosen.target == device.target:
             return chosen
-        elif not is_portable:
-            return self.build(source, device.target, variant, on_miss)
-        return self._finish(source, lowered, device.target, mode, on_miss, False)
+        return self._finish(source, lowered, device.target, mode, on_miss)
 
-    def _launcher(self, source: Source, running: SpirvArtifact, device: Device) -> Launcher:
-        launcher = super()._launcher(source, running, device)
-        if self._services.config.check:
+    def _launcher(self, source: Source, chosen: SpirvArtifact, running: SpirvArtifact, device: Device) -> Launcher:
+        def load(artifact: SpirvArtifact) -> Launcher:
+            launcher = SpirvBackend._launcher(self, source, chosen, artifact, device)
+            if not self._services.config.check:
+                return launcher
             from xpu_core._backends.cpu.checks.launcher import CheckedLauncher
 
-            launcher = CheckedLauncher(launcher, source, running.lowered, self._services)
+            return CheckedLauncher(launcher, source, artifact.lowered, self._services)
+
+        def load_ordered() -> Launcher:
+            return load(self._portable(source, chosen, device, ANY_MAY_OVERLAP, lambda: None))
+
+        launcher = load(running)
+        places = [place for place, param in enumerate(chosen.build.program.params) if param.type == "ptr"]
+        pairs = [(places[a], places[b]) for a, b in chosen.lowered.analysis.conflicts if a != b]
+        is_open = running.lowered.aliasing in (None, NONE_OVERLAP) and self._keeps_in_step(chosen.build.num_warps)
+        if pairs and is_open:
+            launcher = OverlapLauncher(launcher, load_ordered, pairs)
         if self._services.config.emulate_xpu:
             from xpu_core._backends.cpu.emulation.tensors import PlainLauncher
 
             launcher = PlainLauncher(launcher)
         return launcher
-
-    def _runs_builds_for(self, target: Target) -> bool:
-        return False
-
-    def _what_asserts_become(self, source: Source, target: Target) -> Asserts:
-        if target.is_gpu:
-            return super()._what_asserts_become(source, target)
-        if source.src.ext == "ttgir" and source.language == "TRITON":
-            raise BuildError(f"The asserts in {source.kernel.location} cannot run on the CPU. Give its .ttir file")
-        return "uniform"

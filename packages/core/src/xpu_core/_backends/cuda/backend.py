@@ -137,7 +137,8 @@ def _on_device_of(source: Source) -> Any:
 
 def _compile(source: Source, target: Target, variant: Variant) -> Any:
     with _on_device_of(source):
-        return nvidia.compile_quietly(source, _options(source, variant), f"ptxas for {target.name}, {variant}")
+        stage = f"ptxas for {target.name}, {variant}"
+        return nvidia.compile_quietly(source, _options(source, variant), source.aliasing_for(variant), stage)
 
 
 def _options(source: Source, variant: Variant) -> dict[str, Any]:

@@ -32,6 +32,3 @@ class IntelBackend(SpirvBackend):
 
     def _for_device(self, source: Source, chosen: SpirvArtifact, device: Device, on_miss: OnMiss) -> SpirvArtifact:
         return chosen
-
-    def _runs_builds_for(self, target: Target) -> bool:
-        return any(target == device.target for device in self.devices.values())

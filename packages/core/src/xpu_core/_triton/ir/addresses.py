@@ -40,15 +40,15 @@ class Affine:
 
 @dataclass(frozen=True)
 class Value:
-    #: The pointer arguments that it may point into. `ANYWHERE` stands for all memory.
-    buffers: frozenset[str] = frozenset()
+    #: The pointer arguments that it may point into, numbered from 0. `ANYWHERE` stands for all memory.
+    buffers: frozenset[int] = frozenset()
     #: None where its elements follow no known rule.
     offset: Affine | None = None
     #: The counters of the loops that it may change with.
     loops: frozenset[Symbol] = frozenset()
 
 
-ANYWHERE = "*"
+ANYWHERE = -1
 
 
 def may_overlap(earlier: Value, later: Value, back_edges: frozenset[Symbol] | None) -> bool:

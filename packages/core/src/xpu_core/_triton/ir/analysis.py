@@ -5,9 +5,11 @@ from __future__ import annotations
 import hashlib
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xpu_core._triton.ir.hazards import why_unrepeatable, why_warp_bound
+from xpu_core._triton.ir.order import find_conflicts
 
 _VALUE = r"%[\w.$-]+"
 # In a kernel with no such load, each element needs an address and a mask of its own as well as its value.
@@ -22,11 +24,15 @@ class Analysis:
     #: Why a launch on copies of the arguments could still be noticed, if it could.
     unrepeatable: str | None
     live_bytes: int
+    #: The pairs of arguments through which two threads may touch one address in no fixed order, if they overlap.
+    conflicts: Sequence[Sequence[int]]
 
 
 def analyse(ttir: str, num_warps: int, llir: str = "") -> Analysis:
     live_bytes = _peak_live_bytes(ttir) * (2 if llir and not _WIDE_LOAD.search(llir) else 1)
-    return Analysis(digest(ttir), why_warp_bound(ttir, num_warps), why_unrepeatable(ttir), live_bytes)
+    return Analysis(
+        digest(ttir), why_warp_bound(ttir, num_warps), why_unrepeatable(ttir), live_bytes, find_conflicts(ttir)
+    )
 
 
 def digest(ttir: str) -> str:

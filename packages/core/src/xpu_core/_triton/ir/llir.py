@@ -1,8 +1,4 @@
-"""A repair to the LLVM IR that Intel's Triton hands to its SPIR-V writer.
-
-LLVM finds operations on 2 or 4 bits in a layout's index arithmetic, and Intel's compiler dies on two of them:
-intel/intel-xpu-backend-for-triton#6713, which Triton 3.7 has no fix for.
-"""
+"""Repairs to the LLVM IR that Intel's Triton hands to its SPIR-V writer."""
 
 from __future__ import annotations
 
@@ -16,7 +12,16 @@ _AND = re.compile(rf"{_NAME}and i(?P<bits>[2-7]) (?P<a>{_OPERAND}), (?P<b>{_OPER
 _REVERSE = "@llvm.bitreverse.i32"
 
 
+def fence_global_memory(llir: str) -> str:
+    """MLIR's `gpu.barrier`, which is `tl.debug_barrier()` in Triton 3.3, becomes one that fences only local memory."""
+    return llir.replace("@_Z7barrierj(i32 1)", "@_Z7barrierj(i32 3)")
+
+
 def widen_narrow_operations(llir: str) -> str:
+    """LLVM finds operations on 2 or 4 bits in a layout's index arithmetic, and Intel's compiler dies on two of them.
+
+    That is intel/intel-xpu-backend-for-triton#6713, which Triton 3.7 has no fix for.
+    """
     llir, reversals = _REVERSAL.subn(_widened, _AND.sub(_widened, llir))
     if not reversals:
         return llir

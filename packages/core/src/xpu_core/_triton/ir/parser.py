@@ -7,7 +7,7 @@ Text that does not keep to that raises `UnreadableError`.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 VALUE = r"%[\w.$-]+(?:#\d+)?"
@@ -39,6 +39,8 @@ class Operation:
     regions: list[list[Block]] = field(default_factory=list)
     #: The alias of its place in the source, such as `#loc7`.
     location: str = ""
+    #: The index of its first line in the text.
+    line: int = 0
 
     def walk(self) -> Iterator[Operation]:
         yield self
@@ -52,7 +54,7 @@ def parse(ir: str) -> Operation:
     """The module."""
     top = Block()
     open_operations: list[Operation] = []
-    for raw in ir.splitlines():
+    for number, raw in enumerate(ir.split("\n")):
         line = _without_locations(_STRING.sub('""', raw.strip())).strip()
         if not line or raw.startswith(("#", "!", "//")):  # aliases and comments
             continue
@@ -68,13 +70,30 @@ def parse(ir: str) -> Operation:
             _start_block(open_operations[-1].regions[-1], line.partition("//")[0])
         else:
             operation = _operation(line)
-            operation.location = _location(raw)
+            operation.location, operation.line = _location(raw), number
             (open_operations[-1].regions[-1][-1] if open_operations else top).operations.append(operation)
             if operation.regions:
                 open_operations.append(operation)
     if open_operations or [operation.name for operation in top.operations] != ["module"]:
         raise UnreadableError("no single, whole module")
     return top.operations[0]
+
+
+def functions_of(module: Operation) -> list[Operation]:
+    functions = module.regions[0][0].operations
+    for function in functions:
+        if function.name != "tt.func" or not function.regions:
+            raise UnreadableError(f"the operation {function.name}")
+    return functions
+
+
+def insert_before(ir: str, operations: Iterable[Operation], text: str) -> str:
+    """Put an operation in front of each of these, which were parsed from `ir`, and give it their place."""
+    lines = ir.split("\n")
+    for operation in operations:
+        place = f" loc({operation.location})" * bool(operation.location)
+        lines[operation.line] = f"{text}{place}\n{lines[operation.line]}"
+    return "\n".join(lines)
 
 
 def _location(line: str) -> str:

@@ -15,20 +15,14 @@ _ASSERT = re.compile(
 _TF32 = re.compile(r", inputPrecision = tf32(x3)?\b")
 
 
-def rewrite(ttir: str, asserts: str, strip_tf32: bool) -> str:
-    """`asserts` is `keep`, `drop` or `uniform`. Without tf32 a product has full precision, which is always valid."""
+def rewrite(ttir: str, uniform_asserts: bool, strip_tf32: bool) -> str:
+    """Without tf32 a product has full precision, which is always valid."""
     ttir = _TF32.sub("", ttir) if strip_tf32 else ttir
-    if asserts == "keep" or not has_asserts(ttir):
-        return ttir
-    return drop_asserts(ttir) if asserts == "drop" else make_asserts_uniform(ttir)
+    return make_asserts_uniform(ttir) if uniform_asserts and has_asserts(ttir) else ttir
 
 
 def has_asserts(ttir: str) -> bool:
     return "tt.assert " in ttir
-
-
-def drop_asserts(ttir: str) -> str:
-    return _ASSERT.sub("", ttir)
 
 
 def make_asserts_uniform(ttir: str) -> str:

@@ -93,7 +93,8 @@ def _error(launch: Launch, operand: Operand, excess: Array, expected: Array, fou
     ours, theirs = (operand.elements(data)[index] for data in (found, expected))
     text = (
         f"{what} {ours}, where Triton's interpreter gives {theirs}. "
-        f"{numpy.count_nonzero(excess)} elements differ by more than rounding explains. If the other checks pass, and "
-        "the kernel's hints and divisions are valid, the fault is a compiler's: report it to Intel's Triton"
+        f"{numpy.count_nonzero(excess)} elements differ by more than rounding explains. If two of the kernel's "
+        "accesses touch one address, put tl.debug_barrier() between them. If not, and the other checks pass, and the "
+        "kernel's hints and divisions are valid, the fault is a compiler's: report it to Intel's Triton"
     )
     return launch.error("reference", finding or Finding(0, site, operand, (0, 0, 0), operand.offset_of(byte)), text)

@@ -1,0 +1,129 @@
+"""Barriers that keep a program's accesses to global memory in the order of its source, whichever threads make them.
+
+Triton orders nothing between threads. Without a barrier, a kernel that loads a value and then stores over it is right
+only if the layouts give both to one warp, and that warp runs in step. With these barriers it is right with any warps.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from xpu_core._triton.ir.accesses import ACCESSES, Values
+from xpu_core._triton.ir.addresses import ANYWHERE, Value, may_overlap
+from xpu_core._triton.ir.parser import Operation, UnreadableError, functions_of, insert_before, parse
+from xpu_core._triton.ir.paths import Earlier, Fences
+
+_ACCESS_LINE = re.compile(rf'^(?= *(?:%[^=\n]* = )?"?(?:{"|".join(map(re.escape, ACCESSES))})\b)', re.MULTILINE)
+_COMMUTING = re.compile(r" (f?add|u?max|u?min|and|x?or),")
+_SHAPE = re.compile(r"tensor<((?:\d+x)+)")
+_ELEMENTWISE = ("arith.", "math.", "tt.extern_elementwise", "tt.bitcast", "tt.fp_to_fp", "tt.precise_", "tt.clampf")
+
+
+class Aliasing(NamedTuple):
+    """What is known of a kernel's pointer arguments, which are numbered from 0."""
+
+    #: The groups of arguments that are one and the same pointer. With None, any two may overlap in any way.
+    groups: Sequence[Sequence[int]] | None
+    #: Whether each store is known to write an address once at most, over all its elements and all turns of its loops.
+    writes_once: bool = False
+
+
+ANY_MAY_OVERLAP, NONE_OVERLAP = Aliasing(None), Aliasing(())
+
+
+def with_barriers(ttir: str, aliasing: Aliasing, threads: int, barrier: str) -> str:
+    """Takes inlined IR, the number of threads in a program, and this Triton's spelling of a barrier."""
+    try:
+        orders = [_Order(function, aliasing, threads) for function in functions_of(parse(ttir))]
+    except (UnreadableError, LookupError):
+        return _ACCESS_LINE.sub(f"{barrier}\n", ttir)
+    return insert_before(ttir, (operation for order in orders for operation in order.fenced), barrier)
+
+
+def find_conflicts(ttir: str) -> list[tuple[int, int]]:
+    """The pairs of arguments that would need a barrier if they overlapped. A pair of equals needs one in any case."""
+    try:
+        searches = [_Conflicts(function) for function in functions_of(parse(ttir))]
+    except (UnreadableError, LookupError):
+        return [(ANYWHERE, ANYWHERE)]
+    return sorted({pair for search in searches for pair in search.pairs})
+
+
+class _Order(Fences):
+    def __init__(self, function: Operation, aliasing: Aliasing, threads: int) -> None:
+        super().__init__(ACCESSES)
+        self._values, self._aliasing, self._threads = Values(function), aliasing, threads
+        self._first_of_group = {number: group[0] for group in aliasing.groups or () for number in group}
+        self.walk(function)
+
+    def conflict(self, earlier: Earlier, later: Operation) -> bool:
+        first = earlier.operation
+        if ACCESSES[first.name] == ACCESSES[later.name] == "load" or self._commute(first, later):
+            return False
+        if first.name == later.name == "tt.store" and "tensor" not in first.text + later.text:
+            return False  # a program's first thread stores all scalars
+        turned = frozenset(self._values.counters[loop] for loop in earlier.back_edges)
+        if not may_overlap(self._address(first), self._address(later), turned):
+            return False
+        if not (self._aliasing.writes_once and self._offsets(first) is self._offsets(later)):
+            return True
+        if turned:
+            return not turned <= self._values.addresses[later].loops
+        return not self._is_update(first, later)
+
+    def _address(self, access: Operation) -> Value:
+        address = self._values.addresses[access]
+        if self._aliasing.groups is None:
+            return replace(address, buffers=frozenset([ANYWHERE]))
+        return replace(address, buffers=frozenset(self._first_of_group.get(each, each) for each in address.buffers))
+
+    def _commute(self, *atomics: Operation) -> bool:
+        """Atomics of one kind may come in any order, unless the kernel reads what they found."""
+        kinds = {found and found[1] for found in (_COMMUTING.match(atomic.text) for atomic in atomics)}
+        return len(kinds) == 1 and None not in kinds and self._values.used.isdisjoint(atomics)
+
+    def _offsets(self, access: Operation) -> Operation:
+        """What makes the offsets that the access adds to an argument, or else its pointers."""
+        producers = self._values.producers
+        pointers = producers[access][0] if producers[access] else None
+        if pointers and pointers.name == "tt.addptr":
+            base, offsets = producers[pointers]
+            if base and offsets and base.name == "tt.splat" and producers[base] == [None]:
+                return offsets
+        return pointers or access
+
+    def _is_update(self, load: Operation, store: Operation) -> bool:
+        """Whether each stored element is computed from the loaded one in its place, and so comes after it.
+
+        In a tensor with fewer elements than there are threads, several threads load each, and only one stores.
+        """
+        shape = _SHAPE.search(load.text)
+        size = math.prod(map(int, shape[1].split("x")[:-1])) if shape else 1
+        if (load.name, store.name) != ("tt.load", "tt.store") or size < self._threads:
+            return False
+        producers, seen = self._values.producers, set()
+        waiting = [producers[store][1]]
+        while waiting and load not in waiting:
+            if (operation := waiting.pop()) and operation not in seen and operation.name.startswith(_ELEMENTWISE):
+                seen.add(operation)
+                waiting += producers[operation]
+        return bool(waiting)
+
+
+class _Conflicts(_Order):
+    """Notes each conflict, and orders none."""
+
+    def __init__(self, function: Operation) -> None:
+        self.pairs: set[tuple[int, int]] = set()
+        super().__init__(function, ANY_MAY_OVERLAP, 0)
+
+    def conflict(self, earlier: Earlier, later: Operation) -> bool:
+        if super().conflict(earlier, later):
+            for pair in itertools.product(*(self._values.addresses[op].buffers for op in (earlier.operation, later))):
+                self.pairs.add((ANYWHERE, ANYWHERE) if ANYWHERE in pair else (min(pair), max(pair)))
+        return False

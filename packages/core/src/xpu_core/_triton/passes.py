@@ -1,0 +1,103 @@
+"""What xpu-core adds to the stages of Intel's Triton: its own rewrites of the IR, and repairs of Triton's faults."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from triton._C import libtriton
+from triton._C.libtriton import ir
+
+from xpu_core._triton.ir import llir, order, rewrites
+from xpu_core._triton.ir.repairs import atomics, conversions, division, float8
+
+Stage = Callable[[Any, dict[str, Any]], Any]
+#: Keys of ours in a target's dictionary: the arguments of `rewrites.rewrite`, for Triton's own `compile`, and the
+#: `order.Aliasing` under which the kernel's accesses are to be ordered.
+REWRITE, ALIASING = "xpu_core_rewrite", "xpu_core_aliasing"
+_MOST_LANES = 32  # a matrix product may lower the number that was asked for
+
+
+def extend(stages: dict[str, Stage], backend: Any, options: Any, *, is_early: bool) -> None:
+    """`is_early` stands for Triton before 3.6. A stage's output, which users read in `asm`, stays Triton's own."""
+    arch, threads = backend.target.arch, options.num_warps * _MOST_LANES
+    make_llir, make_spv = stages["llir"], stages["spv"]
+
+    def before_layouts(text: str, context: Any) -> str:
+        if arch.get(ALIASING):
+            text = order.with_barriers(text, order.Aliasing(*arch[ALIASING]), threads, barrier_in(context))
+        text = division.guard_divisors(text)
+        return atomics.share_atomic_results(text, threads) if is_early else text
+
+    def before_llvm(text: str, context: Any) -> str:
+        if not backend.properties.get("has_predicated_io", True):  # a user's IR may be from a GPU that has it
+            text = re.sub(r",\s*ttig\.support_predicated_io\b", "", text)
+        text = float8.widen_rightly(text)
+        return (
+            conversions.fence_layout_conversions(float8.narrow_rightly(text), barrier_in(context)) if is_early else text
+        )
+
+    def to_llvm(module: Any, metadata: dict[str, Any]) -> Any:
+        has_own_barriers = "gpu.barrier" in str(module)
+        with _without_fast_math_folds():
+            code = _after(before_llvm, make_llir, module, metadata)
+        return llir.fence_global_memory(code) if has_own_barriers else code
+
+    stages["llir"] = to_llvm
+    stages["spv"] = lambda code, metadata: make_spv(_widened(code), metadata)
+    stages["ttgir"] = functools.partial(_after, before_layouts, stages["ttgir"])
+    # A kernel starts at the first, and a file of Triton IR at the second.
+    for name in stages.keys() & {"ttir", "ttgir"} if REWRITE in arch else ():
+        stages[name] = functools.partial(_after, functools.partial(_rewritten, arch[REWRITE]), stages[name])
+
+
+def barrier_in(context: Any) -> str:
+    """What `tl.debug_barrier()` is in this Triton's IR."""
+    builder = ir.builder(context)
+    module = builder.create_module()
+    function = builder.get_or_insert_function(module, "probe", builder.get_function_ty([], []), "public", False)
+    module.push_back(function)
+    builder.set_insertion_point_to_start(function.add_entry_block())
+    builder.create_barrier()
+    builder.ret([])
+    return next(line for line in str(module).splitlines() if "barrier" in line).partition(" loc(")[0].strip()
+
+
+def parse_module(text: str, context: Any) -> Any:
+    with open(os.memfd_create("kernel.mlir"), "w", encoding="utf-8") as file:  # Triton parses files only
+        print(text, file=file, flush=True)
+        module = ir.parse_mlir_module(f"/proc/self/fd/{file.fileno()}", context)
+    module.context = context
+    return module
+
+
+def _after(rewrite: Callable[[str, Any], str], stage: Stage, module: Any, metadata: dict[str, Any]) -> Any:
+    text = str(module)
+    rewritten = rewrite(text, module.context)
+    return stage(module if rewritten == text else parse_module(rewritten, module.context), metadata)
+
+
+def _rewritten(how: Mapping[str, Any], text: str, context: Any) -> str:
+    return rewrites.rewrite(text, **how)
+
+
+def _widened(code: Any) -> Any:
+    return llir.widen_narrow_operations(code) if isinstance(code, str) else code
+
+
+@contextlib.contextmanager
+def _without_fast_math_folds() -> Iterator[None]:
+    """Triton 3.3 marks every operation as fast while it is still MLIR, which then drops a narrowing cast's rounding.
+
+    The marks do not reach LLVM, so nothing else is lost. Later versions mark the LLVM module, and only for contraction.
+    """
+    stock = libtriton.intel.set_fast_math
+    libtriton.intel.set_fast_math = lambda module, *rest: isinstance(module, ir.module) or stock(module, *rest)
+    try:
+        yield
+    finally:
+        libtriton.intel.set_fast_math = stock
