@@ -68,3 +68,20 @@ def test_cuda_is_refused_where_there_is_none(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(xpu_core.MissingComponentError, match="no NVIDIA GPU"):
         xpu_core.activate(device="cuda")
+
+
+@triton.jit
+def read_then_count(state, new_state, out):
+    columns = tl.arange(0, 512)
+    old = tl.load(state + columns)
+    tl.store(out + tl.arange(0, 32)[:, None] * 512 + columns[None, :], old[None, :])
+    tl.store(new_state + columns, old + 1)
+
+
+@pytest.mark.gpu("cuda")
+def test_other_warps_come_with_barriers(tmp_path):
+    state, out = torch.zeros(512, device="cuda"), torch.ones(32, 512, device="cuda")
+    with xpu_core.activate(device="cuda", kernels={"*": {"num_warps": 32}}, cache_dir=tmp_path):
+        kernel = read_then_count[(1,)](state, state, out)
+    assert "barrier" in kernel.asm["ttir"]
+    assert (kernel.metadata.num_warps, out.sum().item(), state.sum().item()) == (32, 0, 512)
