@@ -137,7 +137,7 @@ def load_row(
 def widen_again(raw):
     """`raw` as float32, spelt so that compilers do not merge it with a plain conversion before it.
 
-    Intel's would drop a rounding to 16 bits, and NVIDIA's would hold both forms of a row across a reduction.
+    NVIDIA's would hold both forms of a row across a reduction.
     """
     if raw.dtype == tl.bfloat16:
         return (raw.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from xpu_core_kernels._lib.device import device_of
+from xpu_core_kernels._lib.device import Device, device_of
 from xpu_core_kernels._lib.layout import access, as_rows, bulk_width, ceil_div, dense, empty_dense
-from xpu_core_kernels._lib.tiles import Budget, Tiling
+from xpu_core_kernels._lib.tiles import Budget, Tile, Tiling
 from xpu_core_kernels._ops.norms.gated.kernels import gated_norm_backward, gated_norm_forward, gated_norm_sums
 
 _FORWARD = Tiling(
@@ -33,7 +33,7 @@ def forward(x: Tensor, gate: Tensor | None, weight: Tensor | None, eps: float, s
     x, x_stride = as_rows(x, width)
     gate, gate_stride = (None, width) if gate is None else as_rows(gate, width)
     vector, ends = access(size, width, x_stride, gate_stride)
-    tile = device.tile(_FORWARD, size, x.itemsize, vector, ends)
+    tile = _tile(device, _FORWARD, size, x.itemsize, vector, ends)
     device.launch(
         gated_norm_forward,
         ceil_div(height, tile.rows) * groups,
@@ -75,12 +75,12 @@ def gradients(
     gate, gate_stride = (None, width) if gate is None else as_rows(gate, width)
     vector, ends = access(size, width, dy_stride, x_stride, gate_stride)
     inputs, sizes = (dy, x, gate, _aligned(weight, ends)), (height, groups, size, dy_stride, x_stride, gate_stride)
-    tile = device.tile(_BACKWARD, size, item_bytes, vector, ends)
+    tile = _tile(device, _BACKWARD, size, item_bytes, vector, ends)
 
     sums = None
     if not tile.whole_rows:
         sums = x.new_empty((height, groups, 2), dtype=torch.float32)
-        scan = device.tile(_SUMS, size, item_bytes, vector, ends)
+        scan = _tile(device, _SUMS, size, item_bytes, vector, ends)
         constants = (norm_first, scan.rows, scan.columns, vector, ends)
         device.launch(gated_norm_sums, ceil_div(height, scan.rows) * groups, scan, (*inputs, sums), sizes, constants)
 
@@ -100,6 +100,12 @@ def gradients(
         (norm_first, tile.rows, tile.columns, tile.stages, vector, ends),
     )
     return dx, dgate, dweight if partial is None else dweight.copy_(partial.sum(0))
+
+
+def _tile(device: Device, tiling: Tiling, size: int, item_bytes: int, vector: int, ends: bool) -> Tile:
+    tile = device.tile(tiling, size, item_bytes, vector, ends)
+    # Each row's bulk starts at a column of its own, and a program reads the weight for only one such column.
+    return tile._replace(rows=1, warps=max(tile.warps // tile.rows, 1)) if ends else tile
 
 
 def _aligned(weight: Tensor | None, ends: bool) -> Tensor | None:
