@@ -6,6 +6,7 @@ import resource
 
 import pytest
 import torch
+from torch._inductor.runtime import triton_heuristics
 from torch.testing import assert_close
 
 import xpu_core
@@ -152,3 +153,52 @@ def test_a_profile_names_the_ops_that_a_kernel_came_from(cache):
     (record,) = runtime.report().kernels
     assert {"aten.tanh", "aten._softmax"} <= set(record.profile.ops)
     assert any("tl.load" in line.source and line.counts.get("load") for line in record.profile.lines)
+
+
+@pytest.fixture
+def timed(monkeypatch):
+    """The choice that a physical GPU gets. Here it is only built."""
+    monkeypatch.setattr("xpu_core_inductor._inductor.options.can_time", lambda runtime: True)
+
+
+def variants(kernels):
+    return {(kernel.num_warps, kernel.sub_group_size, kernel.grf) for kernel in kernels}
+
+
+def test_a_gpu_times_each_of_inductors_configs_though_those_for_intel_come_last(timed, monkeypatch):
+    stock = triton_heuristics.pointwise
+
+    def as_on_an_xpu_build(*args, **kwargs):
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.xpu, "is_available", lambda: True)
+            patch.setattr(torch.version, "xpu", "20260000")
+            return stock(*args, **kwargs)
+
+    monkeypatch.setattr(triton_heuristics, "pointwise", as_on_an_xpu_build)
+    built(lambda x: x.t() - x, [torch.empty(512, 512)], plugins=[StandInCompiler(lambda program, mode: 0)])
+    tuner = last_autotuner()
+    assert len(tuner.configs) > 3
+    assert [launcher.config for launcher in tuner.launchers] == tuner.configs
+
+
+def test_a_gpu_times_our_lighter_config_beside_plain_inductors(timed):
+    inputs = [torch.randn(256, 1024) for _ in range(16)]
+    (stock,) = built(scale_rows, inputs, **STOCK_RULE)
+    kernels = built(scale_rows, inputs)
+    assert len(last_autotuner().launchers) == 2
+    assert variants(kernels) > variants([stock])
+    assert {(kernel.grf, kernel.spill_bytes) for kernel in kernels} == {(128, 0), (256, 0)}
+    with torch._inductor.config.patch(deterministic=True):
+        assert variants(built(scale_rows, inputs, max_trials=9)) == variants([stock])
+
+
+@pytest.mark.parametrize(("spill", "registers"), [(512, {128, 256}), (4096, {256})])
+def test_a_gpu_times_what_plain_inductor_runs_though_it_spills_and_fuses_no_less(timed, spill, registers):
+    kernels = built(scale_rows, [torch.empty(256, 1024)], plugins=[StandInCompiler(lambda program, mode: spill)])
+    tuner = last_autotuner()
+    pinned = [launcher.config for launcher in tuner.launchers if "grf_mode" in launcher.config.kwargs]
+    assert {(c.num_warps, int(c.kwargs["grf_mode"])) for c in pinned} == {
+        (tuner.configs[0].num_warps, count) for count in registers
+    }
+    assert variants(kernels) >= {(tuner.configs[0].num_warps, 32, count) for count in registers}
+    assert tuner.inductor_meta.get("spill_threshold", 16) >= max(launcher.n_spills for launcher in tuner.launchers)

@@ -13,7 +13,7 @@ from xpu_core_inductor._inductor import options
 from xpu_core_inductor._inductor.autotuner import Kernel, load_autotuner, name_ops
 from xpu_core_inductor._tiles import for_cpu
 
-_TIMED_CANDIDATES = 3
+_TIMED_ON_CPU = 3
 _LESS_FUSED = "LESS_FUSED"
 _LESS_FUSED_NOTE = "Its graph is fused less than usual, as one kernel spilled with any blocks."
 
@@ -95,17 +95,19 @@ class Builds:
 
     def _choose(self, kernel: Kernel) -> Choice:
         runtime, candidates = self.runtime, kernel.candidates
-        wanted = len(candidates) if kernel.exhaustive else _TIMED_CANDIDATES
-        if not options.can_time(runtime):
-            wanted = 1
-        elif kernel.origin == "user":
+        with kernel.on_device():
+            target, can_time = runtime.target, options.can_time(runtime)
+        if can_time and kernel.origin == "user":
             return Choice(candidates)  # as in eager mode, a config that spills may be the fastest
-        if runtime.target is not None:
+        if target is not None:
             policy = runtime.policy_for(kernel.name, kernel.origin)
-            search = TileSearch(kernel.name, kernel.shape, kernel.builder, runtime.target, runtime.config, policy)
-            return search.choose(candidates, wanted)
+            search = TileSearch(kernel.name, kernel.shape, kernel.builder, target, runtime.config, policy)
+            if can_time:
+                return search.to_time(candidates, deterministic=kernel.deterministic)
+            return search.choose(candidates)
         if kernel.shape.kind == "fixed":
-            return Choice(candidates[:wanted])
+            timed = len(candidates) if kernel.exhaustive else _TIMED_ON_CPU
+            return Choice(candidates[: timed if can_time else 1])
         return Choice([for_cpu(candidates[0], kernel.shape)])
 
     def _load(self, kernel: Kernel, choice: Choice) -> None:

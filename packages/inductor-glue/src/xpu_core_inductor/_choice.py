@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from xpu_core import Build, Builder, BuildError, Config, LimitError, Policy, SpillSearch, Target
 from xpu_core_inductor._tiles import Shape, Tile, lighter, per_warp
 
 _NO_LIMIT = 1 << 10  # the candidates run out first
+#: Triton's driver builds a kernel again in this mode if it spills, up to 3.8 only if it spills more than this.
+_REBUILT_MODE, _SMALL_SPILL_BYTES = "256", 1000
+_TIMED_SPILL_BYTES = 16  # Inductor's `spill_threshold`, which it holds against bytes on an Intel GPU
 
 
 @dataclass(frozen=True)
@@ -49,24 +52,41 @@ class TileSearch(SpillSearch[Candidate]):
         self._warps_pinned = bool(entry.num_warps or entry.sub_group_size)
         self._tiles: list[Tile] = []
 
-    def choose(self, offered: Sequence[Tile], wanted: int) -> Choice:
-        """Up to `wanted` of Inductor's tiles that do not spill, in its order; else the best that can be had."""
+    def choose(self, offered: Sequence[Tile]) -> Choice:
+        """The first of Inductor's tiles that does not spill; else the best that can be had."""
         if len(offered) == 1 and not self._may_change:
             return Choice(offered)
         self._tiles = [*offered, *self._lighter_than(min(offered, key=lambda tile: per_warp(tile, self._shape)))]
         own = [Candidate(tile, self._first_mode) for tile in offered]
         self.build(own[0])
         self.run(_NO_LIMIT)
-        if not any(map(self.fits, own)):
+        fitting = next(filter(self.fits, own), None)
+        if fitting is None:
             return self._second_best(own)
-        for candidate in own:
-            if sum(map(self.fits, own)) < wanted and candidate not in self.tried and not self.is_ruled_out(candidate):
-                self.build(candidate)
-        fitting = [candidate.tile for candidate in own if self.fits(candidate)][:wanted]
-        notes = [] if self.fits(own[0]) else [f"Inductor's first config ({offered[0]}) {self._outcome(own[0])}."]
-        if len(fitting) > 1:
-            notes.append(f"{len(fitting)} of its {len(own)} configs are timed, and the fastest stays.")
-        return Choice(fitting, " ".join(notes))
+        note = "" if fitting == own[0] else f"Inductor's first config ({offered[0]}) {self._outcome(own[0])}."
+        return Choice([fitting.tile], note)
+
+    def to_time(self, offered: Sequence[Tile], *, deterministic: bool) -> Choice:
+        """All that plain Inductor might end with, and our own choice. So the fastest is no slower than Inductor's."""
+        if not self._may_change:
+            return Choice(offered)
+        ours = self.choose(offered)
+        own = [Candidate(tile, self._first_mode) for tile in offered]
+        self._build_untried(own)
+        rebuilt = {each: Candidate(each.tile, _REBUILT_MODE) for each in own if self._is_rebuilt(each)}
+        self._build_untried(rebuilt.values())
+        # Triton's versions differ on whether a small spill is worth the larger register file.
+        stock = [each for each in own if each not in rebuilt or self._spill(each) <= _SMALL_SPILL_BYTES]
+        stock += rebuilt.values()
+        # Inductor times none that spills. If all do, it takes the first.
+        kept = [each for each in stock if self.fits(each) or self._spill(each) <= _TIMED_SPILL_BYTES]
+        kept = kept or [each for each in stock if each.tile == offered[0] and self._spill(each) < math.inf]
+        tiles = [self._as_inductor_runs(each) for each in kept]
+        if deterministic and len(offered) == 1:  # another config would sum in another order
+            return Choice(tiles[-1:] or ours.tiles)
+        tiles = list(dict.fromkeys([*ours.tiles, *tiles]))
+        timed = f"{len(tiles)} configs are timed, and the fastest stays." if len(tiles) > 1 else ""
+        return Choice(tiles, timed or ours.note)
 
     def candidates(self) -> list[Candidate]:
         """A tile gets the larger register file only after it has been tried without."""
@@ -97,6 +117,23 @@ class TileSearch(SpillSearch[Candidate]):
         return isinstance(error, BuildError) and (
             error.stopped or (self._shape.kind != "fixed" and not error.recoverable)
         )
+
+    def _build_untried(self, candidates: Iterable[Candidate]) -> None:
+        self.build(*(each for each in candidates if each not in self.tried))
+
+    def _is_rebuilt(self, candidate: Candidate) -> bool:
+        """Whether Triton's driver may build it again with more registers."""
+        has_room = candidate.tile.num_warps <= self._target.max_warps(_REBUILT_MODE, candidate.tile.lanes)
+        return candidate.mode == "default" and self._spill(candidate) > 0 and has_room
+
+    def _as_inductor_runs(self, candidate: Candidate) -> Tile:
+        """Its tile, with the mode fixed where a policy would change the mode or the warps."""
+        is_small = self.registers(candidate) <= int(self._target.grf_modes[0])
+        if candidate.mode == self._first_mode and self.fits(candidate) and (is_small or candidate.mode != "default"):
+            return candidate.tile
+        built = self.tried[candidate]
+        assert isinstance(built, Build)
+        return replace(candidate.tile, mode=built.mode)
 
     def _lighter_than(self, tile: Tile) -> list[Tile]:
         step = lighter(tile, self._shape, self._target, warps_pinned=self._warps_pinned) if self._may_change else None

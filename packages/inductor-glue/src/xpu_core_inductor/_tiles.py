@@ -35,6 +35,8 @@ class Tile:
     blocks: tuple[tuple[str, int], ...]
     num_warps: int
     lanes: int = 32
+    #: A register mode. With one, the tile is built as it is, and no policy is asked.
+    mode: str = ""
     #: Whatever else tells one of Inductor's configs from another.
     rest: str = ""
     #: That config, of which this is a copy or a variation.

@@ -24,6 +24,7 @@ _BLOCK = re.compile(r"([XYZ]|R\d_)BLOCK")
 _LANES = "threads_per_warp"  # core takes either name of this option on any Triton
 _KINDS: dict[str, Kind] = {"POINTWISE": "pointwise", "REDUCTION": "looped", "PERSISTENT_REDUCTION": "persistent"}
 _SLOT_BYTES = 4
+_AS_STOCK = "it is timed as plain Inductor would run it"
 _ORIGINS = re.compile(r"Source Nodes: \[(.*)\], Original ATen: \[(.*)\]\n(?:#.*\n)*(\w+) = async_compile")
 
 
@@ -50,6 +51,8 @@ class Kernel:
         self.exhaustive = bool(
             autotuner.custom_kernel or meta.get("max_autotune") or meta.get("max_autotune_pointwise")
         )
+        #: Whether the user has asked for the same result in every run.
+        self.deterministic = bool(meta.get("deterministic") or meta.get("are_deterministic_algorithms_enabled"))
         #: The `Compiler.label` under which it was written.
         self.label: str = str(meta.get("backend_hash")).partition("-")[2]
         #: Set after an error or Ctrl-C, to end a search at its next build.
@@ -71,7 +74,7 @@ class Kernel:
     def builder(self, tile: Tile) -> Builder:
         """Trial builds of the kernel with this tile."""
         source, options, _ = self._source(_config(tile))
-        with self._on_device():
+        with self.on_device():
             return self.owner.runtime.builder(source, options, **self._known)
 
     def load(self, tiles: Sequence[Tile], note: str) -> None:
@@ -91,8 +94,10 @@ class Kernel:
 
     def compile(self, config: Any) -> Any:
         source, options, meta = self._source(config)
-        with self._on_device():
-            binary = self.owner.runtime.compile(source, options, note=self._note, ops=self.ops, **self._known)
+        is_stock = self.origin == "inductor" and "grf_mode" in config.kwargs
+        known = self._known | ({"warps_pinned": _AS_STOCK} if is_stock else {})
+        with self.on_device():
+            binary = self.owner.runtime.compile(source, options, note=self._note, ops=self.ops, **known)
         return _result_class()(binary, config, meta, self.autotuner.inductor_meta)
 
     def _load(self, configs: Sequence[Any]) -> None:
@@ -109,7 +114,7 @@ class Kernel:
         self.autotuner.compile_results = results
 
     @contextlib.contextmanager
-    def _on_device(self) -> Iterator[None]:
+    def on_device(self) -> Iterator[None]:
         """The current GPU is a matter of the thread."""
         guard = require("torch._dynamo.device_interface:DeviceGuard")
         with guard(self.autotuner.get_device_interface(), self.autotuner.triton_meta["device"]):
@@ -187,6 +192,7 @@ def _config(tile: Tile) -> Any:
         return tile.config
     config = copy.copy(tile.config)
     config.kwargs = config.kwargs | dict(tile.blocks) | ({_LANES: tile.lanes} if tile.lanes != Tile.lanes else {})
+    config.kwargs |= {"grf_mode": tile.mode} if tile.mode else {}
     config.num_warps = tile.num_warps
     return config
 

@@ -75,6 +75,8 @@ def for_runtime(runtime: Runtime, asked: Mapping[str, Any]) -> dict[str, Any]:
         needed["triton.multi_kernel"] = 0
     if not can_time(runtime):
         needed["coordinate_descent_tuning"] = False
+    elif runtime.target is not None:
+        defaults["triton.spill_threshold"] = 1 << 30  # a config that spills is loaded only in order to be timed
     return known(defaults) | dict(asked) | known(needed)
 
 
