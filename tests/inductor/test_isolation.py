@@ -15,6 +15,7 @@ from torch.testing import assert_close
 
 import xpu_core
 from inductor.helpers import Launches, ours, python, wave
+from xpu_core_kernels import Softmax, softmax
 
 
 def state():
@@ -180,3 +181,31 @@ def test_ctrl_c_during_a_build_leaves_a_working_process(no_cpp, request):
         ours(wave)(x)
     assert state() == before
     assert_close(ours(wave)(x), wave(x))
+
+
+@pytest.mark.parametrize("backend", ["inductor", "xpu_core"])
+def test_a_graph_over_fused_ops_is_compiled_once_and_by_us_with_no_activation(stock_graphs, backend):
+    compiled, x = torch.compile(lambda x: wave(softmax(x)), backend=backend, fullgraph=True), torch.randn(3, 50)
+    counters.clear()
+    for _ in range(3):
+        assert_close(compiled(x), wave(x.softmax(-1)))
+    with xpu_core.active() as runtime:
+        assert {kernel.origin for kernel in runtime.report().kernels} == {"inductor", "user"}
+    assert (len(stock_graphs), counters["stats"]["unique_graphs"]) == (0, 1)
+
+
+def test_a_fused_op_that_activates_makes_no_earlier_graph_compile_again(stock_graphs):
+    compiled, x = torch.compile(wave), torch.randn(3, 50)
+    counters.clear()
+    compiled(softmax(compiled(x)))
+    with xpu_core.active():
+        assert counters["stats"]["unique_graphs"] == 1
+        with xpu_core.activate() as runtime:
+            compiled(x)
+    assert (len(stock_graphs), len(runtime.report().kernels)) == (1, 1)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_exporting_a_fused_op_activates_nothing(strict):
+    program = torch.export.export(Softmax(), (torch.randn(3, 50),), strict=strict)
+    assert ("xpu_core_kernels" in str(program.graph), xpu_core.active()) == (True, None)

@@ -177,3 +177,17 @@ def test_a_pytorch_that_does_not_load_is_not_called_absent(tmp_path):
     (tmp_path / "torch.py").write_text("raise ImportError('libsycl.so.9: undefined symbol')")
     code = "from xpu_core_l0 import _devices as d; d._has_device_file = lambda: True; print(*d.list_devices(None))"
     assert "PyTorch does not load (libsycl.so.9: undefined symbol)" in python("-c", code, cwd=tmp_path).stdout
+
+
+def test_the_ops_own_activation_follows_their_tensors_between_the_cpu_and_the_gpu(xpu):
+    xpu_core.active().close()
+    with xpu_core.ensure_active("cpu") as first:
+        for _ in range(2):
+            assert xpu_core.ensure_active("xpu").device.driver == "l0"
+            x = xpu.empty(64)
+            with Trace() as trace:
+                kernels.add[(1,)](x, x, x, 64, 64)
+            assert (len(trace.launches), xpu_core.ensure_active("cpu")) == (1, first)
+    assert xpu_core.active() is None
+    with xpu_core.activate(device="cpu"), pytest.raises(xpu_core.ArgumentError, match="Move them"):
+        xpu_core.ensure_active("xpu")

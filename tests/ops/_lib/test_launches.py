@@ -1,5 +1,6 @@
 """The ops launch as any other kernel does."""
 
+import torch
 import triton
 
 from ops.helpers import randn
@@ -14,3 +15,10 @@ def test_tritons_launch_hooks_see_warm_calls(monkeypatch):
     monkeypatch.setattr(HOOKS, "launch_enter_hook", lambda about: seen.append(about.get()["name"]))
     softmax(x).backward(x)
     assert seen == ["softmax_forward", "softmax_backward"]
+
+
+def test_the_profiler_names_an_op_that_needs_no_gradient():
+    x = randn(6, 64).detach()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        softmax(x)
+    assert "xpu_core_kernels::softmax" in {event.key for event in profile.key_averages()}

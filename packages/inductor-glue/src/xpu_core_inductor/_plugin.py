@@ -20,7 +20,7 @@ def _routing(runtime: Runtime) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         if runtime.device.kind == "cpu":
             undo.enter_context(patches.triton_on_cpu())
-        if not patches.is_routing():
+        if not runtime.implicit:  # a program that has not asked for xpu-core keeps the graphs that it has compiled
             dynamo.suspend_stock_graphs(patches.is_routing)
         runtime.when_imported("torch", lambda: patches.routing(_compile_plain))
         yield

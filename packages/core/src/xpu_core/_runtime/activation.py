@@ -20,13 +20,18 @@ def activate(config: Config | None = None, /, *, plugins: Iterable[object] = (),
     which are asked before installed ones. Inside another activation, its arguments are the defaults, and its report
     gets this one's kernels too.
     """
-    from xpu_core._runtime.runtime import Runtime
-
     if config is not None:
         settings = config.model_dump(exclude_unset=True) | settings
+    return _activate(settings, tuple(plugins), implicit=False)
+
+
+def _activate(settings: dict[str, Any], plugins: tuple[object, ...], *, implicit: bool) -> Runtime:
+    from xpu_core._runtime.runtime import Runtime
+
     with activations.lock():
         outer = activations.enclosing()
-        runtime = Runtime(settings, tuple(plugins), outer.runtime if outer else None)
+        runtime = Runtime(settings, plugins, outer.runtime if outer else None)
+        runtime.implicit = implicit
         activations.stack.append(activation := activations.Activation(runtime))
         try:
             runtime._attach()
@@ -44,21 +49,39 @@ def active() -> Runtime | None:
 
 
 def ensure_active(torch_type: str) -> Runtime:
-    """The runtime for tensors of a device type, `cpu` or `xpu`. It is activated if none is."""
-    runtime = active()
-    if runtime is None:
-        from xpu_core._backends import KINDS
+    """The runtime for tensors of a device type, `cpu` or `xpu`. It is activated if none is.
 
-        automatic = sorted(name for name, kind in KINDS.items() if kind.automatic)
-        if torch_type not in automatic:
-            raise MissingComponentError(
-                f"xpu-core runs kernels on {' and '.join(automatic)} tensors, not on {torch_type}"
-            )
-        with activations.lock():
-            runtime = active() or activate(device=KINDS[torch_type].setting)
-    if runtime.device.torch_type != torch_type and not (torch_type == "xpu" and runtime.config.emulate_xpu):
-        raise ArgumentError(
-            f"The tensors are on {torch_type}, but xpu-core is active on {runtime.device.torch_type}. "
-            "Move them, or choose the device with activate(device=...)"
-        )
-    return runtime
+    Where only this function has activated, it follows the tensors from one device type to the other.
+    """
+    runtime = active()
+    if runtime is not None and _serves(runtime, torch_type):
+        return runtime
+    from xpu_core._backends import KINDS
+
+    automatic = sorted(name for name, kind in KINDS.items() if kind.automatic)
+    with activations.lock():
+        runtime = active()
+        if runtime is None:
+            if torch_type not in automatic:
+                raise MissingComponentError(
+                    f"xpu-core runs kernels on {' and '.join(automatic)} tensors, not on {torch_type}"
+                )
+            runtime = _activate({"device": KINDS[torch_type].setting}, (), implicit=True)
+        if _serves(runtime, torch_type):
+            return runtime
+        remedy = "Move them, or choose the device with activate(device=...)"
+        if runtime.implicit and torch_type in automatic:
+            if runtime._outer is not None:  # that one is for the other type
+                runtime.close()
+                return ensure_active(torch_type)
+            try:
+                return _activate({"device": KINDS[torch_type].setting}, (), implicit=True)
+            except MissingComponentError as error:
+                remedy = str(error)
+    raise ArgumentError(
+        f"The tensors are on {torch_type}, but xpu-core is active on {runtime.device.torch_type}. {remedy}"
+    )
+
+
+def _serves(runtime: Runtime, torch_type: str) -> bool:
+    return runtime.device.torch_type == torch_type or (torch_type == "xpu" and runtime.config.emulate_xpu)

@@ -39,6 +39,8 @@ class Runtime:
     """A config, its plugins and a device, in charge of Triton until `close()`. Get one from `activate()`."""
 
     config: Config
+    #: Whether `ensure_active` made it, as for a fused op, and the program did not ask for it.
+    implicit = False
 
     def __init__(self, settings: Mapping[str, Any], plugins: tuple[object, ...], outer: Runtime | None) -> None:
         self._outer = outer

@@ -13,9 +13,11 @@ from xpu_core_kernels._hf.proof.terms import Terms, matches
 from xpu_core_kernels._hf.proof.trace import Tracer
 from xpu_core_kernels._hf.warn import warn_once
 from xpu_core_kernels._lib.checks import FLOATS
+from xpu_core_kernels._lib.device import leaves_matrix_engine_idle
 from xpu_core_kernels._ops.experts.moe import moe
 
 _PLAIN_IMPLEMENTATIONS = (None, "auto", "eager", "batched_mm", "grouped_mm")
+_IDLE_ENGINE = "PyTorch's products use this GPU's matrix engine, and Triton's cannot"
 _NEEDED = {"has_gate": True, "has_bias": False, "is_concatenated": True, "has_post_expert_norm": False}
 
 
@@ -31,6 +33,8 @@ def with_moe(module: Any) -> Callable[..., Tensor]:
         raise UnprovenError(f"it is set to the implementation {implementation}")
     if module.gate_up_proj.dtype not in FLOATS:
         raise UnprovenError(f"its weights are {module.gate_up_proj.dtype}")
+    if leaves_matrix_engine_idle(module.gate_up_proj.device):
+        raise UnprovenError(_IDLE_ENGINE)
     tracer, terms = Tracer(), Terms()
     gate = type(module)._apply_gate
     *_, output = tracer.run(gate, module, {gate.__code__.co_varnames[1]: True}).nodes
@@ -56,6 +60,9 @@ def _forward(original: Callable[..., Tensor], read: _Guards, activation: str) ->
         gate_up, down = self.gate_up_proj, self.down_proj
         if not all_hold(guards, self) or gate_up.dtype not in FLOATS:
             warn_once(original, f"a {type(self).__name__} has changed since it was patched; call patch again.")
+            return original(self, hidden_states, top_k_index, top_k_weights)
+        if leaves_matrix_engine_idle(hidden_states.device):  # the model has moved there since
+            warn_once(original, f"a {type(self).__name__} keeps its own code, because {_IDLE_ENGINE}.")
             return original(self, hidden_states, top_k_index, top_k_weights)
         if self.is_transposed:
             gate_up, down = gate_up.mT, down.mT

@@ -1,17 +1,22 @@
 """The device that a tensor lives on: its tiles, and launches there."""
 
+import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from triton.errors import TritonError
 
-from xpu_core import Runtime, active, dispatcher, ensure_active
+from xpu_core import BuildError, LimitError, Runtime, Target, XpuCoreError, active, dispatcher, ensure_active
 from xpu_core_kernels._lib.errors import InputError
 from xpu_core_kernels._lib.layout import access, bulk_width, ceil_div
 from xpu_core_kernels._lib.tiles import LANES, Budget, IntelLimits, Tile, Tiling, choose, cuda_budgets
 
+_Plan = TypeVar("_Plan")
+_Query = TypeVar("_Query", bound=Callable[..., bool])
 _REMEMBERED = 1024
 _RESERVED_SHARED_BYTES = 16384
 
@@ -32,6 +37,8 @@ class Device:
 
     def __init__(self, where: torch.device) -> None:
         self.runtime: Runtime | None = None
+        #: The Intel GPU that kernels are built for.
+        self.target: Target | None = None
         self._budgets: Callable[[Tiling, int, int, bool], Sequence[Budget]]
         if where.type == "cuda":
             if active() is not None:
@@ -42,8 +49,11 @@ class Device:
             self._budgets = functools.partial(cuda_budgets, room)
         elif where.type in ("cpu", "xpu"):
             self.runtime = ensure_active(where.type)
-            target = self.runtime.target
-            self.cores = self.runtime.device.compute_units if target is None else target.cores
+            # A runtime answers for the current card, and the cards of a machine may differ.
+            is_other = where.type == "xpu" and where.index not in (None, self.runtime.device.index)
+            with torch.xpu.device(where.index) if is_other else contextlib.nullcontext():
+                self.target = target = self.runtime.target
+                self.cores = self.runtime.device.compute_units if target is None else target.cores
             self._budgets = lambda tiling, item_bytes, vector, ends: [
                 tiling.cpu if target is None else tiling.intel(IntelLimits(target, vector, ends))
             ]
@@ -56,6 +66,7 @@ class Device:
         self.tile = functools.lru_cache(_REMEMBERED)(self._tile)
         self.grid = functools.lru_cache(_REMEMBERED)(self._grid)
         self._launches: dict[tuple[object, ...], Callable[..., None]] = {}
+        self._unbuilt: set[tuple[object, ...]] = set()
 
     def _tile(self, tiling: Tiling, width: int, item_bytes: int, vector: int = 8, ends: bool = False) -> Tile:
         """The tile of a kernel, for rows of `width` elements of `item_bytes` each, with that VEC and ENDS."""
@@ -90,9 +101,29 @@ class Device:
         launch = self._launches.get(key)
         if launch is None:
             named = zip(kernel.arg_names[len(tensors) + len(scalars) :], constants, strict=True)
-            lanes = {} if tile.lanes == LANES else {"threads_per_warp": tile.lanes}
-            launch = self._launches[key] = dispatcher(kernel, **dict(named), num_warps=tile.warps, **lanes)
+            options = {} if tile.lanes == LANES else {"threads_per_warp": tile.lanes}
+            if not self._is_cuda:  # Intel's pipeliner reads only the launch's stages, and not a loop's own
+                options["num_stages"] = tile.stages
+            launch = self._launches[key] = dispatcher(kernel, **dict(named), num_warps=tile.warps, **options)
         return launch((programs,), *tensors, *scalars)
+
+    def run_first_built(self, kind: tuple[object, ...], plans: Sequence[_Plan], run: Callable[[_Plan], None]) -> None:
+        """Run the first plan that builds. One that gave way to another is not tried again for calls of this kind."""
+        failures: dict[_Plan, Exception] = {}
+        for plan in plans:
+            if self._unbuilt and (*kind, plan) in self._unbuilt and plan is not plans[-1]:
+                continue
+            try:
+                run(plan)
+                break
+            except (BuildError, LimitError, TritonError) as error:
+                if plan is plans[-1] or (isinstance(error, BuildError) and error.stopped):
+                    raise
+                failures[plan] = error
+        for plan, failure in failures.items():
+            self._unbuilt.add((*kind, plan))
+            cause = str(failure).partition("\n")[0]
+            warnings.warn(f"{kind[0]} takes slower tiles, as its best do not build: {cause}", RuntimeWarning, 2)
 
 
 _devices: dict[torch.device, Device] = {}
@@ -101,6 +132,35 @@ _devices: dict[torch.device, Device] = {}
 def device_of(x: Tensor) -> Device:
     """The device of `x`. Activates xpu-core if `x` needs it."""
     device = _devices.get(x.device)
+    return _device_at(x.device) if device is None or device.runtime is not active() else device
+
+
+def _device_at(where: torch.device) -> Device:
+    device = _devices.get(where)
     if device is None or device.runtime is not active():
-        device = _devices[x.device] = Device(x.device)
+        device = _devices[where] = Device(where)
     return device
+
+
+def _asked_while_tracing(query: _Query) -> _Query:
+    """`torch.compiler.assume_constant_result`, without the seconds that it takes to import Dynamo."""
+    vars(query)["_dynamo_marked_constant"] = True
+    return query
+
+
+@_asked_while_tracing
+def activate_for_graph(where: torch.device) -> bool:
+    """Activate before a graph is compiled. Its first run would do so too, and too late for Inductor's kernels."""
+    if where.type in ("cpu", "xpu") and not getattr(torch.compiler, "is_exporting", bool)():
+        with contextlib.suppress(XpuCoreError):  # the run raises it, outside Dynamo's traceback
+            ensure_active(where.type)
+    return True
+
+
+@_asked_while_tracing
+def leaves_matrix_engine_idle(where: torch.device) -> bool:
+    """Whether the GPU has a matrix engine that PyTorch's products use and `tl.dot` does not, as on dg2 and arl-h."""
+    runtime = active()
+    target = _device_at(where).target if where.type == "xpu" else runtime.target if runtime else None
+    # Intel's Triton writes DPAS only for 16 lanes, and the engine's width is the smallest sub-group's.
+    return target is not None and "dpas" in target.features and min(target.sub_group_sizes) < 16

@@ -6,9 +6,10 @@ from typing import Any, ParamSpec, TypeVar, overload
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
-from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.autograd import forward_ad, profiler
+from torch.compiler import is_compiling, is_dynamo_compiling
 
+from xpu_core_kernels._lib.device import activate_for_graph
 from xpu_core_kernels._lib.errors import UnsupportedError
 
 _Inputs = ParamSpec("_Inputs")
@@ -73,6 +74,8 @@ def define(
     def call(*inputs: Any) -> Any:
         leading = inputs[:tensors]
         if not is_plain(*leading):
+            if is_dynamo_compiling():
+                activate_for_graph(next(tensor for tensor in leading if tensor is not None).device)
             output = registered(*inputs)
             return output[0] if first_only else output
         if recorded is not None:
@@ -83,7 +86,11 @@ def define(
             # `run` would drop forward-mode tangents silently; autograd refuses them aloud.
             if forward_ad._current_level >= 0:
                 return recorded(*inputs)
-        output = run(*inputs)
+        if profiler._is_profiler_enabled:  # it counts a kernel's time for the operator that launches it
+            with profiler.record_function(f"xpu_core_kernels::{name}"):
+                output = run(*inputs)
+        else:
+            output = run(*inputs)
         return output[0] if first_only else output
 
     return call

@@ -22,7 +22,7 @@ class Tile(NamedTuple):
     whole_rows: bool
     """Whether a row fits, so that it can stay in registers between a reduction and its use."""
     stages: int = 1
-    """Depth of the load pipeline, in kernels that loop."""
+    """Depth of the load pipeline, in kernels that loop. On an Intel GPU, 1 leaves out all prefetches."""
     programs_per_core: int = 1
     """How many programs share a core, in kernels that loop over rows."""
     register_bound: bool = False

@@ -8,6 +8,7 @@ The backward pass needs each chunk's logits again. The first chunks wait in the 
 gradient ("borrowed"), the next in a buffer of limited size ("kept"), and the rest are computed a second time.
 """
 
+import contextlib
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -316,11 +317,13 @@ def _accumulate(total: Tensor, a: Tensor, b: Tensor) -> None:
     """`total += a @ b`, for a float32 total."""
     if a.dtype == total.dtype:
         total.addmm_(a, b)
-    elif a.is_cuda and hasattr(torch.ops.aten.addmm, "dtype_out"):
-        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
-    else:
-        # Each term is rounded relative to its own size, so the error does not grow with their number.
-        total += torch.mm(a, b, out=a.new_empty(total.shape))
+        return
+    if not a.is_cpu and hasattr(torch.ops.aten.addmm, "dtype_out"):
+        with contextlib.suppress(NotImplementedError):  # it came to xpu later than to CUDA
+            torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
+            return
+    # Each term is rounded relative to its own size, so the error does not grow with their number.
+    total += torch.mm(a, b, out=a.new_empty(total.shape))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

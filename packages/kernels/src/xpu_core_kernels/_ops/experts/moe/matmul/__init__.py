@@ -1,5 +1,7 @@
 """Matmuls of a sorted matrix's groups of rows, each with its own expert's matrix, in one launch."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -21,13 +23,18 @@ _TRANSPOSE = Tile(32, 64, 8, whole_rows=False, lanes=16)
 
 def grouped(x: Tensor, matrices: Tensor, bounds: Tensor) -> Tensor:
     """The rows of each group `g` of `x`, times `matrices[g]`. Rows of no expert stay uninitialised."""
-    (height, depth), (count, _, width) = x.shape, matrices.shape
-    y = x.new_empty((height, width))
-    if not (height and matrices.numel()):
+    y = x.new_empty((len(x), matrices.shape[2]))
+    if not (len(x) and matrices.numel()):
         return y.zero_()
     x, transposed = x.contiguous(), _is_transposed(matrices)
     stored = matrices.mT if transposed else matrices if matrices.stride(2) == 1 else matrices.contiguous()
-    device, plan = device_of(x), tiles.choose(x, stored, y)
+    run = functools.partial(_multiply, x, stored, y, bounds, transposed)
+    device_of(x).run_first_built(("moe_matmul", x.dtype, transposed), tiles.usable(x, stored, y), run)
+    return y
+
+
+def _multiply(x: Tensor, stored: Tensor, y: Tensor, bounds: Tensor, transposed: bool, plan: tiles.Plan) -> None:
+    device, (height, depth), count, width = device_of(x), x.shape, len(stored), y.shape[1]
     # Each group may end in a tile that it fills only in part.
     most = min(height // plan.rows + count, height)
     schedule = bounds.new_empty(4 + 4 * most)
@@ -42,7 +49,6 @@ def grouped(x: Tensor, matrices: Tensor, bounds: Tensor) -> Tensor:
     programs = plan.programs or most * ceil_div(width, plan.columns)
     scalars = width, depth, stored.stride(0), stored.stride(1)
     device.launch(moe_matmul, programs, plan.tile, operands, scalars, (transposed, *_constants(plan)))
-    return y
 
 
 def empty_gradient(matrices: Tensor) -> Tensor:
@@ -58,8 +64,14 @@ def weight_gradient(dy: Tensor, x: Tensor, bounds: Tensor, matrices: Tensor) -> 
     if not (len(x) and gradient.numel()):
         return gradient.zero_()
     left, right, stored = (x, dy, gradient.mT) if _is_transposed(matrices) else (dy, x, gradient)
-    left, right, (count, height, width) = left.contiguous(), right.contiguous(), stored.shape
-    device, plan = device_of(x), tiles.choose(left, right, stored)
+    left, right = left.contiguous(), right.contiguous()
+    run = functools.partial(_sum_groups, left, right, stored, bounds)
+    device_of(x).run_first_built(("moe_weight_gradient", x.dtype), tiles.usable(left, right, stored), run)
+    return gradient
+
+
+def _sum_groups(left: Tensor, right: Tensor, stored: Tensor, bounds: Tensor, plan: tiles.Plan) -> None:
+    device, (count, height, width) = device_of(left), stored.shape
     if plan.access is Access.BLOCK_IO:
         left = _transposed(left, bounds, count, plan.depth)
     operands = (
@@ -71,7 +83,6 @@ def weight_gradient(dy: Tensor, x: Tensor, bounds: Tensor, matrices: Tensor) -> 
     programs = plan.programs or count * ceil_div(height, plan.rows) * ceil_div(width, plan.columns)
     scalars = count, height, width, left.stride(0)
     device.launch(moe_weight_gradient, programs, plan.tile, operands, scalars, (plan.band, *_constants(plan)))
-    return gradient
 
 
 def _transposed(x: Tensor, bounds: Tensor, count: int, depth: int) -> Tensor:

@@ -189,13 +189,16 @@ def _gradient_tile(
     if ACCESS == BLOCK_IO:
         base, length = _padded_group(left, expert, start, depth, DEPTH)
     total, lost = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
-    for step in tl.range(_steps(depth, DEPTH, ACCESS), num_stages=STAGES):
-        if ACCESS == BLOCK_IO:
-            a = load_matrix(base, height, length, stride, row, step * DEPTH, ROWS, DEPTH, False, ACCESS)
-        else:
-            a = load_sorted(left, start, depth, height, step * DEPTH, row, DEPTH, ROWS, True, ACCESS)
-        b = load_sorted(right, start, depth, width, step * DEPTH, column, DEPTH, COLUMNS, False, ACCESS)
-        total, lost = _accumulate(a, b, total, lost)
+    # Intel's pipeliner prefetches before a loop's first test. An empty group's surfaces have no rows or no columns,
+    # which is undefined, and the last one's lie past the tensor.
+    if depth > 0 if ACCESS == BLOCK_IO else True:
+        for step in tl.range(_steps(depth, DEPTH, ACCESS), num_stages=STAGES):
+            if ACCESS == BLOCK_IO:
+                a = load_matrix(base, height, length, stride, row, step * DEPTH, ROWS, DEPTH, False, ACCESS)
+            else:
+                a = load_sorted(left, start, depth, height, step * DEPTH, row, DEPTH, ROWS, True, ACCESS)
+            b = load_sorted(right, start, depth, width, step * DEPTH, column, DEPTH, COLUMNS, False, ACCESS)
+            total, lost = _accumulate(a, b, total, lost)
     store_stacked(gradient, expert, height, width, row, column, total, ACCESS)
 
 

@@ -30,28 +30,30 @@ class Plan(NamedTuple):
 
     @property
     def tile(self) -> Tile:
-        return Tile(self.rows, self.columns, self.warps, whole_rows=False, lanes=self.lanes)
+        return Tile(self.rows, self.columns, self.warps, whole_rows=False, stages=self.stages, lanes=self.lanes)
 
 
-def choose(*matrices: Tensor) -> Plan:
-    """The fastest plan that can move these."""
+def usable(*matrices: Tensor) -> list[Plan]:
+    """The plans that can move these, fastest first."""
     first = matrices[0]
     if first.is_cuda:
         plans = on_cuda(first.device, first.itemsize)
     else:
-        runtime = device_of(first).runtime
-        plans = on_intel(runtime.target if runtime else None, first.itemsize)
-    return next(plan for plan in plans if all(allows(plan.access, each) for each in matrices))
+        plans = on_intel(device_of(first).target, first.itemsize)
+    return [
+        plan for plan in plans if plan.access is Access.POINTERS or all(allows(plan.access, each) for each in matrices)
+    ]
 
 
 def on_intel(target: Target | None, item_bytes: int) -> list[Plan]:
     """With no target, for the CPU device, where small tiles of one warp build fastest."""
     if target is None:
         return [Plan(16, 16, 16, 1)]
+    small = Plan(32, 32, 16, 8, lanes=16)
     if item_bytes == 4 or "block_io" not in target.features:
-        return [Plan(32, 32, 16, 8, lanes=16)]
+        return [small]
     # A warp's 2048 sums fill half of the large register file. In the small one, it would load too much for each DPAS.
-    return [Plan(128, 256, 32, 16, 2, Access.BLOCK_IO, lanes=16), Plan(64, 64, 32, 16, lanes=16)]
+    return [Plan(128, 256, 32, 16, 2, Access.BLOCK_IO, lanes=16), Plan(64, 64, 32, 16, lanes=16), small]
 
 
 @functools.cache
