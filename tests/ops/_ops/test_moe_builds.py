@@ -114,7 +114,10 @@ def test_a_plan_that_does_not_build_gives_way_once_to_the_next(monkeypatch):
     too_many_warps = tiles.Plan(16, 16, 16, 1024)
     monkeypatch.setattr(tiles, "on_intel", lambda target, item_bytes: [too_many_warps, tiles.Plan(16, 16, 16, 1)])
     args = [each.detach().cpu().requires_grad_(each.requires_grad) for each in mixture()]
-    with xpu_core.activate(device="cpu"), pytest.warns(RuntimeWarning, match="takes slower tiles.*num_warps=1024") as said:
+    with (
+        xpu_core.activate(device="cpu"),
+        pytest.warns(RuntimeWarning, match="takes slower tiles.*num_warps=1024") as said,
+    ):
         found = [results(moe, args) for _ in range(2)]
     assert sorted(str(each.message).split()[0] for each in said) == ["moe_matmul", "moe_matmul", "moe_weight_gradient"]
     monkeypatch.undo()
