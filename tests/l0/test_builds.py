@@ -55,7 +55,7 @@ def test_more_registers_spill_less(spilling, age, name, builder, capfd, request)
     settings = request.getfixturevalue("old") if age == "old" else {}
     target = target_for(name, builder=builder, **settings)
     program = spilling(name, **settings).program
-    assert ("libigc.so.1" in target.compiler_version) == (age == "old")
+    assert (target.compiler_version.startswith("IGC 1 ")) == (age == "old")
     small, large = (build(program, target, mode, **settings) for mode in ("128", "256"))
     assert target.compiler.startswith("ocloc" if builder == "ocloc" else "level-zero")
     assert (small.registers, large.registers) == (128, 256)

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Protocol
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, NonNegativeInt, StringConstraints
 
+from xpu_core._formats.compiler_names import compiler_name
 from xpu_core._formats.fields import PowerOfTwo
 from xpu_core._formats.files import read_versioned_json, updating, write_text
 from xpu_core._model.modes import normalise_mode
@@ -88,12 +89,12 @@ def save_tuning(new: Sequence[TunedKernel], path: Path) -> None:
     """Add decisions to a tuning file. Entries for other kernels, targets and compilers stay."""
     renewed: dict[tuple[object, ...], list[TunedKernel]] = {}
     for entry in new:
-        renewed.setdefault((entry.identity, entry.compiler), []).append(entry)
+        renewed.setdefault((entry.identity, compiler_name(entry.compiler)), []).append(entry)
 
     def is_replaced(old: TunedKernel) -> bool:
         """By one from its file; or by one for its code, unless that is a copy in another file."""
         has_file = os.path.isfile(os.path.join(_folder_of(path), old.file))
-        rivals = renewed.get((old.identity, old.compiler), ())
+        rivals = renewed.get((old.identity, compiler_name(old.compiler)), ())
         return any((old.file and old.file == each.file) or (old.code == each.code and not has_file) for each in rivals)
 
     with updating(path):

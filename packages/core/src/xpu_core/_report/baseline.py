@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
+from xpu_core._formats.compiler_names import compiler_name
 from xpu_core._report.model import KernelReport, Report
 
 #: The kernels that were built from one function, by its location.
@@ -31,7 +32,7 @@ class Baseline:
         self._functions = _functions_by_name(kernels)
         self._compilers: dict[str, set[str]] = {report.target or "": set()}
         for old in kernels:
-            self._compilers.setdefault(old.target, set()).add(old.compiler)
+            self._compilers.setdefault(old.target, set()).add(compiler_name(old.compiler))
         self.targets = list(self._compilers)
         self.has_profiles = any(old.profile for old in kernels)
 
@@ -46,7 +47,7 @@ class Baseline:
 
     def compiler_changes(self, kernels: Iterable[KernelReport]) -> Iterator[str]:
         """A sentence for each target whose figures are from another compiler only."""
-        for target, compiler in dict.fromkeys((kernel.target, kernel.compiler) for kernel in kernels):
+        for target, compiler in dict.fromkeys((kernel.target, compiler_name(kernel.compiler)) for kernel in kernels):
             olds = self._compilers.get(target, set()) - {""}
             if olds and compiler not in olds:
                 yield (
@@ -90,7 +91,7 @@ def _likeness(new: Sequence[KernelReport], old: Sequence[KernelReport]) -> _Like
 
 def _nearest(kernel: KernelReport, olds: Sequence[KernelReport]) -> Sequence[KernelReport]:
     """Those of the same compiler if there are any, then of the same specialisation, then with the same code."""
-    olds = [old for old in olds if old.compiler == kernel.compiler] or olds
+    olds = [old for old in olds if compiler_name(old.compiler) == compiler_name(kernel.compiler)] or olds
     same = [old for old in olds if old.signature == kernel.signature]
     return [old for old in same if old.code == kernel.code] or same or olds
 

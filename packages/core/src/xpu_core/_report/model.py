@@ -10,6 +10,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, FailFast, Field, ValidationError
 
+from xpu_core._formats.compiler_names import compiler_name
 from xpu_core._formats.files import explain, read_versioned_json, write_text
 from xpu_core._formats.tuning import TunedKernel, file_of, installed_path, save_tuning
 from xpu_core._model.errors import ConfigError, FormatError, printable
@@ -172,7 +173,7 @@ def merge_kernels(kernels: Iterable[KernelReport]) -> tuple[KernelReport, ...]:
     merged: dict[tuple[object, ...], KernelReport] = {}
     for kernel in kernels:
         place = kernel.location if kernel.origin == "user" else ""  # a generated file is wherever the cache is
-        built = (kernel.name, place, kernel.signature, kernel.target, kernel.compiler, kernel.code)
+        built = (kernel.name, place, kernel.signature, kernel.target, compiler_name(kernel.compiler), kernel.code)
         key = (*built, kernel.mode, kernel.num_warps, kernel.reason)
         if first := merged.get(key):
             counts = {name: getattr(first, name) + getattr(kernel, name) for name in ("builds", "device_builds")}
@@ -250,7 +251,7 @@ def compilers(report: Report) -> list[str]:
     targets: dict[str, dict[str, None]] = {}
     for kernel in report.kernels:
         if kernel.compiler and kernel.spill_bytes is not None:
-            targets.setdefault(kernel.compiler, {})[kernel.target] = None
+            targets.setdefault(compiler_name(kernel.compiler), {})[kernel.target] = None
     return [f"Compiler for {', '.join(names)}: {compiler}" for compiler, names in targets.items()]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from pathlib import Path
 
+from xpu_core._formats.compiler_names import compiler_name
 from xpu_core._formats.tuning import TunedKernel, file_of, read_tuning
 from xpu_core._model.errors import BuildError, ConfigError, LimitError
 from xpu_core._model.types import Kernel
@@ -20,7 +21,8 @@ class Tuning:
         self._path = path and path.absolute()
         self._entries: dict[tuple[str, str, str], list[TunedKernel]] = {}
         for entry in read_tuning(path) if path else ():
-            self._entries.setdefault(entry.identity, []).append(entry)
+            renamed = entry.model_copy(update={"compiler": compiler_name(entry.compiler)})
+            self._entries.setdefault(entry.identity, []).append(renamed)
 
     def look_up(self, trials: Trials, kernel: Kernel) -> tuple[TunedKernel | None, list[str]]:
         """The entry that holds for this kernel, built; or why its entries do not. It may have moved from any file."""

@@ -138,8 +138,15 @@ def fingerprint(*files: Path) -> str:
 
 
 def version(runtime: Path, compiler: Path) -> str:
-    """Text that is the same on every machine with these releases. Not all builds put a version in the file's name."""
-    return f"{runtime.name}, {compiler.name} ({compiler.stat().st_size} bytes)"
+    """Text that is the same on every machine with these releases. Reports and tuning files store it.
+
+    Some builds of the compiler have only their interface's version in the file's name. Their size tells them apart.
+    """
+    number = "".join(re.findall(r"\.so\.([\d.]*\d)", compiler.name))
+    if number == "1.0.1" or number.count(".") < 2:
+        number = f"{number.partition('.')[0]} (build {compiler.stat().st_size:x})"
+    driver = runtime.name.partition("libze_intel_gpu.so.")[2]
+    return f"IGC {number}, " + (f"Level Zero driver {driver}" if driver else "ocloc")
 
 
 def mentions(file: Path, text: str) -> bool:
