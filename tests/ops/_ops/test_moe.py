@@ -33,11 +33,12 @@ def test_activations(activation, dtype):
 def test_the_formula_is_the_loop_of_transformers(activation, name):
     from transformers.models.mixtral.modeling_mixtral import MixtralConfig, MixtralExperts
 
-    x, gate_up, down, experts, weights = mixture(dtype=BF16)
+    # On the CPU, which adds in a fixed order. Not every Transformers takes the id of no expert, so that gets zeros.
+    x, gate_up, down, experts, weights = (each.cpu() for each in mixture(dtype=BF16))
     experts[::3, 0] = len(down)
-    sizes = {"hidden_size": 64, "intermediate_size": 32, "num_local_experts": len(down)}
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "num_local_experts": len(down) + 1}
     module = MixtralExperts(MixtralConfig(**sizes, hidden_act=name, experts_implementation="eager"))
-    module.gate_up_proj, module.down_proj = torch.nn.Parameter(gate_up), torch.nn.Parameter(down)
+    module.gate_up_proj, module.down_proj = (torch.nn.Parameter(torch.cat([w, 0 * w[:1]])) for w in (gate_up, down))
     expected = module(x, experts, weights)
     assert_identical(FORMULAS["moe"](x, gate_up, down, experts, weights, activation=activation), expected)
 
