@@ -15,7 +15,7 @@ raise SystemExit(None if torch.xpu.is_available() else "PyTorch sees no Intel GP
 GPU_TESTS = ("tests/core/_backends/test_intel_gpu.py", "tests/l0/test_on_hardware.py", "tests/inductor/test_xpu.py")
 STEPS = {
     "machine": ["-c", DESCRIBE],
-    "doctor": ["-m", "xpu_core", "doctor"],
+    "doctor": ["-m", "xpu_core", "doctor", "--ops", "--json"],
     "demo": ["-m", "xpu_core", "demo"],
     "gpu-tests": ["-m", "pytest", "-q", "-m", "gpu", *GPU_TESTS],
     "liger": ["-m", "xpu_core", "run", "--policy=measure", "--verbose", "examples/liger_ops.py"],

@@ -14,8 +14,8 @@ PUBLIC = {
     "xpu_core": """
         ArgumentError Build BuildError Builder CacheError CheckError Config ConfigError Device DeviceAssertError
         FormatError GrfChoice Kernel KernelConfig KernelReport LaunchError Launcher LimitError MissingComponentError
-        NativeCode Param PluginError Policy Program Report Runtime SpillSearch Target Unavailable Variant Workers
-        XpuCoreError
+        NativeCode Param PluginError Policy Program Report Runtime SelfTest SpillSearch Target Unavailable Variant
+        Workers XpuCoreError
         activate active bind describe_target dispatcher ensure_active hookimpl pack_arguments read_spirv read_zebin
     """,
     "xpu_core_cpu": "",
@@ -39,6 +39,7 @@ HOOKS = {
     "xpu_disassemble": "binary config",
     "xpu_launch": "kernel build device config",
     "xpu_kernel_ready": "report",
+    "xpu_self_tests": "",
 }
 
 

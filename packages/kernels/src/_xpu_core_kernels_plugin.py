@@ -1,10 +1,10 @@
-"""The setting `ops.patch`. This stands outside `xpu_core_kernels`, so that listing plugins does not import PyTorch."""
+"""The ops' hooks. They stand outside `xpu_core_kernels`, so that listing plugins does not import PyTorch."""
 
 from contextlib import AbstractContextManager
 
 from pydantic import BaseModel
 
-from xpu_core import Runtime, hookimpl
+from xpu_core import Runtime, SelfTest, Unavailable, hookimpl
 
 
 class Settings(BaseModel):
@@ -25,3 +25,10 @@ def xpu_activate(runtime: Runtime) -> None:
 
     if runtime.config.section("ops", Settings).patch:
         runtime.when_imported("transformers.modeling_utils", patching)
+
+
+@hookimpl
+def xpu_self_tests() -> dict[str, SelfTest | Unavailable]:
+    from xpu_core_kernels._self_tests import self_tests
+
+    return self_tests()

@@ -30,6 +30,7 @@ from ._model.types import Program as Program
 from ._model.types import Unavailable as Unavailable
 from ._model.variants import Variant as Variant
 from ._plugins.hookspecs import Policy as Policy
+from ._plugins.hookspecs import SelfTest as SelfTest
 from ._plugins.hookspecs import hookimpl as hookimpl
 from ._report.model import KernelReport as KernelReport
 from ._report.model import Report as Report

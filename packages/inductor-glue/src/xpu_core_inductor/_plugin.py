@@ -6,13 +6,20 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from xpu_core import Runtime, hookimpl
+from xpu_core import Runtime, SelfTest, hookimpl
 from xpu_core_inductor._inductor import dynamo, patches
 
 
 @hookimpl
 def xpu_activate(runtime: Runtime) -> contextlib.AbstractContextManager[None] | None:
     return None if runtime.device.torch_type == "cuda" else _routing(runtime)
+
+
+@hookimpl
+def xpu_self_tests() -> dict[str, SelfTest]:
+    from xpu_core_inductor._self_test import COMPILED_GRAPH
+
+    return {"compiled graph": COMPILED_GRAPH}
 
 
 @contextlib.contextmanager

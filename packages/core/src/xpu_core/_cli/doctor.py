@@ -4,42 +4,30 @@ from __future__ import annotations
 
 import argparse
 import importlib.metadata
-import json
+import os
 import tempfile
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
-from typing import Any, Literal
-
-from rich.table import Column, Table
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
 
 from xpu_core._backends import KINDS
 from xpu_core._backends.protocol import Services
+from xpu_core._cli.findings import Finding, show
 from xpu_core._cli.main import FAILED
-from xpu_core._cli.output import make_console
 from xpu_core._cli.repair import repair_triton
+from xpu_core._cli.self_tests.supervisor import examine_with_self_tests
 from xpu_core._config.model import Config
 from xpu_core._model.chips import KNOWN_TARGETS
 from xpu_core._model.errors import ConfigError, XpuCoreError
 from xpu_core._model.types import Device, Unavailable
 from xpu_core._plugins.manager import BUILT_IN, Plugins
 from xpu_core._report.model import KernelReport
-from xpu_core._report.table import plain
 from xpu_core._runtime.activation import activate
 from xpu_core._runtime.devices import NO_DRIVER, find_target, lacks_a_driver
 from xpu_core._runtime.plugins import start_services
 from xpu_core._triton.installation import distributions, intel_triton_problem
 
 _EXTRAS = {"cpu": "driver", "l0": "driver", "inductor": "inductor", "kernels": "kernels"}
-_STYLES = {"ok": "green", "absent": "yellow", "broken": "bold red"}
-
-
-@dataclass(frozen=True)
-class Finding:
-    """`absent` is for what one can do without."""
-
-    check: str
-    status: Literal["ok", "absent", "broken"]
-    detail: str
 
 
 def main(options: argparse.Namespace) -> int:
@@ -47,16 +35,13 @@ def main(options: argparse.Namespace) -> int:
         raise ConfigError("--index-url says where --fix takes Triton from. Add --fix")
     if options.fix and not repair_triton(options.index_url):
         return FAILED
-    findings = list(_examine())
-    healthy = all(finding.status != "broken" for finding in findings)
-    if options.json:
-        print(json.dumps({"format": 1, "ok": healthy, "checks": [asdict(finding) for finding in findings]}, indent=2))
-    else:
-        table = Table(Column(no_wrap=True), Column(no_wrap=True), Column(overflow="fold"), box=None, show_header=False)
-        for finding in findings:
-            table.add_row(plain(finding.status, _STYLES[finding.status]), plain(finding.check), plain(finding.detail))
-        make_console().print(table)
-    return 0 if healthy else FAILED
+    return show(examine_with_self_tests() if options.ops else list(_examine()), as_json=options.json)
+
+
+def examine_apart(request: Mapping[str, str], data: bytes) -> tuple[dict[str, Any], bytes]:
+    """For `--ops`, which calls this in a process that may crash."""
+    os.environ["XPU_CORE_DEVICE"] = request["device"]
+    return {"status": "ok", "detail": "", "findings": [asdict(finding) for finding in _examine()]}, b""
 
 
 def _examine() -> Iterator[Finding]:

@@ -48,6 +48,7 @@ def make_parser() -> argparse.ArgumentParser:
     command("demo", "show register decisions on kernels that really run")
 
     doctor = command("doctor", "check the installation, with a tiny kernel on each device")
+    doctor.add_argument("--ops", action="store_true", help="also run every fused op and more against PyTorch")
     doctor.add_argument("--json", action="store_true", help="print the findings as JSON")
     doctor.add_argument("--fix", action="store_true", help="install or repair Triton, after showing the commands")
     doctor.add_argument("--index-url", metavar="URL", help="where --fix looks first, in place of PyTorch's xpu index")

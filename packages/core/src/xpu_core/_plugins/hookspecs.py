@@ -2,7 +2,7 @@
 
 On activation: `xpu_policies`, `xpu_config_sections`, `xpu_devices`, `xpu_target`, `xpu_activate`.
 Once for each kernel: `xpu_select_grf`, whose trial builds call `xpu_compile`; `xpu_launch`; `xpu_disassemble`;
-`xpu_kernel_ready`. No hook fires on a later launch.
+`xpu_kernel_ready`. No hook fires on a later launch. Only `xpu-core doctor --ops` calls `xpu_self_tests`.
 """
 
 # mypy: disable-error-code="empty-body"
@@ -54,6 +54,22 @@ class Policy:
     #: If false, it is not asked where the mode is fixed, and Inductor's kernels keep the blocks that Inductor chose.
     varies_warps: bool = True
     #: It calls `build.time`. It is asked at the kernel's first launch, and needs the target to be present.
+    timed: bool = False
+
+
+@dataclass(frozen=True)
+class SelfTest:
+    """Two functions that compute the same tensor, or tuple of them. `doctor --ops` compares results and gradients.
+
+    `arguments(large)` gives their tensors, on the CPU, with `requires_grad` where a gradient is wanted. Floats are then
+    cast to each dtype. `pytorch` must run in float64 on the CPU too, which is the reference.
+    """
+
+    ours: Callable[..., Any]
+    pytorch: Callable[..., Any]
+    arguments: Callable[[bool], Sequence[Any]]
+    _: KW_ONLY
+    #: On a GPU both are also timed, on `arguments(True)`.
     timed: bool = False
 
 
@@ -131,3 +147,8 @@ def xpu_launch(kernel: Kernel, build: Build, device: Device, config: Config) -> 
 @hookspec
 def xpu_kernel_ready(report: KernelReport) -> None:
     """Observe the decision for one kernel and target, before its first launch. Every plugin is called."""
+
+
+@hookspec
+def xpu_self_tests() -> Mapping[str, SelfTest | Unavailable]:
+    """Add tests to `xpu-core doctor --ops`, by name. Every plugin is asked, while a runtime is active."""

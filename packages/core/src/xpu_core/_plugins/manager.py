@@ -18,7 +18,7 @@ from xpu_core._formats.files import nearest
 from xpu_core._model.errors import ConfigError, MissingComponentError
 from xpu_core._model.targets import Target
 from xpu_core._model.types import Build, Builder, Device, GrfChoice, Kernel, Launcher, NativeCode, Program, Unavailable
-from xpu_core._plugins.hookspecs import PROJECT, Policy
+from xpu_core._plugins.hookspecs import PROJECT, Policy, SelfTest
 from xpu_core._plugins.relay import Relay, blame, blaming
 from xpu_core._report.model import KernelReport
 
@@ -156,6 +156,15 @@ class Plugins:
 
     def kernel_ready(self, report: KernelReport) -> None:
         list(self._relay.answers("xpu_kernel_ready", object, report=report))
+
+    def self_tests(self) -> dict[str, SelfTest | Unavailable]:
+        tests: dict[str, SelfTest | Unavailable] = {}
+        for plugin, answer in self._relay.answers("xpu_self_tests", Mapping):
+            for name, test in answer.items():
+                if name in tests or not isinstance(test, SelfTest | Unavailable):
+                    raise blame(plugin, f"must give its self-test {name} a name of its own, and an xpu_core.SelfTest")
+                tests[name] = test
+        return tests
 
     def implementing(self, hook: str) -> list[str]:
         return self._relay.implementing(hook)

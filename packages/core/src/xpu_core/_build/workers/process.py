@@ -69,6 +69,12 @@ class WorkerProcess:
         """Alive, and far from the end of its idle time, so that it cannot leave just as a call arrives."""
         return self.alive and time.monotonic() < self._usable_until
 
+    @property
+    def ending(self) -> str:
+        """Of a process that is no longer alive."""
+        code = self._process.returncode
+        return f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
+
     def call(
         self, function: str, arguments: Mapping[str, Any], data: bytes, timeout_s: float
     ) -> tuple[Any, bytes, str]:
@@ -107,10 +113,9 @@ class WorkerProcess:
             time.sleep(0.005)
         self.kill()
         code = self._process.returncode
-        how = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
         stopped = -code in (signal.SIGKILL, signal.SIGTERM)
         remedy = "It may have run out of memory; try again" if stopped else "Try other block sizes or a newer compiler"
-        cause = f"the compiler's process died ({how}). {remedy}"
+        cause = f"the compiler's process died ({self.ending}). {remedy}"
         return BuildError(cause, log=self._take_output(), crashed=not stopped, stopped=stopped)
 
     def _take_output(self) -> str:

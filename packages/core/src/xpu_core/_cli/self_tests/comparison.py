@@ -1,0 +1,81 @@
+"""The two sides of a self-test, forward and backward: their errors against float64, and their times."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xpu_core._model.errors import XpuCoreError
+from xpu_core._plugins.hookspecs import SelfTest
+
+DTYPES = (torch.float32, torch.bfloat16)
+_ROUNDS, _CALLS = 5, 10
+
+
+def compare(test: SelfTest, device: torch.device, dtype: torch.dtype) -> float:
+    """The largest error, as a share of what is allowed: twice PyTorch's, and a unit of rounding. Raises above 1."""
+    arguments = _placed(test.arguments(False), torch.device("cpu"), dtype)
+    exact = _results(test.pytorch, _placed(arguments, torch.device("cpu"), torch.float64))
+    theirs, ours = (_results(side, _placed(arguments, device, dtype)) for side in (test.pytorch, test.ours))
+    shares = [0.0]
+    for what, truth in exact.items():
+        own, other = ours[what], theirs[what]
+        where = f"{what} in {str(dtype).removeprefix('torch.')}"
+        if (own.shape, own.dtype) != (other.shape, other.dtype):
+            raise XpuCoreError(f"{where} is {own.dtype} of {own.shape}, and PyTorch's {other.dtype} of {other.shape}")
+        error, other_error = ((each.double() - truth).abs().max().item() for each in (own, other))
+        allowed = 2 * other_error + torch.finfo(dtype).eps * truth.abs().max().item()
+        if not error <= allowed:  # also for NaN
+            raise XpuCoreError(f"{where} is off by {error:.3g} from float64's, and PyTorch's by {other_error:.3g}")
+        shares.append(error and error / allowed)
+    return max(shares)
+
+
+def time(test: SelfTest, device: torch.device) -> tuple[float, float]:
+    """The median milliseconds of ours and of PyTorch's in bfloat16, taken in turns."""
+    arguments, synchronize = _placed(test.arguments(True), device, torch.bfloat16), torch.accelerator.synchronize
+    leaves, samples = _leaves(arguments), [list[float](), list[float]()]
+    for _ in range(_ROUNDS):
+        for side, times in zip((test.ours, test.pytorch), samples, strict=True):
+            incoming = [torch.randn_like(output) for output in _outputs(side, arguments)]
+            for call in range(-1, _CALLS):  # the first warms up
+                if not call:
+                    synchronize()
+                    began = perf_counter()
+                torch.autograd.grad(_outputs(side, arguments), list(leaves.values()), incoming)
+            synchronize()
+            times.append((perf_counter() - began) * 1000 / _CALLS)
+    return statistics.median(samples[0]), statistics.median(samples[1])
+
+
+def _placed(arguments: Sequence[Tensor], device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    """Copies, so that neither side sees what the other has overwritten."""
+    return [
+        each.detach()
+        .to(device, dtype if each.is_floating_point() else None, copy=True)
+        .requires_grad_(each.requires_grad)
+        for each in arguments
+    ]
+
+
+def _leaves(arguments: Sequence[Tensor]) -> dict[str, Tensor]:
+    return {f"the gradient of argument {at}": each for at, each in enumerate(arguments) if each.requires_grad}
+
+
+def _outputs(side: Callable[..., Any], arguments: Sequence[Tensor]) -> list[Tensor]:
+    found = side(*arguments)
+    return [each for each in (found if isinstance(found, tuple) else (found,)) if each.is_floating_point()]
+
+
+def _results(side: Callable[..., Any], arguments: Sequence[Tensor]) -> dict[str, Tensor]:
+    """On the host. The incoming gradients are small integers, which every dtype holds, and never 0."""
+    outputs, leaves, random = _outputs(side, arguments), _leaves(arguments), torch.Generator().manual_seed(0)
+    incoming = [(2 * torch.randint(-4, 4, each.shape, generator=random) + 1).to(each) for each in outputs]
+    results = {f"result {at}": each for at, each in enumerate(outputs)}
+    results |= zip(leaves, torch.autograd.grad(outputs, list(leaves.values()), incoming), strict=True)
+    return {what: each.detach().cpu() for what, each in results.items()}
