@@ -1,6 +1,7 @@
 """Set-up for all tests: a cache of their own, no settings from outside, and no runtime left active."""
 
 import os
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -20,6 +21,7 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
     parser.addoption("--keep-builds", metavar="FOLDER", help="keep the build cache there, to speed up later runs")
+    parser.addoption("--without-intel-triton", action="store_true", help="skip the tests that turn out to need it")
 
 
 def pytest_configure(config):
@@ -64,3 +66,20 @@ def _no_runtime_outlives_its_module():
     yield
     while (runtime := xpu_core.active()) not in (before, None):
         runtime.close()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _skipped_if_it_lacks_intels_triton((yield), item)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _skipped_if_it_lacks_intels_triton((yield), collector)
+
+
+def _skipped_if_it_lacks_intels_triton(report, node):
+    lacks = re.compile(r"has no Intel backend|Intel's Triton is not installed|No module named 'triton[.\w]*intel")
+    if report.failed and node.config.getoption("--without-intel-triton") and lacks.search(str(report.longrepr)):
+        report.outcome, report.longrepr = "skipped", (str(node.path), 0, "needs Intel's Triton")
+    return report

@@ -10,6 +10,7 @@ import pytest
 
 import xpu_core
 from support.processes import wait_until_gone
+from support.programs import BUILDER, python, write_program
 from xpu_core._build.workers import process
 
 
@@ -52,3 +53,15 @@ def test_an_idle_worker_ends_and_the_next_call_gets_a_new_one(run, monkeypatch):
     first = run("shout").values[0]
     assert wait_until_gone([first]) == []
     assert run("shout").values[0] != first
+
+
+def test_a_python_that_was_built_for_an_old_c_library_runs_kernels(tmp_path):
+    """As those of conda and uv are."""
+    program = """
+        import fcntl, os
+        for module, name in ((os, "memfd_create"), (os, "pidfd_open"), (fcntl, "F_OFD_SETLKW")):
+            vars(module).pop(name, None)
+    """
+    build = "xpu_core.activate(device='cpu', target='pvc', build_only=True); print(build(64).name)"
+    done = python(write_program(tmp_path / "p.py", program, BUILDER, build), XPU_CORE_CACHE_DIR=tmp_path)
+    assert done.stdout == "norm\n"

@@ -27,6 +27,7 @@ _log = logging.getLogger("xpu_core")
 _FOLDER = "xpu-core-1"  # the number is the format
 _LOCK_FILE = "lock"
 _DIGEST_BYTES = 32
+_F_OFD_SETLKW = 38  # a Python that was built for an old C library lacks the name
 
 Entry = tuple[Any, bytes]
 
@@ -172,4 +173,4 @@ def _checksum(path: Path, body: bytes) -> bytes:
 
 
 def _set_lock(file: int, kind: int, offset: int) -> None:
-    fcntl.fcntl(file, fcntl.F_OFD_SETLKW, struct.pack("hhqqi4x", kind, os.SEEK_SET, offset, 1, 0))
+    fcntl.fcntl(file, _F_OFD_SETLKW, struct.pack("hhqqi4x", kind, os.SEEK_SET, offset, 1, 0))

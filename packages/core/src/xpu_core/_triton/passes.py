@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 from triton._C import libtriton
 from triton._C.libtriton import ir
 
+from xpu_core._build.memory_file import memory_file
 from xpu_core._triton.ir import llir, order, rewrites
 from xpu_core._triton.ir.repairs import atomics, conversions, division, float8
 
@@ -68,7 +68,7 @@ def barrier_in(context: Any) -> str:
 
 
 def parse_module(text: str, context: Any) -> Any:
-    with open(os.memfd_create("kernel.mlir"), "w", encoding="utf-8") as file:  # Triton parses files only
+    with open(memory_file("kernel.mlir"), "w", encoding="utf-8") as file:  # Triton parses files only
         print(text, file=file, flush=True)
         module = ir.parse_mlir_module(f"/proc/self/fd/{file.fileno()}", context)
     module.context = context

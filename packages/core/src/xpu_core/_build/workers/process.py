@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from _xpu_core_startup import VARIABLE
+from xpu_core._build.memory_file import memory_file
 from xpu_core._model.errors import BuildError
 
 _SERVE = Path(__file__).with_name("serve.py")
@@ -38,7 +39,7 @@ class WorkerProcess:
         self._usable_until = time.monotonic() + IDLE_S / 2
         lifeline, write_end = os.pipe()
         self._lifeline = os.fdopen(write_end, "wb", buffering=0)
-        self._output = os.fdopen(os.memfd_create("worker's output"), "r+b", buffering=0)
+        self._output = os.fdopen(memory_file("worker's output"), "r+b", buffering=0)
         fcntl.fcntl(self._output, fcntl.F_SETFL, os.O_APPEND)  # so that the child starts anew when it is emptied
         try:
             # Its own session keeps the terminal's Ctrl-C from reaching it: the owner decides what stops.
