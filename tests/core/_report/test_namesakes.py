@@ -36,6 +36,7 @@ def report_of(report):
         ("/p/k.py:1=A=9 /p/k.py:1=B=0", "/p/k.py:1=A=9 /p/k.py:1=B=5", ["up from 0"]),
         ("/c/1.py=A=9 /c/2.py=B=0", "/d/3.py=A=9 /d/4.py=C=5", ["up from 0"]),
         ("/c/1.py=A=9", "/d/3.py=C=9", []),
+        (f"/c/{'a' * 52}.py:9=A=9", f"/c/{'b' * 52}.py:9=C=5", []),
         ("/p/a.py:1=A=9", "/p/moved.py:5=A=9", []),
         ("a.py:1=A=9", "/p/a.py:1=B=9", []),
         ("/p/a.py:1=A=9", "/p/a.py:1=A=9 /q/a.py:1=A=9", []),

@@ -7,13 +7,14 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, NonNegativeInt, StringConstraints
 
 from xpu_core._formats.compiler_names import compiler_name
 from xpu_core._formats.fields import PowerOfTwo
 from xpu_core._formats.files import read_versioned_json, updating, write_text
+from xpu_core._formats.locations import Located, installed_path, source_file
 from xpu_core._model.modes import normalise_mode
 
 _Lower = Annotated[str, StringConstraints(to_lower=True, strip_whitespace=True)]
@@ -53,26 +54,10 @@ class TuningFile(BaseModel):
     kernels: Annotated[list[TunedKernel], FailFast()]
 
 
-class _Function(Protocol):
-    @property
-    def name(self) -> str: ...
-    @property
-    def location(self) -> str: ...
-    @property
-    def origin(self) -> str: ...
-
-
-def installed_path(file: str) -> str:
-    """The path within site-packages of a file that is there."""
-    return "".join(re.findall(r".*/(?:site|dist)-packages/(.*)", file))
-
-
-def file_of(kernel: _Function, tuning: Path) -> str:
+def file_of(kernel: Located, tuning: Path) -> str:
     """A kernel's file, the same in every checkout. Empty where that and its name do not tell it from others."""
-    file, definition = kernel.location.rpartition(":")[0], re.compile(rf"\s*def {re.escape(kernel.name)}\b")
-    if not file or kernel.origin != "user":
-        return ""
-    if os.path.isfile(file) and len(list(filter(definition.match, linecache.getlines(file)))) > 1:
+    file, definition = source_file(kernel), re.compile(rf"\s*def {re.escape(kernel.name)}\b")
+    if not file or (os.path.isfile(file) and len(list(filter(definition.match, linecache.getlines(file)))) > 1):
         return ""
     return installed_path(file) or os.path.relpath(os.path.realpath(file), _folder_of(tuning))
 

@@ -11,6 +11,7 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from xpu_core._formats.compiler_names import compiler_name
+from xpu_core._formats.locations import source_file
 from xpu_core._report.model import KernelReport, Report
 
 #: The kernels that were built from one function, by its location.
@@ -73,7 +74,7 @@ def _pair(news: _Functions, olds: _Functions) -> _Functions:
             paired.setdefault(new, []).extend(olds[old])
             taken.add(old)
     for (new, old), like in likeness.items():  # one function may have run from two checkouts, or in two graphs
-        if like.code and (like.path or news[new][0].origin != "user"):
+        if like.code and (like.path or not source_file(news[new][0])):
             paired.setdefault(new, olds[old])
     return paired
 
@@ -82,7 +83,7 @@ def _likeness(new: Sequence[KernelReport], old: Sequence[KernelReport]) -> _Like
     """None where another file has other code. The file of a generated kernel says nothing."""
     (file, _, line), (old_file, _, old_line) = (each[0].location.rpartition(":") for each in (new, old))
     shares_code = not {kernel.code for kernel in new}.isdisjoint(filter(None, (kernel.code for kernel in old)))
-    if new[0].origin != "user" or not old_file:
+    if not source_file(new[0]) or not source_file(old[0]):
         return _Likeness(0, shares_code, False)
     ends = [PurePath(os.path.normpath(each)).parts[::-1] for each in (file, old_file)]
     common = sum(itertools.takewhile(bool, map(operator.eq, *ends)))

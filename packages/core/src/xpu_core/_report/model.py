@@ -12,7 +12,8 @@ from pydantic import BaseModel, ConfigDict, FailFast, Field, ValidationError
 
 from xpu_core._formats.compiler_names import compiler_name
 from xpu_core._formats.files import explain, read_versioned_json, write_text
-from xpu_core._formats.tuning import TunedKernel, file_of, installed_path, save_tuning
+from xpu_core._formats.locations import installed_path, source_file
+from xpu_core._formats.tuning import TunedKernel, file_of, save_tuning
 from xpu_core._model.errors import ConfigError, FormatError, printable
 from xpu_core._report.profile import Profile
 
@@ -172,7 +173,7 @@ def merge_kernels(kernels: Iterable[KernelReport]) -> tuple[KernelReport, ...]:
     """One record for each decision, with the builds of its repeats added up."""
     merged: dict[tuple[object, ...], KernelReport] = {}
     for kernel in kernels:
-        place = kernel.location if kernel.origin == "user" else ""  # a generated file is wherever the cache is
+        place = source_file(kernel) and kernel.location
         built = (kernel.name, place, kernel.signature, kernel.target, compiler_name(kernel.compiler), kernel.code)
         key = (*built, kernel.mode, kernel.num_warps, kernel.reason)
         if first := merged.get(key):

@@ -9,6 +9,7 @@ from rich.console import Group
 from rich.table import Column, Table
 from rich.text import Text
 
+from xpu_core._formats.locations import source_file
 from xpu_core._model.errors import printable
 from xpu_core._report.figures import figure
 from xpu_core._report.model import KernelReport, Report, TrialReport, compilers, finding_lines, summary
@@ -39,7 +40,7 @@ def render_table(report: Report, *, details: bool = False) -> Group:
         show_edge=False,
     )
     accounts = []
-    namesakes = Counter(name for name, _ in {(k.name, k.location) for k in report.kernels if k.origin == "user"})
+    namesakes = Counter(name for name, _ in {(k.name, k.location) for k in report.kernels if source_file(k)})
     for number, kernel in enumerate(report.kernels, 1):
         table.add_row(
             str(number),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Callable, Sequence
 from time import perf_counter
@@ -14,7 +15,8 @@ from xpu_core._model.errors import XpuCoreError
 from xpu_core._plugins.hookspecs import SelfTest
 
 DTYPES = (torch.float32, torch.bfloat16)
-_ROUNDS, _CALLS = 5, 10
+#: A slow GPU makes fewer calls in a round.
+_ROUNDS, _ROUND_MS, _MOST_CALLS = 5, 50, 20
 
 
 def compare(test: SelfTest, device: torch.device, dtype: torch.dtype) -> float:
@@ -38,19 +40,28 @@ def compare(test: SelfTest, device: torch.device, dtype: torch.dtype) -> float:
 
 def time(test: SelfTest, device: torch.device) -> tuple[float, float]:
     """The median milliseconds of ours and of PyTorch's in bfloat16, taken in turns."""
-    arguments, synchronize = _placed(test.arguments(True), device, torch.bfloat16), torch.accelerator.synchronize
-    leaves, samples = _leaves(arguments), [list[float](), list[float]()]
-    for _ in range(_ROUNDS):
-        for side, times in zip((test.ours, test.pytorch), samples, strict=True):
-            incoming = [torch.randn_like(output) for output in _outputs(side, arguments)]
-            for call in range(-1, _CALLS):  # the first warms up
-                if not call:
-                    synchronize()
-                    began = perf_counter()
-                torch.autograd.grad(_outputs(side, arguments), list(leaves.values()), incoming)
-            synchronize()
-            times.append((perf_counter() - began) * 1000 / _CALLS)
-    return statistics.median(samples[0]), statistics.median(samples[1])
+    arguments = _placed(test.arguments(True), device, torch.bfloat16)
+    timers = [_timer(side, arguments) for side in (test.ours, test.pytorch)]
+    calls = min(math.ceil(_ROUND_MS / max(timer(1) for timer in timers)), _MOST_CALLS)
+    ours, pytorch = zip(*([timer(calls) for timer in timers] for _ in range(_ROUNDS)), strict=True)
+    return statistics.median(ours), statistics.median(pytorch)
+
+
+def _timer(side: Callable[..., Any], arguments: Sequence[Tensor]) -> Callable[[int], float]:
+    """Gives the milliseconds of a call, from so many in a row. It has built its kernels."""
+    incoming = [torch.randn_like(output) for output in _outputs(side, arguments)]
+    leaves = list(_leaves(arguments).values())
+
+    def timer(calls: int) -> float:
+        torch.accelerator.synchronize()
+        began = perf_counter()
+        for _ in range(calls):
+            torch.autograd.grad(_outputs(side, arguments), leaves, incoming)
+        torch.accelerator.synchronize()
+        return (perf_counter() - began) * 1000 / calls
+
+    timer(1)
+    return timer
 
 
 def _placed(arguments: Sequence[Tensor], device: torch.device, dtype: torch.dtype) -> list[Tensor]:

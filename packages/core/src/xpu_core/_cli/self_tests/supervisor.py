@@ -29,8 +29,9 @@ _LOG_CHARACTERS = 8000
 class _Processes:
     """One whose test has failed is not used again, as a GPU's errors stay."""
 
-    def __init__(self, timeout_s: float) -> None:
+    def __init__(self, timeout_s: float, cores_each: int) -> None:
         self._timeout_s = timeout_s
+        self._variables = {"PYTHONFAULTHANDLER": "1", "OMP_NUM_THREADS": str(cores_each)}
         self._idle: queue.SimpleQueue[WorkerProcess] = queue.SimpleQueue()
         self._all: list[WorkerProcess] = []
         self._is_closed = False
@@ -38,7 +39,7 @@ class _Processes:
     def start(self, module: str) -> WorkerProcess:
         if self._is_closed:
             raise CancelledError
-        self._all.append(process := WorkerProcess(module, {"PYTHONFAULTHANDLER": "1"}, ()))
+        self._all.append(process := WorkerProcess(module, self._variables, ()))
         return process
 
     def warm(self, count: int) -> None:
@@ -76,12 +77,12 @@ class _Processes:
 
 def examine_with_self_tests() -> list[Finding]:
     """The doctor's own findings, the machine, then each self-test."""
-    config = load_config({})
-    count = min(config.workers, _MOST_PROCESSES, len(os.sched_getaffinity(0)))
+    config, cores = load_config({}), len(os.sched_getaffinity(0))
+    count = min(config.workers, _MOST_PROCESSES, cores)
     with (
         make_console(stderr=True).status("Looking at the machine") as status,
         ThreadPoolExecutor(count) as threads,
-        contextlib.closing(_Processes(config.build_timeout_s)) as processes,
+        contextlib.closing(_Processes(config.build_timeout_s, cores // count)) as processes,
     ):
         processes.warm(count)
         machine = processes.ask("machine", "describe", {})
