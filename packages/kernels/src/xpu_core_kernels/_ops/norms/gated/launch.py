@@ -19,7 +19,7 @@ _BACKWARD = Tiling(
         Budget(16, 4, 16, prefetch_bytes=gpu.room, warps_per_core=8, max_stages=3),
         Budget(8, 4, 4, prefetch_bytes=gpu.room),
     ],
-    intel=lambda gpu: gpu.single_rows(4, 64),
+    intel=lambda gpu: gpu.single_rows(8 if gpu.has_costly_ends else 4, 64),
 )
 _SUMS = Tiling(cuda=lambda gpu: [Budget(8, 8, 8)], intel=lambda gpu: gpu.single_rows(2, 8))
 
