@@ -79,9 +79,11 @@ def test_under_branches_and_loops(seed, check, tmp_path):
     try:
         check(seed, tmp_path)
     except xpu_core.BuildError as error:
-        if "type mismatch for bb argument" not in error.log:
-            raise
-        pytest.xfail("Triton cannot lay out a tensor that lives across this early return")
+        if "type mismatch for bb argument" in error.log:
+            pytest.xfail("Triton cannot lay out a tensor that lives across this early return")
+        if error.crashed and error.stage == "Triton, stage llir" and "dot(" in next(tmp_path.glob("*.py")).read_text():
+            pytest.xfail("Triton crashes on what this kernel does with a tensor in the matrix engine's layout")
+        raise
 
 
 @pytest.mark.parametrize("seed", seeds((3, 8), 100))

@@ -1,5 +1,6 @@
 """PyTorch's own samples for each of its operators, compiled and held against eager PyTorch."""
 
+import copy
 import random
 import re
 import warnings
@@ -19,6 +20,8 @@ _LEFT_OUT = re.compile(
     r"fractional|attention|sparse|^(fft|jiterator|linalg\.(?!.*(norm|cross|vec|diag|vander)))|lowrank|^(lu|svd|qr|chol)"
 )
 OPERATORS = [op for op in op_db if not _LEFT_OUT.search(op.name)]
+#: With uint8, eager PyTorch wraps negative floats, which C leaves undefined, or interpolates in fixed point.
+_NOT_IN_UINT8 = re.compile(r"linspace|logspace|interpolate|upsample")
 _SAMPLES_IN_A_GRAPH = 3
 
 
@@ -26,6 +29,7 @@ def check(seed):
     """Under the active runtime. Any `len(OPERATORS)` seeds in a row meet each operator once."""
     rng, op = random.Random(seed), OPERATORS[seed % len(OPERATORS)]
     dtypes = [dtype for dtype in _DTYPES if dtype in op.supported_dtypes("cpu")]
+    dtypes = [dtype for dtype in dtypes if dtype != torch.uint8 or not _NOT_IN_UINT8.search(op.name)]
     if not dtypes:
         pytest.skip(f"{op.name} takes no real numbers on the CPU")
     dtype = rng.choice(dtypes)
@@ -35,14 +39,14 @@ def check(seed):
     def graph(calls):
         return [op.op(*args, **kwargs) for args, kwargs in calls]
 
-    def run(function, convert=torch.clone):
+    def run(function, convert=copy.deepcopy):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return tree_leaves(function(tree_map_only(torch.Tensor, convert, samples)))
 
     eager, compiled = run(graph), run(torch.compile(graph))
     try:
-        exact = run(graph, lambda x: x.double() if x.is_floating_point() else x.clone())
+        exact = run(graph, lambda x: x.double() if x.is_floating_point() else copy.deepcopy(x))
     except RuntimeError:  # it names a dtype of its own
         exact = eager
     for got, *wanted in zip(compiled, eager, exact, strict=True):

@@ -187,6 +187,17 @@ def writes_two_halves(x, y, n):
     tl.store(x + 128 + tl.arange(0, 128), 1.0)
 
 
+@case("reorder")
+def flattens_in_any_order(x, y, n):
+    tile = tl.load(x + tl.arange(0, 16)[:, None] + tl.arange(0, 64)[None, :] * n)
+    tl.store(y + tl.arange(0, 1024), tl.reshape(tile, (1024,), can_reorder=True))
+
+
+@case(None)
+def sums_a_whole_tile(x, y, n):
+    tl.store(y, tl.sum(tl.load(x + tl.arange(0, 16)[:, None] + tl.arange(0, 64)[None, :] * n)))
+
+
 def source(kernel):
     return triton.compiler.ASTSource(kernel, {"x": "*fp32", "y": "*fp32", "n": "i32"})
 

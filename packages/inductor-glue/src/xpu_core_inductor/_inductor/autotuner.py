@@ -15,8 +15,8 @@ from typing import Any, Protocol
 from triton.compiler import ASTSource
 
 from xpu_core import Builder, BuildError, LimitError, Runtime
-from xpu_core_inductor._inductor.patches import ALIASES
 from xpu_core_inductor._inductor.probe import require
+from xpu_core_inductor._inductor.repairs import ALIASES
 from xpu_core_inductor._tiles import Kind, Shape, Tile
 
 _HEURISTICS = "torch._inductor.runtime.triton_heuristics"

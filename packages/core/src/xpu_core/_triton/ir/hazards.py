@@ -45,7 +45,10 @@ def why_warp_bound(ttir: str, num_warps: int) -> str | None:
         if reason := _first_reason(module, _THREAD_BOUND):
             return reason
         for function in functions_of(module):
-            _Hazards(Values(function), num_warps).walk(function)
+            values = Values(function)
+            if any(_sees_layout(operation, producers) for operation, producers in values.producers.items()):
+                return "it lets Triton reorder a tensor's elements"
+            _Hazards(values, num_warps).walk(function)
     except _HazardError as hazard:
         return str(hazard)
     except UnreadableError as error:
@@ -53,6 +56,12 @@ def why_warp_bound(ttir: str, num_warps: int) -> str | None:
     except LookupError:
         return _not_understood("an operation that lacks an operand, a region or an attribute")
     return None
+
+
+def _sees_layout(operation: Operation, producers: Sequence[Operation | None]) -> bool:
+    """After `tl.cat` or a reshape with `can_reorder`, the elements' order follows the warps. A reduction hides it."""
+    is_reordered = any(each and (each.name == "tt.cat" or " allow_reorder " in each.text) for each in producers)
+    return is_reordered and operation.name not in ("tt.reduce", "tt.histogram")
 
 
 def _not_understood(what: object) -> str:

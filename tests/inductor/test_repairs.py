@@ -56,6 +56,21 @@ def test_a_float64_scalar_is_updated():
     assert total == 3
 
 
+def test_casts_to_float8_and_back():
+    def narrow(x):
+        return x.to(torch.float8_e5m2), x.clamp(-448, 448).to(torch.float8_e4m3fn)
+
+    def widen(codes):
+        return [each.float() for each in codes]
+
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)
+    assert_close(torch.compile(widen)(torch.compile(narrow)(x)), widen(narrow(x)), rtol=0, atol=0, equal_nan=True)
+
+
+def test_an_empty_tensor_has_no_mean():
+    assert torch.stack(torch.compile(lambda x: torch.var_mean(x, correction=0))(torch.ones(0, 8))).isnan().all()
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8], ids=str)
 def test_scatters_that_add_a_type_with_no_atomics(dtype):
     def scatter(x, index):

@@ -1,0 +1,109 @@
+"""Replacements for the parts of Inductor that give a wrong result, or a kernel that Intel's Triton cannot build."""
+
+from __future__ import annotations
+
+import collections
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from xpu_core_inductor._inductor.replacing import in_place_of, stock_of
+
+_WRITE_KERNEL = (
+    "torch._inductor.codegen.triton:TritonKernel.codegen_kernel",
+    "torch._inductor.codegen.triton_combo_kernel:ComboKernel.codegen_kernel",
+)
+#: A key of ours in a kernel's `inductor_meta`: the groups of its parameters that get one buffer.
+ALIASES = "xpu_core_aliases"
+_CAST = "torch._inductor.codegen.triton:TritonOverrides.to_dtype"
+_TWO_STEPS = "torch._inductor.lowering:use_two_step_variance"
+#: From here on a number rounds to the infinity of float8_e5m2, whose code follows.
+_E5M2_OVERFLOW, _E5M2_INFINITY = 61440.0, 0x7C
+
+
+def replacements() -> dict[str, Any]:
+    """By the path of what each replaces."""
+    return {
+        **{path: _naming_aliases(path) for path in _WRITE_KERNEL},
+        **_without_narrow_atomics(),
+        _CAST: staticmethod(_overflowing_to_infinity()),
+        _TWO_STEPS: _with_no_mean_of_nothing(),
+    }
+
+
+def _naming_aliases(path: str) -> Callable[..., str]:
+    """Inductor passes a buffer that a kernel updates as two arguments, and then sees no need for a barrier between.
+
+    Its own `mutated_arg_names` does not tell which of them belong together.
+    """
+    stock = stock_of(path)
+
+    @in_place_of(stock)
+    def codegen_kernel(self: Any, *args: Any, **kwargs: Any) -> str:
+        source: str = stock(self, *args, **kwargs)
+        parameters, buffers, *_ = self.args.python_argdefs()
+        names = collections.defaultdict(list)
+        for parameter, buffer in zip(parameters, buffers, strict=True):
+            names[buffer].append(parameter.name)
+        groups = [group for group in names.values() if len(group) > 1]
+        return source.replace("inductor_meta={", f"inductor_meta={{{ALIASES!r}: {groups}, ", bool(groups))
+
+    return codegen_kernel
+
+
+def _without_narrow_atomics() -> dict[str, Any]:
+    """Of the types under 32 bits, only float16 has atomics on every Triton of Intel's. PyTorch scatters the others.
+
+    Inductor knows that of bfloat16 alone, and only where `torch.xpu` is available: pytorch/pytorch#97016.
+    """
+    import torch
+
+    name = "needs_fallback_due_to_atomic_add_limitations"
+    stock = stock_of(f"torch._inductor.utils:{name}", "dtype")
+
+    @in_place_of(stock)
+    def needs_fallback(dtype: Any) -> bool:
+        return bool((dtype.itemsize < 4 and dtype != torch.float16) or stock(dtype))
+
+    stock_scatter = stock_of("torch._inductor.utils:use_scatter_fallback", "src_device_type")
+
+    @in_place_of(stock_scatter)
+    def use_scatter_fallback(*args: Any, **kwargs: Any) -> Any:
+        """It asks about atomics only for a GPU's tensors."""
+        given = inspect.signature(stock_scatter).bind(*args, **kwargs).arguments
+        return stock_scatter(**given | {"src_device_type": "xpu"})
+
+    return {
+        f"torch._inductor.{module}:{function.__name__}": function
+        for module in ("utils", "lowering", "decomposition")
+        for function in (needs_fallback, use_scatter_fallback)
+    }
+
+
+def _overflowing_to_infinity() -> Callable[..., str]:
+    """Triton's cast to float8_e5m2 saturates, where PyTorch's gives infinity."""
+    import torch
+
+    stock = stock_of(_CAST, "x", "dtype")
+
+    @in_place_of(stock)
+    def to_dtype(x: Any, dtype: Any, *args: Any, **kwargs: Any) -> str:
+        cast: str = stock(x, dtype, *args, **kwargs)
+        if dtype != torch.float8_e5m2:
+            return cast
+        wide, code = f"{x}.to(tl.float32)", f"{cast}.to(tl.uint8, bitcast=True)"
+        infinity = f"tl.where({wide} < 0, {_E5M2_INFINITY | 0x80}, {_E5M2_INFINITY}).to(tl.uint8)"
+        return f"tl.where(tl.abs({wide}) >= {_E5M2_OVERFLOW}, {infinity}, {code}).to(tl.float8e5, bitcast=True)"
+
+    return to_dtype
+
+
+def _with_no_mean_of_nothing() -> Callable[..., bool]:
+    """Welford's reduction gives an empty tensor the mean 0. The sum over the count gives NaN, as PyTorch does."""
+    stock = stock_of(_TWO_STEPS, "x")
+
+    @in_place_of(stock)
+    def use_two_step_variance(x: Any, *args: Any, **kwargs: Any) -> bool:
+        return bool(x.get_numel() == 0 or stock(x, *args, **kwargs))
+
+    return use_two_step_variance
