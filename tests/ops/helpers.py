@@ -56,20 +56,29 @@ def assert_identical(actual, expected):
 
 
 def assert_accurate(ours, pytorch, exact, what="result"):
-    """Against float64, our worst error is at most twice PyTorch's, plus one unit of rounding."""
+    """Against float64, our worst error is at most twice PyTorch's, plus one unit of rounding.
+
+    Where PyTorch gives an infinity or NaN, we give the same, or else float64's finite value within that bound.
+    """
     assert (ours.shape, ours.dtype, ours.device) == (pytorch.shape, pytorch.dtype, pytorch.device), what
     if not ours.is_floating_point():
         assert_identical(ours, pytorch)
         return
-    info = torch.finfo(ours.dtype)
+    dtype, info = ours.dtype, torch.finfo(ours.dtype)
     ours, pytorch, exact = (each.detach().cpu().double() for each in (ours, pytorch, exact))
     finite = pytorch.isfinite() & exact.isfinite()
+    own = (pytorch - exact)[finite].abs().max().item() if finite.any() else 0.0
     alike = (ours == pytorch) | (ours.isnan() & pytorch.isnan())
-    assert alike[~pytorch.isfinite() & ~exact.isfinite()].all(), f"{what}: infinities or NaNs differ from PyTorch's"
-    if finite.any():
-        error, own = ((each - exact)[finite].abs().max().item() for each in (ours, pytorch))
-        unit = info.eps * max(exact[finite].abs().max().item(), info.tiny)
-        assert error <= 2 * own + unit, f"{what}: error {error:.3g}, PyTorch's {own:.3g}, one unit {unit:.3g}"
+    assert alike[~exact.isfinite()].all(), f"{what}: infinities or NaNs differ from PyTorch's"
+    # An exact value beyond the dtype's range rounds to an infinity, which has no error to measure.
+    is_rounded = ours.isinf() & (ours == exact.to(dtype).double())
+    overflowed = ~pytorch.isfinite() & ~alike
+    # An entry that overflowed may be huge, so it gives the others no larger unit.
+    for part, measured in ((finite, finite), (overflowed, finite | overflowed)):
+        if (part & ~is_rounded).any():
+            error = (ours - exact)[part & ~is_rounded].abs().max().item()
+            unit = info.eps * max(exact[measured].abs().max().item(), info.tiny)
+            assert error <= 2 * own + unit, f"{what}: error {error:.3g}, PyTorch's {own:.3g}, one unit {unit:.3g}"
 
 
 def results(function, args, options=None, grads=None, context=contextlib.nullcontext):

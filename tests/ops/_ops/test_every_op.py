@@ -11,6 +11,7 @@ import xpu_core_kernels
 from ops.helpers import (
     BF16,
     DEVICE,
+    F16,
     F32,
     arguments,
     as_tuple,
@@ -27,6 +28,17 @@ from ops.helpers import (
 @every_dtype
 def test_matches_the_formula(op, dtype):
     check(op, *arguments(op, rows=37, dtype=dtype))
+
+
+@every_op
+@pytest.mark.parametrize(("inputs", "incoming"), [(200, 1), (12000, 1), (1, 15000), (0.01, 15000)])
+def test_float16_near_its_limit_overflows_no_sooner_than_pytorch(op, inputs, incoming):
+    """Large incoming gradients are what a loss scaler gives."""
+    args = arguments(op, rows=37, dtype=F16)
+    for each in args[: 2 if op in ("swiglu", "geglu", "fused_add_rms_norm", "gated_rms_norm", "rope") else 1]:
+        each.detach().mul_(inputs)
+    outputs = as_tuple(getattr(xpu_core_kernels, op)(*args))
+    check(op, *args, grads=[randn(*each.shape, dtype=F16, grad=False).clamp(-4, 4) * incoming for each in outputs])
 
 
 @every_op
