@@ -1,5 +1,6 @@
 """Tiny Hugging Face models with random weights."""
 
+import contextlib
 from collections import Counter
 
 import torch
@@ -44,6 +45,55 @@ def gradients(model, **inputs):
     loss = model(**inputs).loss
     loss.backward()
     return {"loss": loss.detach()} | {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+def assert_same_model(ours, theirs, original, run, dtype=torch.float32):
+    """`theirs` is `run(original)`: tensors by name. Each of `ours` differs from it only by rounding in `dtype`.
+
+    That is little beside the tensor's own size, however small it is beside the others. Where terms cancel, as in the
+    gradient of a key's bias, it is what moving the original's weights by one unit of rounding does to the tensor.
+    """
+    assert {name: each is None for name, each in ours.items()} == {name: each is None for name, each in theirs.items()}
+    excess = {}
+    for name, expected in theirs.items():
+        if expected is None:
+            continue
+        assert (ours[name].shape, ours[name].dtype) == (expected.shape, expected.dtype), name
+        assert expected.isfinite().all(), f"{name} is not finite even unpatched"
+        if not expected.is_floating_point():
+            assert torch.equal(ours[name], expected), name
+        elif not (error := _largest(ours[name] - expected)) <= 1e-4 * _largest(expected):
+            excess[name] = error - 1e-4 * _largest(expected)
+    for seed in range(4):
+        if excess:
+            with _jittered(original, torch.finfo(dtype).eps, seed):
+                moved = run(original)
+            excess = {
+                name: each for name, each in excess.items() if not each <= 4 * _largest(moved[name] - theirs[name])
+            }
+    assert not excess, {name: f"off by {each:.3g} of {_largest(theirs[name]):.3g}" for name, each in excess.items()}
+
+
+def _largest(tensor):
+    return tensor.abs().max().item() if tensor.numel() else 0.0
+
+
+@contextlib.contextmanager
+def _jittered(model, unit, seed):
+    generator = torch.Generator().manual_seed(seed)
+    kept = [(each, each.data) for each in model.parameters() if each.is_floating_point()]
+    for parameter, data in kept:
+        parameter.data = data * (1 + unit * torch.randint(-1, 2, data.shape, generator=generator).to(data))
+    try:
+        yield
+    finally:
+        for parameter, data in kept:
+            parameter.data = data
+
+
+def has_made_logits(output):
+    """Asking the output for them would make them."""
+    return type(dict(output.items()).get("logits")) is torch.Tensor
 
 
 def fused_ops_in(loss):

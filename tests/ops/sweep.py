@@ -13,6 +13,7 @@ import transformers
 
 from ops import zoo
 from ops.helpers import DEVICE
+from ops.models import assert_same_model, has_made_logits
 from xpu_core_kernels import patch
 
 TYPES = [(name, "causal") for name in zoo.CAUSAL] + [(name, "image-text") for name in zoo.IMAGE_TEXT]
@@ -48,7 +49,7 @@ def _gradients(model, result):
 def _training(model):
     torch.manual_seed(0)
     output = model.train()(**_moved(zoo.inputs_of(model)))
-    model.made_logits = output.get("logits") is not None
+    model.made_logits = has_made_logits(output)
     return _gradients(model, output.loss)
 
 
@@ -71,16 +72,6 @@ def _images(model):
     raise LookupError("no guess at its images fits")
 
 
-def _assert_alike(ours, theirs):
-    """Both ran in float32, so they differ by rounding: little beside a tensor's size, or beside the largest one's."""
-    assert ours.keys() == theirs.keys()
-    sizes = {name: each.abs().max().item() for name, each in theirs.items() if each is not None and each.numel()}
-    for name, size in sizes.items():
-        limit = 1e-4 * size + 1e-6 * max(sizes.values()) if theirs[name].is_floating_point() else 0
-        torch.testing.assert_close(ours[name], theirs[name], rtol=0, atol=limit, msg=lambda text: f"{name}: {text}")  # noqa: B023
-    assert [name for name in ours if ours[name] is None] == [name for name in theirs if theirs[name] is None]
-
-
 def examine(model_type, task):
     """Raises if the patched model differs from the unpatched one, or fails where that one does not."""
     # Some models look for attention kernels on the hub.
@@ -95,16 +86,16 @@ def examine(model_type, task):
         state = torch.get_rng_state()
         report = patch(model)
         assert torch.equal(state, torch.get_rng_state())
-        _assert_alike(_training(model), expected)
+        assert_same_model(_training(model), expected, original, _training)
         compared = []
         for name, run in (("generation", _generation), ("images", _images)):
             try:
                 expected = run(original)
             except Exception:
                 continue
-            _assert_alike(run(model), expected)
+            assert_same_model(run(model), expected, original, run)
             compared.append(name)
-    ops = set(report.replaced.values()) - ({"linear_cross_entropy"} if model.made_logits else set())
+    ops = set(report.replaced.values()) - {"causal_mask"} - ({"linear_cross_entropy"} if model.made_logits else set())
     left = sorted({type(model.get_submodule(name)).__name__ for name in report.skipped})
     return Row(model_type, task, None, frozenset(ops), tuple(left), tuple(compared))
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from ops.helpers import DEVICE
-from ops.models import VOCABULARY, batch, build, fused_ops_in, gradients
+from ops.models import VOCABULARY, batch, build, fused_ops_in, gradients, has_made_logits
 from xpu_core_kernels import InputError, UnsupportedError, patch
 
 
@@ -57,7 +57,8 @@ def halved(logits):
 def test_scales_caps_biases_and_slices_are_fused(finish):
     model, expected = own_model(finish)
     output = model(**batch(DEVICE))
-    assert (output.logits, fused_ops_in(output.loss)) == (None, {"LinearCrossEntropy": 1})
+    assert (has_made_logits(output), fused_ops_in(output.loss)) == (False, {"LinearCrossEntropy": 1})
+    torch.testing.assert_close(output.logits, model(**batch(DEVICE), skip_logits=False).logits)
     torch.testing.assert_close(gradients(model, **batch(DEVICE)), expected)
 
 
@@ -97,13 +98,40 @@ def test_a_model_that_asks_whether_its_logits_are_a_tensor_gets_one():
     torch.testing.assert_close(gradients(model, **batch(DEVICE)), expected)
 
 
+def sharpened(value):
+    return 8 * value if isinstance(value, torch.Tensor) else value
+
+
+class AskingElsewhere(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, labels=None):
+        logits = self.finish(self.lm_head(self.model(input_ids).last_hidden_state))
+        return transformers.modeling_outputs.CausalLMOutput(loss=self.loss_function(logits, labels, VOCABULARY))
+
+    def finish(self, logits):
+        return sharpened(logits)
+
+
+def test_so_does_one_that_asks_through_its_functions():
+    torch.compiler.reset()
+    model = build("llama", DEVICE, num_hidden_layers=1, use_cache=False)
+    model.__class__ = AskingElsewhere
+    expected = gradients(model, **batch(DEVICE))
+    patch(model, only="linear_cross_entropy")
+    assert "LinearCrossEntropy" in fused_ops_in(model(**batch(DEVICE)).loss)
+    torch.testing.assert_close(gradients(model, **batch(DEVICE)), expected)
+    model.compile(fullgraph=True, backend="eager")
+    with pytest.warns(UserWarning, match="whether the logits are a tensor"):
+        torch.testing.assert_close(gradients(model, **batch(DEVICE)), expected)
+
+
 class Doubled(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x + x)
     backward = staticmethod(lambda ctx, dy: 2 * dy)
 
 
-def test_an_autograd_function_that_would_lose_the_gradient_is_refused():
-    model, _ = own_model(Doubled.apply)
+@pytest.mark.parametrize("finish", [Doubled.apply, lambda logits: logits.max() * 0 + Doubled.apply(logits)])
+def test_an_autograd_function_that_would_lose_the_gradient_is_refused(finish):
+    model, _ = own_model(finish)
     with pytest.raises(UnsupportedError, match="fuse_head=False"):
         model(**batch(DEVICE))
 
@@ -117,16 +145,16 @@ class Subclass(transformers.LlamaForCausalLM):
 def test_a_subclass_may_call_super_and_set_attributes():
     model = Subclass(build("llama", "meta").config).to(DEVICE)
     patch(model)
-    assert (model(**batch(DEVICE)).logits, model.calls) == (None, 1)
+    assert (has_made_logits(model(**batch(DEVICE))), model.calls) == (False, 1)
 
 
 def test_skip_logits_decides_in_either_mode():
     model, inputs = build("llama", DEVICE), batch(DEVICE)
     expected = model(**inputs).loss
     patch(model)
-    assert model(**inputs, skip_logits=False).logits is not None
+    assert has_made_logits(model(**inputs, skip_logits=False))
     output = model.eval()(**inputs, skip_logits=True)
-    assert output.logits is None
+    assert output.logits is output[1] is type(output)(dict(output.items()))[:2][1] is None
     torch.testing.assert_close(output.loss, expected)
     with pytest.raises(InputError, match="pass labels"):
         model(inputs["input_ids"], skip_logits=True)
@@ -139,7 +167,7 @@ def test_trainer_makes_logits_only_for_an_evaluation_that_uses_them(tmp_path):
     trainer = transformers.Trainer(model, arguments, eval_dataset=rows)
     expected = trainer.evaluate()["eval_loss"]
     patch(model)
-    model.register_forward_hook(lambda module, args, output: made.append(output.logits is not None))
+    model.register_forward_hook(lambda module, args, output: made.append(has_made_logits(output)))
     assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-6)
     assert trainer.predict(rows).predictions.shape == (2, 16, VOCABULARY)
     assert made == [False, True]
@@ -167,5 +195,5 @@ def test_autocast_and_a_resized_head():
     with torch.autocast(DEVICE, torch.bfloat16), warnings.catch_warnings():
         warnings.simplefilter("error")
         output, expected = ours(**batch(DEVICE)), original(**batch(DEVICE))
-    assert output.logits is None
-    torch.testing.assert_close(output.loss, expected.loss)
+    assert not has_made_logits(output)
+    torch.testing.assert_close(output[:2], expected[:2])

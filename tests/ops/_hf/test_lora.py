@@ -6,9 +6,10 @@ import copy
 import peft
 import pytest
 import torch
+from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
-from ops.helpers import BF16, DEVICE, F32, assert_accurate, assert_identical
-from ops.models import batch, build, fused_ops_in, gradients
+from ops.helpers import BF16, DEVICE, F16, F32, assert_accurate, assert_identical
+from ops.models import batch, build, fused_ops_in, gradients, has_made_logits
 from xpu_core_kernels import patch, unpatch
 
 LAYERS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -67,6 +68,37 @@ def test_dropout_with_checkpointing():
     assert_alike(ours, theirs)
 
 
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+@pytest.mark.parametrize("may_mutate", [False, True])
+@pytest.mark.parametrize("kept", ["mm", "xpu_core_kernels|mm|dropout"])
+def test_a_selective_checkpoint_may_keep_any_product(kept, may_mutate, dropout):
+    def policy(context, operator, *args, **kwargs):
+        is_kept = any(name in str(operator) for name in kept.split("|"))
+        return CheckpointPolicy.MUST_SAVE if is_kept else CheckpointPolicy.PREFER_RECOMPUTE
+
+    ours, theirs = pair(lora_dropout=dropout)
+    contexts = lambda: create_selective_checkpoint_contexts(policy, may_mutate)  # noqa: E731
+    ours.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
+    assert_alike(ours, theirs)
+
+
+@pytest.mark.parametrize("settings", [{}, {"lora_dropout": 0.3}, {"target_modules": ["q_proj", "lm_head"]}])
+@pytest.mark.filterwarnings("ignore:patch.*too narrow")
+def test_float32_adapters_on_a_float16_base_keep_their_small_gradients(settings):
+    models = [*pair(dtype=F16, **settings)]
+    for model in models:
+        for name, parameter in model.named_parameters():
+            if "lora_B" in name:
+                parameter.data = parameter.data.sign() * 2e-4  # as after Adam's first step
+    results = []
+    for model in (*models, copy.deepcopy(models[1]).float()):
+        torch.manual_seed(1)
+        found = gradients(model, **batch(DEVICE), num_items_in_batch=torch.tensor(8192))
+        results.append(torch.cat([each.flatten() for name, each in found.items() if "lora_A" in name]))
+    ours, theirs, wide = results
+    assert (ours - wide).norm() <= 2 * (theirs - wide).norm() < wide.norm() / 2
+
+
 def test_several_adapters_switched_off_and_merged():
     models = ours, theirs = pair()
     for model in models:
@@ -86,7 +118,9 @@ def test_several_adapters_switched_off_and_merged():
 @pytest.mark.parametrize("before", [False, True])
 def test_a_trained_head_makes_no_logits(settings, before):
     ours, theirs = pair("gemma2", before=before, **settings)
-    assert ours(**batch(DEVICE)).logits is None
+    output = ours(**batch(DEVICE))
+    assert not has_made_logits(output)
+    torch.testing.assert_close(output.logits, theirs(**batch(DEVICE)).logits)
     assert_alike(ours, theirs)
 
 
@@ -105,15 +139,16 @@ def test_adapters_that_differ_within_a_batch():
         torch.testing.assert_close(ours(**inputs).logits, theirs(**inputs).logits)
 
 
-def test_float32_adapters_on_a_bfloat16_base_save_no_copy_of_the_input():
-    ours, theirs = pair(dtype=BF16)
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_float32_adapters_on_a_narrow_base_save_no_copy_of_the_input(dtype):
+    ours, theirs = pair(dtype=dtype)
     exact = seeded_gradients(copy.deepcopy(theirs).double())
     results = [seeded_gradients(model) for model in (ours, theirs)]
     names = [name for name in exact if "lora" in name]
     assert_accurate(*(torch.cat([each[name].flatten() for name in names]) for each in (*results, exact)))
 
     layer, saved = ours.base_model.model.model.layers[0].mlp.up_proj, []
-    x = torch.randn(256, 64, device=DEVICE, dtype=BF16, requires_grad=True)
+    x = torch.randn(256, 64, device=DEVICE, dtype=dtype, requires_grad=True)
     with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
         layer(x)
     assert [each.data_ptr() for each in saved if each.numel() >= x.numel()] == [x.data_ptr()]

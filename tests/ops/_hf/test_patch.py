@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from ops.helpers import DEVICE, F32, assert_identical
-from ops.models import DECODERS, batch, build, fused_ops_in, gradients
+from ops.models import DECODERS, batch, build, fused_ops_in, gradients, has_made_logits
 from xpu_core_kernels import InputError, InputTypeError, UnsupportedError, patch, unpatch
 
 every_model = pytest.mark.parametrize("model_type", [*DECODERS, "albert"])
@@ -34,7 +34,10 @@ def test_the_report_names_what_really_runs(model_type):
     report = patch(model)
     norms = 9 if model_type in ("qwen3", "gemma2") else 5
     gate = "geglu" if "gemma" in model_type else "swiglu"
-    assert Counter(report.replaced.values()) == {"rms_norm": norms, gate: 2, "rope": 2, "linear_cross_entropy": 1}
+    once = {"linear_cross_entropy": 1, "causal_mask": 1}
+    assert Counter(report.replaced.values()) == {"rms_norm": norms, gate: 2, "rope": 2, **once}
+    assert report.also == {"": ("cross_entropy",)}
+    assert "\ncross_entropy: 1 replaced" in str(report)
     assert report.replaced["model.layers.1.mlp"] == gate
     assert not report.skipped
     assert f"rms_norm: {norms} replaced" in str(report)
@@ -99,8 +102,8 @@ def test_the_arguments_that_trainers_pass():
     torch.testing.assert_close(gradients(ours, **inputs), gradients(original, **inputs))
     assert len(ours(**inputs, output_hidden_states=True).hidden_states) == 3
     as_tuple = ours(inputs["input_ids"], labels=inputs["labels"], return_dict=False)
-    assert (type(as_tuple), len(as_tuple), as_tuple[1]) == (tuple, len(original(**inputs, return_dict=False)), None)
-    torch.testing.assert_close(as_tuple[0], original(**batch(DEVICE)).loss)
+    assert (type(as_tuple), len(as_tuple)) == (tuple, len(original(**inputs, return_dict=False)))
+    torch.testing.assert_close(as_tuple[:2], original(**batch(DEVICE))[:2])
 
 
 def test_fuse_head_false_keeps_the_logits_in_training():
@@ -133,6 +136,15 @@ def test_what_cannot_be_fused_is_reported_and_left():
     torch.testing.assert_close(gradients(model, **batch(DEVICE)), expected)
 
 
+@pytest.mark.parametrize("model_type", ["llama", "albert", "olmo"])
+def test_in_float64_it_runs_its_own_code_and_says_so(model_type):
+    expected = gradients(build(model_type, DEVICE).double(), **batch(DEVICE))
+    with pytest.warns(UserWarning, match="patch: "):
+        torch.testing.assert_close(
+            gradients(patched(model_type).double(), **batch(DEVICE)), expected, rtol=1e-5, atol=1e-7
+        )
+
+
 def test_bad_arguments_are_refused_and_change_nothing():
     with pytest.raises(UnsupportedError, match="no module of Linear provably computes"):
         patch(torch.nn.Linear(2, 2))
@@ -144,7 +156,7 @@ def test_bad_arguments_are_refused_and_change_nothing():
         patch(model, skip=["rmsnorm"])
     with pytest.raises(InputTypeError, match="only is a int"):
         patch(model, only=1)
-    assert model(**batch(DEVICE)).logits is None
+    assert not has_made_logits(model(**batch(DEVICE)))
 
 
 @pytest.mark.parametrize(
@@ -162,6 +174,20 @@ def test_only_and_skip_take_the_place_of_an_earlier_patch(options, ran):
     for each in (model, copy.deepcopy(model)):
         assert set(fused_ops_in(each(**batch(DEVICE)).loss)) == ran
     torch.testing.assert_close(gradients(model, **batch(DEVICE)), gradients(build("llama", DEVICE), **batch(DEVICE)))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "albert", "mixtral"])
+@pytest.mark.parametrize("options", [{}, {"only": "rms_norm"}, {"skip": "causal_mask"}, {"fuse_head": False}])
+@pytest.mark.filterwarnings("ignore:patch. no module")
+def test_the_modules_that_change_are_those_in_the_report(model_type, options):
+    model = build(model_type, "meta")
+    before = {name: (type(module), set(vars(module))) for name, module in model.named_modules()}
+    report = patch(model, **options)
+    changed = {name for name, module in model.named_modules() if (type(module), set(vars(module))) != before[name]}
+    assert changed == set(report.replaced)
+    used = {*report.replaced.values(), *(op for ops in report.also.values() for op in ops)}
+    assert options.get("skip") not in used
+    assert used <= {options["only"]} if "only" in options else used
 
 
 @pytest.mark.parametrize("model_type", ["llama", "albert", "mixtral"])
@@ -183,6 +209,7 @@ def test_a_large_model_needs_no_weights_and_no_random_numbers():
         "swiglu": 80,
         "rope": 80,
         "linear_cross_entropy": 1,
+        "causal_mask": 1,
     }
     assert_identical(torch.get_rng_state(), state)
 
@@ -198,7 +225,7 @@ def test_remote_code_is_patched_as_the_librarys_own_is(tmp_path):
         model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, trust_remote_code=True).train()
     assert type(model).__name__ == "CamelForCausalLM"
     expected = gradients(original.to(DEVICE), **batch(DEVICE))
-    assert patch(model.to(DEVICE)) == patch(original)
+    assert patch(model.to(DEVICE)) == patch(original, skip="causal_mask")
     torch.testing.assert_close(gradients(model, **batch(DEVICE)), expected)
 
 
@@ -222,7 +249,7 @@ def test_offloaded_weights_are_fetched_for_the_fused_ops(tmp_path):
 )
 def test_a_patched_model_compiles_to_one_graph_with_the_fused_ops(model_type):
     torch.compiler.reset()
-    model, graphs = patched(model_type, use_cache=False, _attn_implementation="eager"), []
+    model, graphs = patched(model_type, use_cache=False, attn_implementation="eager"), []
 
     def backend(graph, inputs):
         graphs.append(str(graph.graph))
@@ -234,6 +261,19 @@ def test_a_patched_model_compiles_to_one_graph_with_the_fused_ops(model_type):
     assert all(f"xpu_core_kernels.{op}." in graph for op in ("rms_norm", "rope", "glu", "linear_cross_entropy"))
 
 
+@pytest.mark.parametrize("where", ["model.norm", pytest.param("model.layers.0.mlp.up_proj", marks=pytest.mark.slow)])
+@pytest.mark.filterwarnings("error:patch")
+def test_it_may_be_compiled_in_pieces(where):
+    torch.compiler.reset()
+    model = patched("llama", num_hidden_layers=1)
+    expected = gradients(model, **batch(DEVICE)), model(**batch(DEVICE)).logits
+    model.get_submodule(where).register_forward_hook(lambda *call: torch._dynamo.graph_break())
+    model.compile(backend="eager")
+    output = model(**batch(DEVICE))
+    assert not has_made_logits(output)
+    torch.testing.assert_close((gradients(model, **batch(DEVICE)), output.logits), expected)
+
+
 @pytest.mark.parametrize(
     ("model_type", "given", "masked"),
     [
@@ -242,16 +282,19 @@ def test_a_patched_model_compiles_to_one_graph_with_the_fused_ops(model_type):
         ("mistral", None, 2),
         ("llama", "attention_mask", 2),
         ("llama", "position_ids", 2),
+        ("llama", "skip", 2),
     ],
 )
 def test_a_compiled_model_makes_a_mask_only_where_it_needs_one(model_type, given, masked):
     torch.compiler.reset()
     window = {"sliding_window": 4} if model_type == "mistral" else {}
-    model, masks = patched(model_type, use_cache=False, _attn_implementation="sdpa", **window), []
+    model, masks = patched(model_type, use_cache=False, attn_implementation="sdpa", **window), []
     tokens = batch(DEVICE)["input_ids"]
     positions = torch.arange(16, device=DEVICE).expand(4, 16)
     inputs = {"attention_mask": (positions > 2).long(), "position_ids": positions % 8}
-    inputs = {"input_ids": tokens, "labels": tokens} | ({given: inputs[given]} if given else {})
+    inputs = {"input_ids": tokens, "labels": tokens} | ({given: inputs[given]} if given in inputs else {})
+    if given == "skip":
+        patch(model, skip="causal_mask")
 
     def backend(graph, inputs):
         masks.extend(node.kwargs["attn_mask"] for node in graph.graph.nodes if "scaled_dot_product" in str(node.target))

@@ -8,6 +8,7 @@ import transformers
 
 from ops import sweep, zoo
 from ops.helpers import DEVICE
+from ops.models import assert_same_model, batch, build, gradients
 from xpu_core_kernels import patch
 
 SLICE = {
@@ -25,6 +26,18 @@ def test_a_slice(model_type, task):
     row = sweep.examine(model_type, task)
     assert row.ops == SLICE[model_type, task] | {"linear_cross_entropy"}
     assert row.compared == (("generation",) if task == "causal" else ("generation", "images"))
+
+
+def test_a_small_gradient_may_not_be_lost_beside_large_ones():
+    def run(model):
+        return gradients(model, **batch(DEVICE))
+
+    model, name = build("llama", DEVICE), "model.layers.0.mlp.gate_proj.weight"
+    model.model.layers[0].mlp.down_proj.weight.data *= 1e-7
+    expected = run(model)
+    assert 0 < expected[name].abs().max() < 1e-6 * expected["loss"]
+    with pytest.raises(AssertionError, match=name):
+        assert_same_model(expected | {name: 0 * expected[name]}, expected, model, run)
 
 
 @pytest.fixture(scope="module")

@@ -1,9 +1,11 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 import trl
 
 from ops.helpers import DEVICE
-from ops.models import batch, fused_ops_in
+from ops.models import batch, fused_ops_in, has_made_logits
 from ops.trainers import KINDS, model_for, trainer_for
 from xpu_core_kernels import InputError, patch, unpatch
 
@@ -91,7 +93,7 @@ def test_unpatch_gives_trls_own_back(kind, tmp_path):
     trainer = trainer_for(kind, tmp_path, model, max_steps=1)
     assert patch(trainer) == patch(trainer)
     unpatch(trainer)
-    assert model(**batch(DEVICE)).logits is not None
+    assert has_made_logits(model(**batch(DEVICE)))
     assert outcome(trainer)[2] <= {"ChunkedLogProbFunction", "ChunkedDivergenceFunction"}
 
 
@@ -138,13 +140,19 @@ def test_a_trl_that_is_not_understood_is_left_alone(change, tmp_path, monkeypatc
     assert outcome(trainer)[2] - {"Changed", stock.__name__} == {"RmsNorm", "Rope", "_Recomputing"}
 
 
-def test_a_trl_that_asks_the_model_for_its_loss_gets_the_logits_too():
-    earlier_release = {"__name__": "trl.trainer.stand_in"}
-    exec("def compute_loss(model, inputs): return model(**inputs)", earlier_release)
-    patch(model := model_for())
-    with pytest.warns(UserWarning, match="this TRL may read them"):
-        assert earlier_release["compute_loss"](model, batch(DEVICE)).logits.shape == (4, 16, 128)
-    assert model(**batch(DEVICE)).logits is None
+def test_trls_own_functions_stay_as_they_are_and_may_be_exchanged(tmp_path, monkeypatch):
+    trainer, inputs = trainer_for("SFT", tmp_path), batch(DEVICE) | {"fused_lm_head": True}
+    added, names = trainer.model.forward.__func__, set(vars(trl.trainer.utils))
+    code, expected = added.__code__, trainer.model(**inputs).loss
+    patch(trainer)
+    assert (added.__code__, set(vars(trl.trainer.utils))) == (code, names)
+    stock = trl.trainer.utils._ChunkedLogProbFunction
+    sharper = SimpleNamespace(apply=lambda hidden, *rest: stock.apply(2 * hidden, *rest))
+    monkeypatch.setattr(trl.trainer.utils, "_ChunkedLogProbFunction", sharper)
+    with pytest.warns(UserWarning, match="has been exchanged"):
+        loss = trainer.model(**inputs).loss
+    torch.testing.assert_close(loss, added(trainer.model, **inputs).loss)
+    assert not torch.allclose(loss, expected)
 
 
 @pytest.mark.filterwarnings("ignore:You are importing from 'trl.experimental'")

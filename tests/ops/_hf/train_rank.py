@@ -17,7 +17,7 @@ from torch.distributed.tensor.parallel import (
 )
 from torch.nn.parallel import DistributedDataParallel
 
-from ops.models import batch, build, fused_ops_in
+from ops.models import batch, build, fused_ops_in, has_made_logits
 from ops.ranks import serve
 from xpu_core_kernels import patch
 
@@ -25,13 +25,14 @@ from xpu_core_kernels import patch
 def train(model, wrapped, inputs, has_logits=False):
     """The gradients of a second step, which show that the first one's update reached every rank."""
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
-    for _ in range(2):
+    for step in range(2):
         optimizer.step()
         optimizer.zero_grad()
         output = wrapped(**inputs)
-        assert (output.logits is not None) == has_logits
+        assert has_logits or not has_made_logits(output)
         assert {"RmsNorm", "Rope"} < fused_ops_in(output.loss).keys()
-        output.loss.backward()
+        # The first step reads no logits. The second adds a term that does.
+        (output.loss + output.logits.square().mean() if step else output.loss).backward()
     grads = {name: parameter.grad for name, parameter in model.named_parameters()}
     return {name: grad.full_tensor() if isinstance(grad, DTensor) else grad for name, grad in grads.items()}
 
@@ -39,7 +40,7 @@ def train(model, wrapped, inputs, has_logits=False):
 def data_parallel(mesh):
     device = mesh.device_type
     half = {name: tensor.chunk(2)[mesh.get_rank()] for name, tensor in batch(device).items()}
-    alone, replicated, sharded = models = [build("mixtral", device) for _ in range(3)]
+    alone, replicated, searching, sharded = models = [build("mixtral", device) for _ in range(4)]
     for model in models:
         patch(model)
     for module in (*sharded.model.layers, sharded):
@@ -47,6 +48,10 @@ def data_parallel(mesh):
     expected = train(alone, alone, batch(device))
     return {
         "ddp": (train(replicated, DistributedDataParallel(replicated), half), expected),
+        "ddp that finds unused parameters": (
+            train(searching, DistributedDataParallel(searching, find_unused_parameters=True), half),
+            expected,
+        ),
         "fsdp2": (train(sharded, sharded, half), expected),
     }
 

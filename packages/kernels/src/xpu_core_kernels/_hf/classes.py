@@ -1,21 +1,69 @@
 """Patched modules change class, not identity, so their parameters, hooks and ties stay as they are."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from types import MethodType
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from xpu_core_kernels._hf.labels import raise_findings
+from xpu_core_kernels._hf.loss import causal_lm_loss, is_replaceable
+from xpu_core_kernels._hf.warn import warn_of_exchange
+from xpu_core_kernels._hf.wrappers import rewrap, stock_function
 
 
 class Change(NamedTuple):
-    method: str
-    function: Callable[..., Any]
     recipe: str
     """What a saved model holds of it: the ops, with commas between them, and perhaps a colon and a variant."""
+    function: Callable[..., Any] | None = None
+    method: str = "forward"
+    replaces_loss: bool = False
+
+
+class _Method:
+    """Ours, for as long as the stock class has the method that it stands for."""
+
+    def __init__(self, base: type, name: str, ours: Any) -> None:
+        self.base, self.name, self.ours, self.original = base, name, ours, getattr(base, name)
+        self.label = f"{base.__name__}.{name}"
+        # Compiled as a frame of its own, `__get__` would build its result by asking the module for it again.
+        torch._dynamo.eval_frame.skip_code(_Method.__get__.__code__)
+
+    def __get__(self, module: Any, cls: Any = None) -> Any:
+        if getattr(self.base, self.name) is self.original:
+            return self.ours if module is None else self.ours.__get__(module, cls)
+        if module is None:
+            return getattr(self.base, self.name)
+        warn_of_exchange(self, self.label)
+        return getattr(super(self.owner, module), self.name)
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.owner: Any = owner
+
+
+@functools.cache
+def _forwarding(metaclass: Any) -> Any:
+    """What a program sets on `type(module)` is meant for the stock class, and must outlast the patch."""
+
+    def is_forwarded(cls: type, name: str) -> bool:
+        return "_xpu_core_stock" in vars(cls) and not name.startswith("__")
+
+    def set_attribute(cls: Any, name: str, value: Any) -> None:
+        if not is_forwarded(cls, name):
+            metaclass.__setattr__(cls, name, value)
+        elif value is vars(cls).get(name, set_attribute):  # `mock.patch` puts back what it found here.
+            setattr(cls._xpu_core_stock, name, cls._xpu_core_hidden[name])
+        else:
+            setattr(cls._xpu_core_stock, name, stock_function(value))
+
+    def delete_attribute(cls: Any, name: str) -> None:
+        if is_forwarded(cls, name):
+            delattr(cls._xpu_core_stock, name)
+        else:
+            metaclass.__delattr__(cls, name)
+
+    return type(metaclass.__name__, (metaclass,), {"__setattr__": set_attribute, "__delattr__": delete_attribute})
 
 
 @functools.cache
@@ -32,20 +80,37 @@ def patched_class(
         adopt(self, name, value)
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        raise_findings(self)
         # The subclass cannot be imported by name, so pickle and deepcopy make it again.
         return restore, (base, change.recipe), self.__getstate__()
 
     def state_dict(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        raise_findings(wait=True)
+        raise_findings(self)
         return base.state_dict(self, *args, **kwargs)
 
-    methods = {
-        change.method: change.function,
-        "state_dict": state_dict,
-        "__reduce_ex__": reduce,
-        "__setattr__": set_attribute,
-    }
-    return type(base.__name__, (base,), {**methods, "__module__": base.__module__, "_xpu_core_stock": base})
+    methods: dict[str, Any] = {"state_dict": state_dict, "__reduce_ex__": reduce, "__setattr__": set_attribute}
+    if change.function is not None:
+        methods[change.method] = _Method(base, change.method, change.function)
+    if change.replaces_loss:
+        methods["loss_function"] = _loss_property(base)
+    hidden = {name: getattr(base, name) for name in methods}
+    metaclass: Any = type(base)
+    cls: Any = _forwarding(metaclass)(base.__name__, (base,), {**methods, "__module__": base.__module__})
+    cls._xpu_core_hidden = hidden
+    cls._xpu_core_stock = base
+    return cls  # type: ignore[no-any-return]
+
+
+def _loss_property(base: Any) -> property:
+    """Whatever `loss_function` the stock class would give now, or ours in the place of the usual one."""
+    stock = base.loss_function
+    getter = stock.fget
+
+    def get(model: nn.Module) -> Any:
+        loss = getter(model) if base.loss_function is stock else base.loss_function.__get__(model, base)
+        return causal_lm_loss if is_replaceable(loss) else loss
+
+    return property(get, stock.fset)
 
 
 def stock_class(cls: Any) -> Any:
@@ -60,23 +125,8 @@ def _rebuilt(cls: type) -> type:
     return type(cls.__name__, tuple(map(stock_class, cls.__bases__)), dict(vars(cls)))
 
 
-def wrappers_of(module: nn.Module) -> Iterator[Any]:
-    """What has been put around the instance's `forward`, from the outside in."""
-    layer = vars(module).get("forward")
-    while layer is not None:
-        yield getattr(layer, "__func__", layer)
-        layer = getattr(layer, "__wrapped__", None)
-
-
 def set_class(module: nn.Module, cls: type[nn.Module]) -> None:
-    """Wrappers hold the `forward` that the module had: Accelerate's as an attribute, and TRL's in its closure."""
-    old, new = MethodType(type(module).forward, module), MethodType(cls.forward, module)
+    """Wrappers hold the `forward` that the module had, and get that of `cls` in its place."""
+    old, new = type(module).forward, cls.forward
     module.__class__ = cls
-    for name in ("forward", "_old_forward"):
-        if vars(module).get(name) == old:
-            vars(module)[name] = new
-    for wrapper in wrappers_of(module):
-        for cell in getattr(wrapper, "__closure__", None) or ():
-            with contextlib.suppress(ValueError):  # an empty cell
-                if isinstance(cell.cell_contents, MethodType) and cell.cell_contents == old:
-                    cell.cell_contents = new
+    rewrap(module, lambda function: new if function is old else function)

@@ -1,71 +1,103 @@
 """Mixtures of experts. A class that takes Transformers' exchangeable implementations declares what it computes."""
 
-import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn import functional
 
+from xpu_core_kernels._hf.proof.bindings import bind_all_globals, checker
 from xpu_core_kernels._hf.proof.formulas import PACKED_UNIT, activation_of
 from xpu_core_kernels._hf.proof.guards import Guard, all_hold
 from xpu_core_kernels._hf.proof.purity import UnprovenError
 from xpu_core_kernels._hf.proof.terms import Terms, matches
 from xpu_core_kernels._hf.proof.trace import Tracer
 from xpu_core_kernels._hf.warn import warn_once
+from xpu_core_kernels._hf.wrappers import stands_for
 from xpu_core_kernels._lib.checks import FLOATS
 from xpu_core_kernels._lib.device import leaves_matrix_engine_idle
+from xpu_core_kernels._lib.origins import home_of, is_pytorchs
 from xpu_core_kernels._ops.experts.moe import moe
 
-_PLAIN_IMPLEMENTATIONS = (None, "auto", "eager", "batched_mm", "grouped_mm")
+_HOME = "transformers.integrations.moe"
+_EAGER = (None, "eager")
+_PLAIN_IMPLEMENTATIONS = (*_EAGER, "auto", "batched_mm", "grouped_mm")
+_NEEDED = (("has_gate", True), ("has_bias", False), ("is_concatenated", True), ("has_post_expert_norm", False))
 _IDLE_ENGINE = "PyTorch's products use this GPU's matrix engine, and Triton's cannot"
-_NEEDED = {"has_gate": True, "has_bias": False, "is_concatenated": True, "has_post_expert_norm": False}
+_known: dict[object, list[tuple[Callable[[Any], str | None], Callable[..., Tensor]]]] = {}
 
 
 def is_experts(module: nn.Module) -> bool:
-    return getattr(type(module).forward, "__globals__", {}).get("__name__") == "transformers.integrations.moe"
+    return home_of(type(module).forward) == _HOME
 
 
 def with_moe(module: Any) -> Callable[..., Tensor]:
-    for name, needed in _NEEDED.items():
-        if getattr(module, name, needed) != needed:
-            raise UnprovenError(f"moe takes only experts with {name}={needed}")
-    if (implementation := module.config._experts_implementation) not in _PLAIN_IMPLEMENTATIONS:
-        raise UnprovenError(f"it is set to the implementation {implementation}")
-    if module.gate_up_proj.dtype not in FLOATS:
-        raise UnprovenError(f"its weights are {module.gate_up_proj.dtype}")
-    if leaves_matrix_engine_idle(module.gate_up_proj.device):
-        raise UnprovenError(_IDLE_ENGINE)
-    tracer, terms = Tracer(), Terms()
-    gate = type(module)._apply_gate
-    *_, output = tracer.run(gate, module, {gate.__code__.co_varnames[1]: True}).nodes
-    for found in matches(PACKED_UNIT, terms.of(output.args[0]), {}):
-        if found["a"].node.op == "placeholder":
-            return _forward(type(module).forward, _Guards(tracer.guards.values()), activation_of(found))
-    raise UnprovenError("its gate is not SiLU or GELU of one half times the other")
+    """Layers that are alike share one result."""
+    original: Any = type(module).forward
+    known = _known.setdefault(original, [])
+    if fitting := next((forward for obstacle_in, forward in known if obstacle_in(module) is None), None):
+        return fitting
+    tracer = Tracer()
+    activation = _activation(module, tracer)
+    obstacle_in = _obstacles(module, tracer)
+    if obstacle := obstacle_in(module):
+        raise UnprovenError(obstacle)
 
-
-class _Guards(tuple[Guard, ...]):
-    """A guard may expect a value that has no hash."""
-
-    def __hash__(self) -> int:
-        return len(self)
-
-
-@functools.cache
-def _forward(original: Callable[..., Tensor], read: _Guards, activation: str) -> Callable[..., Tensor]:
-    guards = tuple(read)
-
-    @functools.wraps(original)
+    @stands_for(original)
     def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        if obstacle := obstacle_in(self):
+            warn_once(original, f"a {type(self).__name__} keeps its own code, because {obstacle}.")
+            return original(self, hidden_states, top_k_index, top_k_weights)  # type: ignore[no-any-return]
         gate_up, down = self.gate_up_proj, self.down_proj
-        if not all_hold(guards, self) or gate_up.dtype not in FLOATS:
-            warn_once(original, f"a {type(self).__name__} has changed since it was patched; call patch again.")
-            return original(self, hidden_states, top_k_index, top_k_weights)
-        if leaves_matrix_engine_idle(hidden_states.device):  # the model has moved there since
-            warn_once(original, f"a {type(self).__name__} keeps its own code, because {_IDLE_ENGINE}.")
-            return original(self, hidden_states, top_k_index, top_k_weights)
         if self.is_transposed:
             gate_up, down = gate_up.mT, down.mT
         return moe(hidden_states, gate_up, down, top_k_index, top_k_weights, activation=activation)
 
+    known.append((obstacle_in, forward))
     return forward
+
+
+def _unfit_weights(module: Any) -> str | None:
+    for name, needed in _NEEDED:
+        if getattr(module, name, needed) != needed:
+            return f"moe takes only experts with {name}={needed}"
+    if leaves_matrix_engine_idle(module.gate_up_proj.device):
+        return _IDLE_ENGINE
+    return None if module.gate_up_proj.dtype in FLOATS else f"its weights are {module.gate_up_proj.dtype}"
+
+
+def _activation(module: Any, tracer: Tracer) -> str:
+    if obstacle := _unfit_weights(module):
+        raise UnprovenError(obstacle)
+    gate = type(module)._apply_gate
+    *_, output = tracer.run(gate, module, {gate.__code__.co_varnames[1]: True}).nodes
+    for found in matches(PACKED_UNIT, Terms().of(output.args[0]), {}):
+        if found["a"].node.op == "placeholder":
+            return activation_of(found)
+    raise UnprovenError("its gate is not SiLU or GELU of one half times the other")
+
+
+def _obstacles(module: Any, tracer: Tracer) -> Callable[[Any], str | None]:
+    """A function that says why a module like this one cannot use `moe` now. All of that can change after `patch`."""
+    dispatching, gate = type(module).forward, type(module)._apply_gate
+    eager, table = inspect.unwrap(dispatching), inspect.getclosurevars(dispatching).nonlocals["experts_interface"]
+    # The declaration speaks for an eager `forward` only as Transformers wrote it. Most have the gate written out.
+    has_gate = "_apply_gate" in eager.__code__.co_names or home_of(gate).startswith("transformers.")
+    is_eager_declared = has_gate and home_of(eager).startswith("transformers.")
+    guards = (*tracer.guards.values(), Guard(("_apply_gate",), gate))
+    are_bound = checker([*tracer.bindings, *bind_all_globals(eager)])
+
+    def obstacle_in(experts: Any) -> str | None:
+        name = experts.config._experts_implementation
+        if name not in _PLAIN_IMPLEMENTATIONS:
+            return f"it is set to the implementation {name}"
+        if not (
+            is_eager_declared and is_pytorchs(functional.linear) if name in _EAGER else home_of(table[name]) == _HOME
+        ):
+            return f"its implementation {name or 'eager'} is not as Transformers wrote it"
+        if not (are_bound() and all_hold(guards, experts)):
+            return "it has changed since it was patched"
+        return _unfit_weights(experts)
+
+    return obstacle_in

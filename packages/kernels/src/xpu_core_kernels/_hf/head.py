@@ -1,6 +1,5 @@
 """The fused head: a model's own `forward` runs on a view of the model, whose head defers the logits."""
 
-import dis
 import functools
 import inspect
 import sys
@@ -12,21 +11,26 @@ import torch
 from torch import nn
 from torch.compiler import is_compiling
 
-from xpu_core_kernels._hf import peft, sharded_head, trl
+from xpu_core_kernels._hf import peft, sharded_head
 from xpu_core_kernels._hf.classes import stock_class
-from xpu_core_kernels._hf.logits import Deferral, Logits, made
-from xpu_core_kernels._hf.loss import has_usual_loss
+from xpu_core_kernels._hf.logits import Deferral, made
+from xpu_core_kernels._hf.loss import is_usual
+from xpu_core_kernels._hf.outputs import for_the_caller
 from xpu_core_kernels._hf.proof.guards import has_own_forward
 from xpu_core_kernels._hf.proof.purity import UnprovenError
+from xpu_core_kernels._hf.questions import asks_for_a_tensor, may_ask_for_a_tensor
 from xpu_core_kernels._hf.warn import warn_once
+from xpu_core_kernels._hf.wrappers import stands_for
 from xpu_core_kernels._lib.errors import InputError
-from xpu_core_kernels._lib.modules import has_hooks
-from xpu_core_kernels._ops.linears.lora import as_one_linear
+from xpu_core_kernels._lib.modules import has_hooks, has_linear_forward
+from xpu_core_kernels._ops.linears.lora import with_low_rank
 
 _Forward = Callable[..., Any]
+_ASKS = "its forward method may ask whether the logits are a tensor"
+_PLAIN_WEIGHTS = (nn.Parameter, torch.Tensor, type(None))
 
 
-def path_to_head(model: Any) -> tuple[str, ...]:
+def _path_to_head(model: Any) -> tuple[str, ...]:
     head = model.get_output_embeddings()
     head = getattr(model, "lm_head", None) if head is None else head
     name = next((name for name, module in model.named_modules() if module is head and name), None)
@@ -39,16 +43,9 @@ def path_to_head(model: Any) -> tuple[str, ...]:
             raise UnprovenError(f"its head is in a {type(module).__name__}")
     if obstacle := _obstacle(head):
         raise UnprovenError(obstacle)
-    if _asks_for_a_tensor(type(model).forward, path[0]):
-        raise UnprovenError("its forward method may ask whether the logits are a tensor")
+    if asks_for_a_tensor(model, path[0]):
+        raise UnprovenError(_ASKS)
     return path
-
-
-def _asks_for_a_tensor(forward: _Forward, head: str) -> bool:
-    """Deferred logits can act as a tensor in all but `isinstance`, which would send the model down another branch."""
-    steps = dis.get_instructions(inspect.unwrap(forward))
-    names = [step.argval for step in steps if step.opcode in dis.hasname]
-    return not {"Tensor", "is_tensor"}.isdisjoint(names[names.index(head) if head in names else 0 :])
 
 
 def _obstacle(head: Any) -> str | None:
@@ -58,8 +55,9 @@ def _obstacle(head: Any) -> str | None:
     if has_hooks(head) or has_own_forward(head):
         return "its head has a hook"
     if peft.is_adapted(head):
-        return (obstacle := peft.obstacle_in(head)) and f"its head has an adapter, and {obstacle}"
-    if type(head).forward is not nn.Linear.forward or type(head.weight) not in (nn.Parameter, torch.Tensor):
+        return (obstacle := peft.obstacle_in_head(head)) and f"its head has an adapter, and {obstacle}"
+    # Reading a parametrized weight computes it, and may draw random numbers or advance an iteration.
+    if not has_linear_forward(head) or type(head._parameters.get("weight")) not in _PLAIN_WEIGHTS:
         return f"its head, a {type(head).__module__}.{type(head).__name__}, is not a plain linear layer"
     return None
 
@@ -107,49 +105,48 @@ class _View:
         weight, bias, adapters = (
             peft.operands_of(module) if peft.is_adapted(module) else (module.weight, module.bias, [])
         )
-        logits = deferral.linear(*(as_one_linear(x, weight, adapters) if adapters else (x, weight)), bias)
+        x, ups = with_low_rank(x, adapters) if adapters else (x, None)
+        logits = deferral.linear(x, weight, bias, ups)
         return logits if mover is None else mover.post_forward(module, logits)
 
 
+def with_fused_head(model: Any, forward: _Forward, low_memory: bool, names_loss_function: bool) -> _Forward:
+    path = _path_to_head(model)
+    return _fused(forward, path, low_memory, names_loss_function, may_ask_for_a_tensor(model, path[0]))
+
+
 @functools.cache
-def with_fused_head(original: _Forward, path: tuple[str, ...], low_memory: bool) -> _Forward:
+def _fused(
+    original: _Forward, path: tuple[str, ...], low_memory: bool, names_loss_function: bool, may_ask: bool
+) -> _Forward:
     position = list(inspect.signature(original).parameters).index("labels") - 1
 
-    # Trainer and generate read the signature.
-    @functools.wraps(original)
+    @stands_for(original)
     def forward(self: Any, *args: Any, skip_logits: bool | None = None, **kwargs: Any) -> Any:
         has_labels = (args[position] if position < len(args) else kwargs.get("labels")) is not None
         if skip_logits and not has_labels:
             raise InputError("skip_logits=True leaves only a loss to return; pass labels with it.")
+        defers = skip_logits
         if skip_logits is None:
-            skip_logits = has_labels and (self.training or _trainer_wants_only_the_loss(self))
-            if skip_logits and trl.is_calling():
-                warn_once(self, f"{type(self).__name__} makes all its logits, because this TRL may read them.")
-                skip_logits = False
-        if not skip_logits or type(self) is _View:
+            defers = has_labels and (self.training or _trainer_wants_only_the_loss(self))
+        if not defers or type(self) is _View:
             return original(self, *args, **kwargs)
         deferral = Deferral(low_memory)
-        deferral.obstacle = None if has_usual_loss(self) else "it has a loss function of its own"
+        if names_loss_function and not is_usual(self.loss_function):
+            deferral.obstacle = "it has a loss function of its own"
+        elif may_ask and is_compiling():
+            deferral.obstacle = _ASKS
         output = original(self if deferral.obstacle else _View(self, path, deferral), *args, **kwargs)
-        output = _resolved(output, deferral.has_loss)
-        if deferral.obstacle or not deferral.has_loss:
+        # FSDP reads each field of an output, to find the tensors that it hooks.
+        is_sharded = getattr(self, "_is_fsdp_managed_module", False)
+        output = for_the_caller(output, drops_logits=bool(skip_logits), makes_on_access=not is_sharded)
+        if deferral.obstacle or not deferral.losses:
             reason = deferral.obstacle or "it reaches its head in another way"
             warn_once(self, f"{type(self).__name__} makes all its logits, because {reason}.")
-        deferral.close()
+        deferral.close(may_be_read=not skip_logits)
         return output
 
     return forward
-
-
-def _resolved(output: Any, has_loss: bool) -> Any:
-    """None takes the place of logits that only a fused loss has used."""
-    if isinstance(output, Logits):
-        return None if has_loss and output.value is None else made(output, "its result")
-    if isinstance(output, dict):
-        return type(output)(**{key: _resolved(value, has_loss) for key, value in output.items()})
-    if type(output) in (tuple, list):
-        return type(output)([_resolved(each, has_loss) for each in output])
-    return output
 
 
 def _trainer_wants_only_the_loss(model: nn.Module) -> bool:

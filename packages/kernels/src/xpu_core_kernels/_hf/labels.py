@@ -1,21 +1,27 @@
 """A label out of range in a patched model ends in an error, though no good step waits for the GPU to tell.
 
-The GPU copies its finding to the host in its own time. That is looked at in the next loss and before an optimizer's
-step, and waited for only by `state_dict`. Meanwhile the loss is NaN, and the label is left out of the gradients: other
-ranks know nothing of it, and may write a checkpoint.
+The GPU copies its finding to the host in its own time. That is looked at in the model's next loss and before a step of
+an optimizer that has its parameters, and waited for only when the model is saved. Meanwhile the loss is NaN, and the
+label is left out of the gradients: other ranks know nothing of it, and may write a checkpoint.
 """
 
 import collections
 import functools
+import itertools
 import math
 import os
+import threading
+import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from xpu_core_kernels._hf.wrappers import stands_for
 from xpu_core_kernels._lib.errors import InputError
+from xpu_core_kernels._lib.origins import at_trace_time
 
 
 class _Finding(NamedTuple):
@@ -25,55 +31,137 @@ class _Finding(NamedTuple):
     classes: int
     ignore_index: int
 
+    def bad_label(self) -> int | None:
+        return next((label for label in self.extremes.tolist() if not 0 <= label < self.classes), None)
 
-_pending: collections.deque[_Finding] = collections.deque()
+    def refuse_bad(self) -> None:
+        if (label := self.bad_label()) is not None:
+            raise InputError(
+                f"A batch has the label {label}, but the model has {self.classes} classes and ignores only "
+                f"{self.ignore_index}; mend the data, or resize the model's embeddings to fit the tokenizer."
+            )
+
+
+class _Findings:
+    """Those of one model, oldest first."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.number, self.model = next(_numbers), weakref.ref(model)
+        self.pending: collections.deque[_Finding] = collections.deque()
+
+    def has_bad(self, *, wait: bool) -> bool:
+        """Drops the good ones that have arrived, up to the first bad one."""
+        while self.pending and (wait or self.pending[0].copied.query()):
+            self.pending[0].copied.synchronize()
+            if self.pending[0].bad_label() is not None:
+                return True
+            self.pending.popleft()
+        return False
+
+
+class _Running(threading.local):
+    def __init__(self) -> None:
+        self.model = 0
+        """The number of the model whose `forward` this thread is in."""
+
+
+_numbers, _running = itertools.count(1), _Running()
+_by_id: dict[int, _Findings] = {}
+_by_number: weakref.WeakValueDictionary[int, _Findings] = weakref.WeakValueDictionary()
+
+
+def keep_findings(model: nn.Module) -> None:
+    """From now on, and for as long as it lives."""
+    if id(model) not in _by_id:
+        findings = _by_id[id(model)] = _Findings(model)
+        _by_number[findings.number] = findings
+        weakref.finalize(model, _by_id.pop, id(model))
+
+
+@functools.cache
+def owning_findings(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """What the losses in `forward` find then belongs to its model."""
+
+    @stands_for(forward)
+    def owning(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        outer, _running.model = _running.model, _number_of(id(self))
+        try:
+            return forward(self, *args, **kwargs)
+        finally:
+            _running.model = outer
+
+    return owning
+
+
+@at_trace_time
+def _number_of(identity: int) -> int:
+    """Unlike an address, it is the same in each run of a program, so a compiled graph is found in the cache."""
+    return _by_id[identity].number if identity in _by_id else 0
+
+
+def checked_labels(labels: Tensor, classes: int, ignore_index: int) -> tuple[Tensor, Tensor]:
+    """The labels with any bad one ignored, and a term for the loss: NaN if there was one, or else 0."""
+    return _checked_labels(labels, classes, ignore_index, _running.model)  # type: ignore[no-any-return]
 
 
 @torch.library.custom_op("xpu_core_kernels::checked_labels", mutates_args=())
-def checked_labels(labels: Tensor, classes: int, ignore_index: int) -> tuple[Tensor, Tensor]:
-    """The labels with any bad one ignored, and a term for the loss: NaN if there was one, or else 0."""
+def _checked_labels(labels: Tensor, classes: int, ignore_index: int, model: int) -> tuple[Tensor, Tensor]:
     counted = labels.where(labels != ignore_index, 0)
     is_bad = counted != counted.clamp(0, classes - 1)
-    if labels.numel():
-        extremes = torch.stack(counted.aminmax())
-        if labels.is_cpu:
-            _refuse_bad(_Finding(extremes, None, classes, ignore_index))
-        elif not getattr(torch.get_device_module(labels.device), "is_current_stream_capturing", bool)():
-            _look_later(extremes, classes, ignore_index)
+    if labels.numel() and not is_capturing(labels):
+        finding = _Finding(torch.stack(counted.aminmax()), None, classes, ignore_index)
+        if _is_on_host(labels) or model not in _by_number:  # Outside a model, nothing would look later.
+            finding.refuse_bad()
+        else:
+            _look_later(finding, _by_number[model])
     return labels.masked_fill(is_bad, ignore_index), torch.where(is_bad.any(), math.nan, 0.0).float()
 
 
-@checked_labels.register_fake
-def _(labels: Tensor, classes: int, ignore_index: int) -> tuple[Tensor, Tensor]:
+@_checked_labels.register_fake
+def _(labels: Tensor, classes: int, ignore_index: int, model: int) -> tuple[Tensor, Tensor]:
     return torch.empty_like(labels), labels.new_empty((), dtype=torch.float32)
 
 
-def _look_later(extremes: Tensor, classes: int, ignore_index: int) -> None:
+def _is_on_host(labels: Tensor) -> bool:
+    return labels.is_cpu
+
+
+def is_capturing(x: Tensor) -> bool:
+    """Whether work on the device of `x` is being recorded in a graph, where the host cannot read a value."""
+    return not x.is_cpu and bool(getattr(torch.get_device_module(x.device), "is_current_stream_capturing", bool)())
+
+
+def _look_later(finding: _Finding, findings: _Findings) -> None:
     _watch_optimizers()
-    raise_findings(wait=False)
-    module = torch.get_device_module(extremes.device)
-    on_host, copied = extremes.to("cpu", non_blocking=True), module.Event()
-    copied.record(module.current_stream(extremes.device))
-    _pending.append(_Finding(on_host, copied, classes, ignore_index))
+    if findings.has_bad(wait=False):
+        findings.pending.popleft().refuse_bad()
+    device = finding.extremes.device
+    module = torch.get_device_module(device)
+    on_host, copied = finding.extremes.to("cpu", non_blocking=True), module.Event()
+    copied.record(module.current_stream(device))
+    findings.pending.append(finding._replace(extremes=on_host, copied=copied))
 
 
 @functools.cache
 def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(lambda *step: raise_findings(wait=False))
-    os.register_at_fork(after_in_child=_pending.clear)
+    register_optimizer_step_pre_hook(_before_step)
+    os.register_at_fork(after_in_child=_forget)
 
 
-def raise_findings(*, wait: bool) -> None:
-    while _pending and (wait or _pending[0].copied.query()):
-        finding = _pending.popleft()
-        finding.copied.synchronize()
-        _refuse_bad(finding)
+def _forget() -> None:
+    for findings in _by_id.values():
+        findings.pending.clear()
 
 
-def _refuse_bad(finding: _Finding) -> None:
-    for label in finding.extremes.tolist():
-        if not 0 <= label < finding.classes:
-            raise InputError(
-                f"A batch has the label {label}, but the model has {finding.classes} classes and ignores only "
-                f"{finding.ignore_index}; mend the data, or resize the model's embeddings to fit the tokenizer."
-            )
+def _before_step(optimizer: Any, *arguments: object) -> None:
+    for findings in list(_by_id.values()):
+        if findings.has_bad(wait=False) and (model := findings.model()) is not None:
+            trained = {id(each) for group in optimizer.param_groups for each in group["params"]}
+            if not trained.isdisjoint(map(id, model.parameters())):
+                findings.pending.popleft().refuse_bad()
+
+
+def raise_findings(model: nn.Module) -> None:
+    """Waits for all of them."""
+    if (findings := _by_id.get(id(model))) and findings.has_bad(wait=True):
+        findings.pending.popleft().refuse_bad()

@@ -11,33 +11,49 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn import functional
 
 from xpu_core_kernels._hf.labels import checked_labels
+from xpu_core_kernels._hf.staleness import Snapshot
 from xpu_core_kernels._lib import autocast
+from xpu_core_kernels._lib.checks import FLOATS
 from xpu_core_kernels._lib.errors import UnsupportedError
+from xpu_core_kernels._lib.origins import is_pytorchs
 from xpu_core_kernels._lib.sharding import has_dtensor, replicated
 from xpu_core_kernels._ops.losses.linear_cross_entropy import linear_cross_entropy_with
 from xpu_core_kernels._ops.losses.options import LossOptions
 
 
-class _Form(NamedTuple):
+class Form(NamedTuple):
     """`scale * linear(x, weight, bias)`, or `cap * tanh` of that."""
 
     x: Tensor
     weight: Tensor
+    """The head's own. A copy for autocast or with adapters would live as long as the model's output."""
     bias: Tensor | None
+    ups: Tensor | None
+    """More columns of the weight, for the low-rank products that adapters have added to `x`."""
     dtype: torch.dtype
     scale: float = 1.0
     cap: float | None = None
 
+    def _matrix(self) -> Tensor:
+        weight = self.weight.to(self.x.dtype)
+        return weight if self.ups is None else torch.cat([weight, self.ups], 1)
+
     def linear(self) -> tuple[Tensor, Tensor, Tensor | None, float | None]:
         """The `x`, `weight`, `bias` and `softcap` that give these logits."""
-        x, weight, bias, _, scale, cap = self
-        scale *= cap or 1.0
+        x, bias, scale = self.x, self.bias, self.scale * (self.cap or 1.0)
         if not math.isclose(scale, 1.0):
             x, bias = x * scale, None if bias is None else bias * scale
-        return x, weight, bias, cap
+        return x, self._matrix(), bias, self.cap
+
+    def value(self) -> Tensor:
+        with torch.autocast(self.x.device.type, enabled=False):
+            logits = _plain(functional.linear(*_alike(self.x, self._matrix(), self.bias))).to(self.dtype)
+        logits = logits if self.scale == 1 else logits * self.scale
+        return logits if self.cap is None else logits.tanh() * self.cap
 
 
 class Deferral:
@@ -47,31 +63,44 @@ class Deferral:
         self.low_memory = low_memory
         self.pending: list[Logits] = []
         self.is_open = True
-        self.has_loss = False
+        self.losses: list[Tensor] = []
+        """Those that ran fused."""
         self.obstacle: str | None = None
         """Why the logits were made after all."""
-        self._tracks_gradients = torch.is_grad_enabled()
+        self.snapshot = Snapshot()
+        self.tracks_gradients = torch.is_grad_enabled()
 
-    def close(self) -> None:
+    def close(self, *, may_be_read: bool) -> None:
         """The logits refer back to this, and their hidden states should not wait for the garbage collector."""
+        if may_be_read and self.pending:
+            self.snapshot.take()
         self.is_open, self.pending = False, []
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> "Logits":
-        x, weight, bias = autocast.operands(x, weight, bias)
-        return Logits(self, _Form(x, weight, bias, x.dtype), _linear, (x, weight, bias))
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, ups: Tensor | None = None) -> Any:
+        self.snapshot.add(weight, bias, ups)
+        self.snapshot.add_input(x)
+        x, bias = autocast.operand(x), None if bias is None else autocast.operand(bias)
+        form = Form(x, weight, bias, ups, x.dtype)
+        return _for_the_model(Logits(self, form, Form.value, (form,)))
+
+    def current_value(self, form: Form) -> Tensor:
+        """The logits of a forward pass that has ended, if its weights are still the same."""
+        return form._replace(x=self.snapshot.checked(form.x)).value()
 
     def make(self, wanted: "Logits", obstacle: str) -> None:
         """Make all that are pending too, in order, since the caller may go on to change one in place."""
-        if self._tracks_gradients and not torch.compiler.is_compiling() and not torch._C._is_fwd_grad_enabled():
-            raise UnsupportedError(
-                "patch: the model gives its logits to an autograd function of its own, which needs them made; "
-                "use patch(model, fuse_head=False)."
-            )
         self.obstacle = self.obstacle or obstacle
         pending, self.pending = self.pending, []
-        with torch.set_grad_enabled(self._tracks_gradients):
+        with torch.set_grad_enabled(self.tracks_gradients):
+            if not self.is_open:
+                wanted.value = self.current_value(wanted.form)
             for logits in (*pending, wanted):
                 _value(logits)
+
+
+def is_in_autograd_function() -> bool:
+    """The `forward` of a `torch.autograd.Function` is where forward-mode gradients are off too."""
+    return not (is_compiling() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def _value(logits: Any) -> Any:
@@ -80,11 +109,6 @@ def _value(logits: Any) -> Any:
     if logits.value is None:
         logits.value = logits.step(*[_value(each) for each in logits.inputs])
     return logits.value
-
-
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    with torch.autocast(x.device.type, enabled=False):
-        return _plain(functional.linear(*_alike(x, weight, bias)))
 
 
 def _alike(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -97,12 +121,31 @@ def _plain(result: Any) -> Tensor:
     return plain
 
 
+def deferred(value: Any) -> Any:
+    """The `Logits` that a model has been given as `value`, or else `value`."""
+    return value.logits if type(value) is _AsTensor else value
+
+
+def _for_the_model(value: Any) -> Any:
+    if not isinstance(value, Logits) or is_compiling():
+        return value
+    tensor = Tensor._make_subclass(_AsTensor, value.form.x.new_empty(0))
+    vars(tensor)["logits"] = value
+    return tensor
+
+
 def made(value: Any, use: str) -> Any:
     """`value`, with tensors in the place of any deferred logits."""
     if type(value) in (tuple, list):
         return type(value)([made(each, use) for each in value])
+    value = deferred(value)
     if not isinstance(value, Logits):
         return value
+    if value.deferral.tracks_gradients and is_in_autograd_function():
+        raise UnsupportedError(
+            "patch: deferred logits were given to an autograd function, which would lose their gradient; "
+            "use patch(model, fuse_head=False)."
+        )
     if value.value is None:
         value.deferral.make(value, f"the model needs its logits for {use}")
     return value.value
@@ -119,23 +162,24 @@ def _method(name: str) -> Callable[..., Any]:
 class Logits:
     """`step(*inputs)`, which is known to have this `form`."""
 
-    def __init__(self, deferral: Deferral, form: _Form, step: Callable[..., Tensor], inputs: tuple[Any, ...]) -> None:
+    def __init__(self, deferral: Deferral, form: Form, step: Callable[..., Tensor], inputs: tuple[Any, ...]) -> None:
         self.deferral, self.form, self.step, self.inputs = deferral, form, step, inputs
         self.value: Tensor | None = None
         if deferral.is_open:
             deferral.pending.append(self)
 
-    def _then(self, form: _Form | None, step: Callable[..., Tensor], *args: Any) -> Any:
+    def _then(self, form: Form | None, step: Callable[..., Tensor], *args: Any) -> Any:
         """The next logits. Without a form, they have to be made."""
-        if form is None or self.value is not None or torch.is_grad_enabled() != self.deferral._tracks_gradients:
+        deferral = self.deferral
+        is_noted = deferral.is_open or step is Tensor.to  # Accelerate widens each output that has a dtype.
+        if not (form and is_noted) or self.value is not None or torch.is_grad_enabled() != deferral.tracks_gradients:
             return step(*made((self, *args), step.__name__))
-        return Logits(self.deferral, form, step, (self, *args))
+        return Logits(deferral, form, step, (self, *args))
 
     def loss(self, target: Tensor, options: LossOptions) -> Tensor | None:
         """Their cross entropy, unless they have to be made for it."""
-        if self.value is not None:
+        if self.value is not None or not self.deferral.is_open or self.form.x.dtype not in FLOATS:
             return None
-        self.deferral.has_loss = True
         (x, weight, bias, cap), dtype = self.form.linear(), self.dtype
         options = options._replace(softcap=cap, float32=options.float32 or dtype == torch.float32 or autocast.is_on(x))
         target, alarm = checked_labels(target, len(weight), options.ignore_index)
@@ -143,14 +187,16 @@ class Logits:
             loss = _plain(
                 linear_cross_entropy_with(*_alike(x, weight, bias), target, options, self.deferral.low_memory)
             )
-        return loss + alarm.to(loss.dtype)  # type: ignore[no-any-return]
+        self.deferral.losses.append(loss)
+        return loss + alarm.to(loss.dtype)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function is torch.tanh and not kwargs:
             return args[0].tanh()
-        if function is functional.cross_entropy and (loss := _cross_entropy(*args, **kwargs)) is not None:
+        is_loss = function is functional.cross_entropy and is_pytorchs(function)
+        if is_loss and (loss := _cross_entropy(*args, **kwargs)) is not None:
             return loss
         use = function.__name__
         return function(*made(args, use), **{key: made(each, use) for key, each in kwargs.items()})
@@ -177,7 +223,7 @@ class Logits:
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 
-    def _scaled(self, factor: Any) -> _Form | None:
+    def _scaled(self, factor: Any) -> Form | None:
         form = self.form
         if not isinstance(factor, (int, float)) or not 0 < factor < math.inf:
             return None
@@ -193,12 +239,13 @@ class Logits:
         return self._then(form, operator.truediv, other)
 
     def __add__(self, other: Any) -> Any:
-        x, weight, bias, dtype, scale, cap = self.form
+        x, weight, bias, ups, dtype, scale, cap = self.form
         form = None
         is_bias = isinstance(other, Tensor) and other.shape in ((len(weight),), (1, len(weight))) and x.ndim > 1
         if is_bias and scale == 1 and cap is None:
+            self.deferral.snapshot.add(other)
             total = other.flatten() if bias is None else other.flatten() + bias
-            form = _Form(x, weight, total.to(x.dtype), torch.promote_types(dtype, other.dtype))
+            form = Form(x, weight, total.to(x.dtype), ups, torch.promote_types(dtype, other.dtype))
         return self._then(form, operator.add, other)
 
     def tanh(self) -> Any:
@@ -225,7 +272,7 @@ class Logits:
         return _method("view")(self, *sizes) if isinstance(sizes[0], torch.dtype) else self.reshape(*sizes)
 
     def __getitem__(self, index: Any) -> Any:
-        x, weight, bias = self.form[:3]
+        x, weight, bias, ups = self.form[:4]
         parts, form = index if isinstance(index, tuple) else (index,), None
         spans = sum(_dimensions_of(part) for part in parts)
         is_open = any(part is Ellipsis for part in parts)
@@ -233,7 +280,8 @@ class Logits:
             classes, rows = parts[-1], x[(*parts[:-1], slice(None))]
             if classes != slice(None):
                 weight, bias = weight[classes], None if bias is None else bias[classes]
-            form = self.form._replace(x=rows, weight=weight, bias=bias)
+                ups = None if ups is None else ups[classes]
+            form = self.form._replace(x=rows, weight=weight, bias=bias, ups=ups)
         elif spans < x.ndim and not is_open:
             form = self.form._replace(x=x[index])
         return self._then(form, operator.getitem, index)
@@ -250,6 +298,33 @@ class Logits:
 _OPERATORS = "radd sub rsub rtruediv pow neg abs matmul iadd isub imul itruediv lt le gt ge eq ne setitem len iter bool"
 for _name in _OPERATORS.split():
     setattr(Logits, f"__{_name}__", _method(f"__{_name}__"))
+
+
+class _AsTensor(Tensor):
+    """Deferred logits as eager code gets them, since it may ask `isinstance`. All is passed on to them."""
+
+    logits: Logits
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function.__name__ == "__get__":
+            return getattr(args[0].logits, function.__self__.__name__)
+        kwargs = {name: deferred(each) for name, each in (kwargs or {}).items()}
+        return _for_the_model(Logits.__torch_function__(function, types, tuple(map(deferred, args)), kwargs))
+
+    __hash__ = object.__hash__
+
+
+def _passed_on(name: str) -> Callable[..., Any]:
+    def call(self: _AsTensor, *args: Any, **kwargs: Any) -> Any:
+        return _for_the_model(getattr(self.logits, name)(*map(deferred, args), **kwargs))
+
+    return call
+
+
+_NOTED = "__mul__ __rmul__ __truediv__ __add__ __getitem__ tanh contiguous to reshape view float dim size"
+for _name in _NOTED.split():
+    setattr(_AsTensor, _name, _passed_on(_name))
 
 
 def _dimensions_of(index: Any) -> float:

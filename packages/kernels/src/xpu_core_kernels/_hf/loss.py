@@ -1,28 +1,40 @@
 """The losses that patched models use in the place of Transformers' and PyTorch's."""
 
+import sys
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from xpu_core_kernels._hf.labels import checked_labels
-from xpu_core_kernels._hf.logits import Logits, made
+from xpu_core_kernels._hf.logits import Logits, deferred, made
+from xpu_core_kernels._lib.checks import FLOATS
+from xpu_core_kernels._lib.origins import home_of, is_pytorchs
 from xpu_core_kernels._lib.public import public
 from xpu_core_kernels._ops.losses.cross_entropy import cross_entropy_with
 from xpu_core_kernels._ops.losses.options import LossOptions
 
+_STOCK = "transformers.loss.loss_utils"
 
-def _token_loss(logits: Tensor | Logits, labels: Tensor, options: LossOptions) -> Tensor:
+
+def _token_loss(logits: Any, labels: Tensor, options: LossOptions) -> Tensor:
+    logits = deferred(logits)
     if isinstance(logits, Logits) and (fused := logits.loss(labels, options)) is not None:
         return fused
     target: Any = labels.full_tensor() if hasattr(labels, "full_tensor") else labels
     target, alarm = checked_labels(target, logits.shape[1], options.ignore_index)
-    loss = cross_entropy_with(made(logits, "its loss"), target, options)
-    return loss + alarm.to(loss.dtype)  # type: ignore[no-any-return]
+    logits = made(logits, "its loss")
+    if logits.dtype is torch.float64:  # Transformers takes this loss in float32 in any case.
+        logits = logits.float()
+    loss = cross_entropy_with(logits, target, options)
+    return loss + alarm.to(loss.dtype)
 
 
 class CheckedLoss(nn.CrossEntropyLoss):
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        if input.ndim != 2 or target.is_floating_point():
+        is_plain = input.ndim == 2 and input.dtype in FLOATS and not target.is_floating_point()
+        if not is_plain or not is_pytorchs(functional.cross_entropy):
             return super().forward(input, target)
         reduction: Any = self.reduction
         return _token_loss(input, target, LossOptions(self.weight, self.ignore_index, reduction, self.label_smoothing))
@@ -49,19 +61,19 @@ def causal_lm_loss(
     return loss / (items.to(loss.device) if isinstance(items, Tensor) else items)
 
 
-def has_usual_loss(model: Any) -> bool:
-    """Whether its `loss_function` is Transformers' own or ours. Another might need the logits to be a tensor."""
-    loss = getattr(model, "_loss_function", None)
-    return loss is None or loss is causal_lm_loss or getattr(loss, "__module__", "").startswith("transformers.loss")
+def is_usual(loss: object) -> bool:
+    """Whether it is Transformers' own loss or ours, with nothing exchanged. Another needs the logits to be made."""
+    if loss is not causal_lm_loss and not home_of(loss).startswith("transformers.loss."):
+        return False
+    return home_of(sys.modules[_STOCK].fixed_cross_entropy) == _STOCK and is_pytorchs(functional.cross_entropy)
 
 
-def replace_loss(model: Any) -> bool:
-    """Give the model `causal_lm_loss`, if that is what it has."""
-    if has_usual_loss(model) and model.loss_function.__name__ in ("ForCausalLMLoss", causal_lm_loss.__name__):
-        model.loss_function = causal_lm_loss
-    return model.loss_function is causal_lm_loss
+def is_replaceable(loss: Any) -> bool:
+    """Whether `causal_lm_loss` computes the same."""
+    return is_usual(loss) and (loss is causal_lm_loss or loss.__name__ == "ForCausalLMLoss")
 
 
 def restore_loss(model: nn.Module) -> None:
+    """Saved models hold ours as an attribute, as does one whose `loss_function` a program has put back."""
     if vars(model).get("_loss_function") is causal_lm_loss:
         del vars(model)["_loss_function"]

@@ -3,18 +3,30 @@
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from xpu_core_kernels._hf import trl
 from xpu_core_kernels._hf.classes import patched_class, set_class, stock_class
+from xpu_core_kernels._hf.labels import raise_findings
 from xpu_core_kernels._hf.loss import restore_loss
 from xpu_core_kernels._hf.peft import inside_adapters, is_adapted
 from xpu_core_kernels._hf.proof.purity import UnprovenError
-from xpu_core_kernels._hf.recognise import DIVERGENCE, HEAD, LOGPROBS, LORA, LOSS, Verdict, is_language_model, recognise
-from xpu_core_kernels._hf.warn import warn_once
+from xpu_core_kernels._hf.recognise import (
+    DIVERGENCE,
+    HEAD,
+    LOGPROBS,
+    LORA,
+    LOSS,
+    MASK,
+    Verdict,
+    is_language_model,
+    recognise,
+)
+from xpu_core_kernels._hf.warn import warn_afresh, warn_once
+from xpu_core_kernels._hf.wrappers import rewrap, stock_function
 from xpu_core_kernels._lib.errors import InputError, InputTypeError, UnsupportedError
 from xpu_core_kernels._lib.public import public
 
@@ -33,6 +45,7 @@ OPS = _HEADS | {
     "moe",
     LOSS,
     LORA,
+    MASK,
 }
 
 
@@ -45,9 +58,15 @@ class PatchReport:
     """The op that each patched module now uses."""
     skipped: dict[str, str]
     """Why a module of a kind that is usually patched was left alone, or got a lesser op."""
+    also: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """The other ops of a module that uses several, such as the loss of a model in the calls that make logits."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"also": {}} | state)
 
     def __str__(self) -> str:
-        lines = [f"{op}: {count} replaced" for op, count in Counter(self.replaced.values()).items()]
+        counts = Counter([*self.replaced.values(), *(op for ops in self.also.values() for op in ops)])
+        lines = [f"{op}: {count} replaced" for op, count in counts.items()]
         by_reason = defaultdict(list)
         for name, why in self.skipped.items():
             by_reason[why].append(name or "the model")
@@ -73,8 +92,8 @@ def patch(
     Args:
         model: A model of Transformers, a module that wraps one, a model of your own, or a trainer of
             Transformers or TRL with all its models.
-        fuse_head: Use `linear_cross_entropy` when a language model in training mode is given labels. Its output then
-            has no logits. With False, the head stays and `cross_entropy` follows it.
+        fuse_head: Use `linear_cross_entropy` when a language model in training mode is given labels. Its logits are
+            then made only if they are read. With False, the head stays and `cross_entropy` follows it.
         low_memory: Keep no logits for the backward pass, as with that option of `linear_cross_entropy`.
         only: The names of the ops to use. By default, all.
         skip: The names of ops not to use.
@@ -88,7 +107,7 @@ def patch(
 
 def _patch_trainer(trainer: Any, ops: frozenset[str], low_memory: bool) -> PatchReport:
     models, replaced, skipped = trl.models_of(trainer), {}, {}
-    trl.restore_trainer(trainer)
+    _restore_trainer(trainer)
     if trl.is_trls(trainer):
         ops -= {HEAD, LOSS}  # Its loss is its own. If it does ask the model for one, it may read the logits too.
         try:
@@ -102,7 +121,22 @@ def _patch_trainer(trainer: Any, ops: frozenset[str], low_memory: bool) -> Patch
             skipped[""] = str(error)
             warn_once(trainer, f"{type(trainer).__name__} keeps its own loss, because {error}.")
     report = _patch_model(models, ops, low_memory)
-    return PatchReport(replaced | report.replaced, skipped | report.skipped)
+    if trainer.model_init is not None:
+        trainer.call_model_init = functools.partial(_new_model, trainer.call_model_init, ops, low_memory)
+    return PatchReport(replaced | report.replaced, skipped | report.skipped, report.also)
+
+
+def _new_model(make: Callable[..., nn.Module], ops: frozenset[str], low_memory: bool, *trial: Any, **named: Any) -> Any:
+    """A trainer with `model_init` makes a new model for each run."""
+    model = make(*trial, **named)
+    _patch_model(model, ops, low_memory)
+    return model
+
+
+def _restore_trainer(trainer: Any) -> None:
+    trl.restore_trainer(trainer)
+    if getattr(vars(trainer).get("call_model_init"), "func", None) is _new_model:
+        trainer.call_model_init = trainer.call_model_init.args[0]
 
 
 def _patch_model(model: nn.Module, ops: frozenset[str], low_memory: bool) -> PatchReport:
@@ -131,13 +165,16 @@ def _warn_of_trl(model: nn.Module, obstacle: str) -> None:
 def unpatch(model: "nn.Module | Trainer") -> None:
     """Undo `patch`: each module of a model, or of a trainer's models, runs its own code again."""
     if trl.is_trainer(model):
-        trl.restore_trainer(model)
+        _restore_trainer(model)
         model = trl.models_of(model)
-    for module in _checked("unpatch", model).modules():
+    modules = list(_checked("unpatch", model).modules())
+    for module in modules:
+        raise_findings(module)
+    for module in modules:
         restore_loss(module)
-        trl.restore_model(module)
+        rewrap(module, stock_function)
         if stock_class(type(module)) is not type(module):
-            set_class(module, stock_class(type(module)))
+            module.__class__ = stock_class(type(module))
 
 
 def _checked(function: str, model: object) -> nn.Module:
@@ -158,12 +195,16 @@ def _named(argument: str, names: Iterable[str]) -> frozenset[str]:
 
 def patch_quietly(model: nn.Module, ops: frozenset[str] = OPS, low_memory: bool = False) -> PatchReport:
     unpatch(model)
+    warn_afresh()
     inner = inside_adapters(model)
     modules = [(name, module) for name, module in model.named_modules() if module not in inner]
     # Children come first. One that is patched is then called by its parent, and not traced as a part of it.
     verdicts = [(name, _apply(module, ops, low_memory)) for name, module in reversed(modules)][::-1]
-    replaced = {name: verdict.op for name, verdict in verdicts if verdict.op}
-    return PatchReport(replaced, {name: verdict.obstacle for name, verdict in verdicts if verdict.obstacle})
+    return PatchReport(
+        {name: verdict.ops[0] for name, verdict in verdicts if verdict.ops},
+        {name: verdict.obstacle for name, verdict in verdicts if verdict.obstacle},
+        {name: verdict.ops[1:] for name, verdict in verdicts if verdict.ops[1:]},
+    )
 
 
 def _apply(module: nn.Module, ops: frozenset[str], low_memory: bool) -> Verdict:
@@ -172,7 +213,7 @@ def _apply(module: nn.Module, ops: frozenset[str], low_memory: bool) -> Verdict:
     verdict = recognise(module, ops, low_memory)
     if change := verdict.change:
         base: Any = type(module)
-        later = ops & {LORA, LOGPROBS} - {verdict.op}
+        later = ops & {LORA, LOGPROBS} - {*verdict.ops}
         change = change._replace(recipe=",".join([*sorted(later), change.recipe]))
         set_class(module, patched_class(base, change, new_patched_module, _adopter(later, low_memory)))
     return verdict
@@ -189,10 +230,9 @@ def _adopter(ops: frozenset[str], low_memory: bool) -> Callable[[nn.Module, str,
                 is_new = is_adapted(layer) and stock_class(type(layer)) is type(layer)
                 if is_new and (obstacle := _apply(layer, frozenset([LORA]), False).obstacle):
                     warn_once(type(layer), f"a new adapter runs PEFT's own code, because {obstacle}.")
-        elif LOGPROBS in ops and name == "forward" and trl.added_forward(module):
-            trl.restore_model(module)
-            if obstacle := recognise(module, ops, low_memory).obstacle:
-                _warn_of_trl(module, obstacle)
+        is_trls = LOGPROBS in ops and name == "forward" and trl.added_forward(module)
+        if is_trls and (obstacle := recognise(module, ops, low_memory).obstacle):
+            _warn_of_trl(module, obstacle)
 
     return adopt
 
@@ -206,10 +246,13 @@ def new_patched_module(base: Any, recipe: str) -> nn.Module:
 @functools.cache
 def _loading_class(base: Any, recipe: str) -> type[nn.Module]:
     ops, _, variant = recipe.partition(":")
+    names = frozenset(MASK if op == "decoder" else op for op in ops.split(","))  # as release b8a5fec stored it
 
     def set_state(self: nn.Module, state: Any) -> None:
         self.__class__ = base
         self.__setstate__(state)
-        _apply(self, frozenset(ops.split(",")), variant == "low_memory")
+        if LOSS in names:
+            restore_loss(self)
+        _apply(self, names, variant == "low_memory")
 
     return type(base.__name__, (base,), {"__setstate__": set_state, "__module__": base.__module__})

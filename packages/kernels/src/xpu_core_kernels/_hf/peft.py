@@ -6,14 +6,17 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn import functional
 
 from xpu_core_kernels._hf.classes import stock_class
 from xpu_core_kernels._hf.proof.guards import has_own_forward
 from xpu_core_kernels._hf.proof.purity import UnprovenError
 from xpu_core_kernels._hf.warn import warn_once
+from xpu_core_kernels._hf.wrappers import stands_for
 from xpu_core_kernels._lib.checks import FLOATS
-from xpu_core_kernels._lib.modules import has_hooks, is_plain_linear
-from xpu_core_kernels._ops.linears.lora import Adapter, lora_linear
+from xpu_core_kernels._lib.modules import has_hooks, is_plain_linear, is_untouched
+from xpu_core_kernels._lib.origins import home_of, is_pytorchs
+from xpu_core_kernels._ops.linears.lora import Adapter, lora_linear, needs_own_dtype
 
 _UNDERSTOOD = frozenset(
     """_cast_input_dtype _check_forward_args _mixed_batch_forward VARIANT_KWARG_KEYS active_adapters base_layer
@@ -44,9 +47,20 @@ def obstacle_in(layer: Any) -> str | None:
     forward, lora = stock_class(type(layer)).forward, sys.modules.get("peft.tuners.lora.layer")
     if lora is None or forward is not lora.Linear.forward:
         return f"it is PEFT's {type(layer).__module__.removeprefix('peft.tuners.')}.{type(layer).__name__}"
+    if home_of(forward) != lora.__name__:
+        return "something has exchanged the forward method of its class"
     if unknown := set(forward.__code__.co_names) - _UNDERSTOOD:
         return f"this release of PEFT has {', '.join(sorted(unknown))} in its LoRA layer"
     return _obstacle(layer, list(layer.lora_A))
+
+
+def obstacle_in_head(layer: Any) -> str | None:
+    """A fused loss takes the adapters as more columns of the head's weight, and so in that one's dtype."""
+    if obstacle := obstacle_in(layer):
+        return obstacle
+    if any(needs_own_dtype(layer.base_layer.weight, layer.lora_A[name].weight) for name in _active(layer)):
+        return "its base's dtype is too narrow for it"
+    return None
 
 
 def _obstacle(layer: Any, names: list[str]) -> str | None:
@@ -57,7 +71,8 @@ def _obstacle(layer: Any, names: list[str]) -> str | None:
         if name in layer.lora_variant:
             return f"its adapter {name!r} is a {type(layer.lora_variant[name]).__name__}"
         up, dropout = layer.lora_B[name], layer.lora_dropout[name]
-        is_usual = type(dropout) in (nn.Identity, nn.Dropout) and not has_hooks(dropout)
+        is_usual = type(dropout) in (nn.Identity, nn.Dropout) and is_untouched(dropout)
+        is_usual = is_usual and is_pytorchs(functional.dropout)
         if not (is_usual and is_plain_linear(layer.lora_A[name]) and is_plain_linear(up) and up.bias is None):
             return f"its adapter {name!r} is sharded, or has a bias or a hook"
     return None
@@ -66,7 +81,7 @@ def _obstacle(layer: Any, names: list[str]) -> str | None:
 def _is_plain_conv1d(layer: nn.Module) -> bool:
     """GPT-2's linear layer, whose weight is transposed."""
     is_conv1d = (type(layer).__module__, type(layer).__name__) == ("transformers.pytorch_utils", "Conv1D")
-    return is_conv1d and type(layer.weight) is nn.Parameter and not has_hooks(layer) and "forward" not in vars(layer)
+    return is_conv1d and type(layer.weight) is nn.Parameter and is_untouched(layer)
 
 
 def _active(layer: Any) -> list[str]:
@@ -89,7 +104,7 @@ def operands_of(layer: Any) -> tuple[Tensor, Tensor | None, list[Adapter]]:
 
 @functools.cache
 def _fused(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    @functools.wraps(original)
+    @stands_for(original)
     def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if obstacle := "it is given adapter names or offsets" if args or kwargs else _obstacle(self, _active(self)):
             warn_once(original, f"a LoRA layer runs PEFT's own code, because {obstacle}.")
@@ -105,6 +120,8 @@ def _fused(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def layer_in_use(head: Any) -> Any:
     """`head`, or the copy of it that `modules_to_save` trains."""
     if type(head).__name__ != "ModulesToSaveWrapper" or has_hooks(head) or has_own_forward(head):
+        return head
+    if not home_of(type(head).forward).startswith("peft."):
         return head
     names = head.active_adapters
     is_off = head.disable_adapters or not names or any(name not in head.modules_to_save for name in names)

@@ -9,13 +9,15 @@ from torch import nn
 
 from xpu_core_kernels._hf import experts, head, peft, substitution, trl
 from xpu_core_kernels._hf.classes import Change, stock_class
-from xpu_core_kernels._hf.loss import has_usual_loss, replace_loss
+from xpu_core_kernels._hf.labels import keep_findings, owning_findings
+from xpu_core_kernels._hf.loss import is_replaceable, is_usual
 from xpu_core_kernels._hf.proof.guards import has_own_forward
 from xpu_core_kernels._hf.proof.programs import Proof, prove
 from xpu_core_kernels._hf.proof.purity import UnprovenError
+from xpu_core_kernels._hf.wrappers import reaches_class_forward
 
 HEAD, LOSS, LORA = "linear_cross_entropy", "cross_entropy", "lora"
-LOGPROBS, DIVERGENCE = "linear_logprobs", "linear_jsd"
+LOGPROBS, DIVERGENCE, MASK = "linear_logprobs", "linear_jsd", "causal_mask"
 _LOSS_NAMES = {"loss_function", "CrossEntropyLoss", "cross_entropy"}
 _USUAL_KINDS = {
     r"Norm(Gated|1P)?$": {"rms_norm", "layer_norm", "gated_rms_norm"},
@@ -27,7 +29,8 @@ _MASKLESS = tuple(f"{name}Model" for name in ("Llama", "Mistral", "Qwen2", "Qwen
 
 
 class Verdict(NamedTuple):
-    op: str | None = None
+    ops: tuple[str, ...] = ()
+    """The chief one first."""
     change: Change | None = None
     obstacle: str | None = None
     """Why it does not get the op that one would expect."""
@@ -40,14 +43,14 @@ def is_language_model(module: Any) -> bool:
 
 
 def recognise(module: nn.Module, ops: frozenset[str], low_memory: bool) -> Verdict:
-    """`module` must not be patched. A model may get its `loss_function` here."""
+    """`module` must not be patched. The function that TRL has added to a model is exchanged here."""
     try:
-        if added := trl.added_forward(module):
+        if trl.added_forward(module):
             if LOGPROBS not in ops:
                 return Verdict()
-            trl.use_logprobs(added, low_memory)
-            return Verdict(LOGPROBS)
-        if has_own_forward(module):
+            trl.use_logprobs(module, low_memory)
+            return Verdict((LOGPROBS,), Change(LOGPROBS))
+        if has_own_forward(module) and not reaches_class_forward(module):
             raise UnprovenError("something else has replaced its forward method")
         if peft.is_adapted(module):
             return _verdict("forward", Proof(peft.lora_forward(module), (LORA,))) if LORA in ops else Verdict()
@@ -80,7 +83,7 @@ def _expected_ops(module: nn.Module) -> set[str]:
 
 
 def _verdict(method: str, proof: Proof, obstacle: str | None = None) -> Verdict:
-    return Verdict(proof.ops[0], Change(method, proof.function, ",".join(proof.ops)), obstacle)
+    return Verdict(proof.ops, Change(",".join(proof.ops), proof.function, method), obstacle)
 
 
 def _layer(module: nn.Module, ops: frozenset[str]) -> Verdict:
@@ -112,26 +115,28 @@ def _experts(module: Any, ops: frozenset[str]) -> Verdict:
 def _model(model: Any, ops: frozenset[str], low_memory: bool) -> Verdict:
     cls, forward = type(model), type(model).forward
     if cls.__name__ in _MASKLESS and cls.__module__.startswith("transformers.models."):
-        unmasked = substitution.without_needless_mask(forward)
-        return Verdict(change=Change("forward", unmasked, "decoder") if unmasked else None)
+        unmasked = MASK in ops and substitution.without_needless_mask(forward)
+        return _verdict("forward", Proof(unmasked, (MASK,))) if unmasked else Verdict()
     generates = is_language_model(model)
     if not generates and model.get_output_embeddings() is None:
         return Verdict()
     names = {name for base in cls.__mro__ for name in substitution.names_in(vars(base).get("forward"))}
-    if "loss_function" in names and not has_usual_loss(model):
+    names_loss = "loss_function" in names and isinstance(getattr(cls, "loss_function", None), property)
+    if "loss_function" in names and not (names_loss and is_usual(model.loss_function)):
         raise UnprovenError("it has a loss function of its own")
-    verdict = Verdict()
-    if proof := substitution.substituted(forward, ops & {LOSS}):
-        verdict, forward = _verdict("forward", proof), proof.function
-    elif LOSS in ops and generates and "loss_function" in names and replace_loss(model):
-        verdict = Verdict(LOSS)
-    if HEAD not in ops or not generates:
-        return verdict
-    try:
-        if names.isdisjoint(_LOSS_NAMES):
-            raise UnprovenError("its forward method names no cross entropy")
-        fused = head.with_fused_head(forward, head.path_to_head(model), low_memory)
-    except UnprovenError as error:
-        return verdict._replace(obstacle=str(error))
-    recipe = f"{HEAD}{f',{LOSS}' if verdict.op else ''}{':low_memory' if low_memory else ''}"
-    return Verdict(HEAD, Change("forward", fused, recipe))
+    proof = substitution.substituted(forward, ops & {LOSS})
+    replaces_loss = not proof and LOSS in ops and generates and names_loss and is_replaceable(model.loss_function)
+    forward, obstacle = proof.function if proof else forward, None
+    used: tuple[str, ...] = (LOSS,) if proof or replaces_loss else ()
+    if HEAD in ops and generates:
+        try:
+            if names.isdisjoint(_LOSS_NAMES):
+                raise UnprovenError("its forward method names no cross entropy")
+            forward, used = head.with_fused_head(model, forward, low_memory, names_loss), (HEAD, *used)
+        except UnprovenError as error:
+            obstacle = str(error)
+    if not used:
+        return Verdict(obstacle=obstacle)
+    keep_findings(model)
+    recipe = ",".join(used) + (":low_memory" if low_memory else "")
+    return Verdict(used, Change(recipe, owning_findings(forward), replaces_loss=bool(replaces_loss)), obstacle)

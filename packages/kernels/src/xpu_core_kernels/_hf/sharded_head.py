@@ -6,13 +6,13 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from xpu_core_kernels._lib.modules import has_hooks
+from xpu_core_kernels._lib.modules import has_global_hooks, has_hooks, has_linear_forward
 from xpu_core_kernels._lib.sharding import has_dtensor
 
 
 def input_layout(head: Any) -> Any:
     """The placement of the plain tensor that such a head takes, or None for any other head."""
-    if is_compiling() or type(head).forward is not nn.Linear.forward or not has_dtensor(head.weight):
+    if is_compiling() or not has_dtensor(head._parameters.get("weight")) or not has_linear_forward(head):
         return None
     if (style := _of_transformers(head) or _of_pytorch(head)) is None:
         return None
@@ -45,6 +45,8 @@ def _of_pytorch(head: Any) -> tuple[Any, Any, bool] | None:
     from torch.distributed.tensor.parallel import ColwiseParallel
 
     hooks = [*head._forward_pre_hooks.values(), *head._forward_hooks.values()]
+    if has_global_hooks():
+        return None
     if len(hooks) != 2 or "forward" in vars(head) or head._backward_pre_hooks or head._backward_hooks:
         return None
     before: Any = _closure(hooks[0]).get("input_fn")

@@ -3,81 +3,114 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterator
-from types import CellType, FunctionType, SimpleNamespace
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import FunctionType
 from typing import Any
 
+import torch
 from torch import nn
 from torch.compiler import is_compiling
 from torch.nn import functional
 
 from xpu_core_kernels._hf.loss import CheckedLoss
 from xpu_core_kernels._hf.proof import calls
+from xpu_core_kernels._hf.proof.bindings import Binding, bind, bind_all_globals, bind_global, checker, instructions
+from xpu_core_kernels._hf.proof.guards import has_own_forward
 from xpu_core_kernels._hf.proof.programs import Proof, prove
 from xpu_core_kernels._hf.proof.purity import UnprovenError
+from xpu_core_kernels._hf.warn import warn_of_exchange, warn_of_float64, warn_once
+from xpu_core_kernels._hf.wrappers import copy_of, exchanged, stands_for
+from xpu_core_kernels._lib.modules import has_hooks
+from xpu_core_kernels._lib.origins import home_of, is_pytorchs
 
 Forward = Callable[..., Any]
 _NOTHING_TO_MASK = ("input_ids", "inputs_embeds", "use_cache", "return_dict", "num_items_in_batch", "shift_labels")
+_MASKING = "transformers.masking_utils"
 _ROPE_NAME = re.compile(r"apply\w*(rotary|rope)\w*")
+_copies: dict[object, Any] = {}
 
 
 def names_in(forward: Any) -> tuple[str, ...]:
     return getattr(getattr(inspect.unwrap(forward), "__code__", None), "co_names", ())
 
 
-def with_global(function: Any, name: str, value: object) -> Forward | None:
-    """A copy of `function` that sees `value` under the global `name`, or None if it never looks that up.
+def with_globals(function: Any, ours: Mapping[str, object], assumed: Iterable[Binding] = ()) -> Forward | None:
+    """A copy of `function` that sees `ours` among its globals, or None if it would not look each of them up.
 
     Transformers changes its attention code from release to release. Reusing it follows every release, and
-    leaves other models of the same class alone.
+    leaves other models of the same class alone. The copy has the module's other globals as they are now. So
+    `function` itself runs whenever one of them, or a binding that is `assumed`, has been exchanged.
     """
     if not isinstance(function, FunctionType):
         return None
-    scope, closure = function.__globals__, function.__closure__
-    inner = getattr(function, "__wrapped__", None)
-    if inner is None:
-        if name not in function.__code__.co_names:
-            return None
-        # Without `__name__`, torch.compile reads these globals and not the module's.
-        scope = {key: entry for key, entry in scope.items() if key != "__name__"} | {name: value}
-    else:
-        replacement = with_global(inner, name, value)
-        if replacement is None or not any(cell.cell_contents is inner for cell in closure or ()):
-            return None
-        closure = tuple(CellType(replacement) if cell.cell_contents is inner else cell for cell in closure or ())
-    copy = FunctionType(function.__code__.replace(), scope, function.__name__, function.__defaults__, closure)
-    copy.__kwdefaults__, copy.__annotations__ = function.__kwdefaults__, function.__annotations__
-    copy.__dict__.update(function.__dict__, **({} if inner is None else {"__wrapped__": replacement}))
-    return copy
+    inner = inspect.unwrap(function, stop=lambda each: not _is_decorator(each, ours))
+    if not isinstance(inner, FunctionType) or not set(ours) <= set(inner.__code__.co_names):
+        return None
+    if any(
+        each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") or each.argval == "globals"
+        for each in instructions(inner.__code__)
+    ):
+        return None
+    # Without `__name__`, torch.compile reads these globals and not the module's.
+    scope = {name: value for name, value in inner.__globals__.items() if name != "__name__"} | dict(ours)
+    replacement = copy_of(inner, scope)
+    copy = exchanged(function, lambda each: replacement if each is inner else each)
+    if copy is function:
+        return None
+    are_bound, label = checker([*bind_all_globals(inner), *assumed]), inner.__qualname__
+
+    @stands_for(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        if are_bound():
+            return copy(*args, **kwargs)
+        warn_of_exchange(function, label)
+        return function(*args, **kwargs)
+
+    vars(checked)["is_current"] = are_bound
+    return checked
 
 
-_with_global = functools.cache(with_global)
+def _is_decorator(function: Any, names: Iterable[str]) -> bool:
+    return not set(names) <= set(getattr(getattr(function, "__code__", None), "co_names", ()))
+
+
+def _shared(function: Forward, ours: Mapping[str, object], assumed: Iterable[Binding]) -> Forward | None:
+    """`with_globals`. Layers that are alike get one copy, and so one class and one compiled graph."""
+    key = function, *ours.items()
+    if key not in _copies or not _copies[key].is_current():
+        if (copy := with_globals(function, ours, assumed)) is None:
+            return None
+        _copies[key] = copy
+    return _copies[key]  # type: ignore[no-any-return]
 
 
 def substituted(forward: Forward, ops: frozenset[str]) -> Proof | None:
     """`forward` with ours for each global that it names and that is proven to be one of `ops`."""
-    result, used = forward, dict[str, None]()
-    for name, proof in _substitutes(forward, ops):
-        if copy := _with_global(result, name, proof.function):
-            result = copy
-            used |= dict.fromkeys(proof.ops)
-    return Proof(result, tuple(used)) if used else None
+    assumed: list[Binding] = []
+    proofs = dict(_substitutes(forward, ops, assumed))
+    copy = proofs and _shared(forward, {name: proof.function for name, proof in proofs.items()}, assumed)
+    return Proof(copy, tuple({op: None for proof in proofs.values() for op in proof.ops})) if copy else None
 
 
-def _substitutes(forward: Forward, ops: frozenset[str]) -> Iterator[tuple[str, Proof]]:
+def _substitutes(forward: Forward, ops: frozenset[str], assumed: list[Binding]) -> Iterator[tuple[str, Proof]]:
     names = names_in(forward)
     scope = getattr(inspect.unwrap(forward), "__globals__", {})
     for name in names:
         value = scope.get(name)
-        if value is nn.CrossEntropyLoss and "cross_entropy" in ops:
+        if value is nn.CrossEntropyLoss and "cross_entropy" in ops and is_pytorchs(value.forward):
+            assumed.append(bind(value, "forward"))
             yield name, Proof(CheckedLoss, ("cross_entropy",))
         elif value is functional and "layer_norm" in ops and "layer_norm" in names:
-            yield name, Proof(_FUNCTIONAL, ("layer_norm",))  # type: ignore[arg-type]
+            if is_pytorchs(functional.layer_norm):
+                assumed.append(bind(functional, "layer_norm"))
+                yield name, Proof(_FUNCTIONAL, ("layer_norm",))  # type: ignore[arg-type]
         elif function := _plain_function(value):
             try:
-                yield name, prove(function, None, ops)
+                proof = prove(function, None, ops)
             except UnprovenError:
                 continue
+            yield name, proof if value is function else proof._replace(function=_unless_hooked(value, proof.function))
 
 
 def names_a_rope(forward: Forward) -> bool:
@@ -88,36 +121,73 @@ def _plain_function(value: object) -> FunctionType | None:
     """The package `kernels` wraps a function that it could exchange in a module."""
     if isinstance(value, nn.Module) and type(value).__qualname__.startswith("_create_func_module."):
         value = inspect.getclosurevars(type(value).forward).nonlocals.get("func")
-    return value if isinstance(value, FunctionType) and not value.__module__.startswith("torch.") else None
-
-
-class _Functional(SimpleNamespace):
-    __hash__ = object.__hash__  # type: ignore[assignment]
-
-
-def _layer_norm(input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
-    return calls.layer_norm(input, normalized_shape, weight, bias, eps)
-
-
-_FUNCTIONAL = _Functional(**vars(functional) | {"layer_norm": _layer_norm})
+    return value if isinstance(value, FunctionType) and not is_pytorchs(value) else None
 
 
 @functools.cache
+def _unless_hooked(module: nn.Module, ours: Forward) -> Forward:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if has_hooks(module) or has_own_forward(module):
+            warn_once(ours, "a function that the package kernels has made a module runs unfused, as it has a hook.")
+            return module(*args, **kwargs)
+        return ours(*args, **kwargs)
+
+    return call
+
+
+class _Functional:
+    """`torch.nn.functional`, with our layer norm."""
+
+    def layer_norm(
+        self, input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+    ) -> Any:
+        if input.dtype is torch.float64:
+            warn_of_float64(_Functional, "layer_norm")
+            return functional.layer_norm(input, normalized_shape, weight, bias, eps)
+        return calls.layer_norm(input, normalized_shape, weight, bias, eps)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(functional, name)
+
+
+_FUNCTIONAL = _Functional()
+
+
 def without_needless_mask(original: Forward) -> Forward | None:
     """Transformers leaves the causal mask to SDPA where the positions' values allow it, which it cannot see in a graph.
 
     Attention with a mask is far slower. Where no mask, positions or cache are given, no value needs to be seen.
     """
-    unmasked = with_global(original, "create_causal_mask", lambda *args, **kwargs: None)
-    if unmasked is None:
+    inner = inspect.unwrap(original)
+    if not home_of(inner).startswith("transformers.models."):
         return None
+    create = inspect.unwrap(bind_global(inner, "create_causal_mask").value)
+    if home_of(create) != _MASKING:
+        return None
+    assumed = bind_all_globals(create)
+    if any(
+        isinstance(each.value, FunctionType) and not home_of(each.value).startswith("transformers.") for each in assumed
+    ):
+        return None
+    unmasked = _shared(original, {"create_causal_mask": _no_mask}, assumed)
+    return unmasked and _unmasking(original, unmasked)
 
-    @functools.wraps(original)
+
+def _no_mask(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+@functools.cache
+def _unmasking(original: Forward, unmasked: Forward) -> Forward:
+    masks = sys.modules[_MASKING].ALL_MASK_ATTENTION_FUNCTIONS
+
+    @stands_for(original)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         is_plain = (
             is_compiling()
             and self.training
             and self.config._attn_implementation == "sdpa"
+            and home_of(masks["sdpa"]) == _MASKING
             and getattr(self.config, "is_causal", True)
             and len(args) < 2
             and all(value is None or name in _NOTHING_TO_MASK for name, value in kwargs.items())

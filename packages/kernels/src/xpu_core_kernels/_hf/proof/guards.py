@@ -4,6 +4,7 @@ import functools
 from types import MethodType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from xpu_core_kernels._lib.modules import has_hooks
@@ -11,11 +12,16 @@ from xpu_core_kernels._lib.modules import has_hooks
 MISSING = "a missing attribute"
 ANY_MODULE = "any module"
 VECTOR = "a vector"
+_CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
 
 
 class Guard(NamedTuple):
     path: tuple[str, ...]
     expected: object
+
+
+def is_constant(value: object) -> bool:
+    return all(isinstance(each, _CONSTANTS) for each in (value if isinstance(value, tuple) else [value]))
 
 
 def has_own_forward(module: nn.Module) -> bool:

@@ -1,6 +1,5 @@
 """A function's rewritten forms, one for each way to call it, and the choice among them."""
 
-import functools
 import inspect
 import itertools
 from collections.abc import Callable
@@ -8,13 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.compiler import is_compiling
 
+from xpu_core_kernels._hf.proof.bindings import Binding, checker
 from xpu_core_kernels._hf.proof.guards import Guard, all_hold
 from xpu_core_kernels._hf.proof.purity import UnprovenError, require_pure
 from xpu_core_kernels._hf.proof.rewrite import rewrite
 from xpu_core_kernels._hf.proof.trace import Tracer, is_inlined
-from xpu_core_kernels._hf.warn import warn_once
+from xpu_core_kernels._hf.warn import warn_of_exchange, warn_of_float64, warn_once
+from xpu_core_kernels._hf.wrappers import stands_for
 
 _MOST_OPTIONAL = 3
 
@@ -32,28 +32,35 @@ class Proof(NamedTuple):
     ops: tuple[str, ...]
 
 
-_outcomes: dict[object, list[tuple[tuple[Guard, ...], Proof | str]]] = {}
+_outcomes: dict[object, list[tuple[Callable[[], bool], tuple[Guard, ...], Proof | str]]] = {}
 
 
 def prove(function: Callable[..., Any], module: nn.Module | None, ops: frozenset[str]) -> Proof:
     """Rewrite `function`, a method of `module` or else a plain function. Modules that are alike share one proof."""
-    require_pure(function)
+    require_pure(function, [])
     children = () if module is None else tuple(is_inlined(child) for child in module.children())
     known = _outcomes.setdefault((function, children, ops), [])
-    outcome = next((outcome for guards, outcome in known if all_hold(guards, module)), None)
+    outcome = next((outcome for are_bound, guards, outcome in known if are_bound() and all_hold(guards, module)), None)
     if outcome is None:
         guards: list[Guard] = []
+        bindings: list[Binding] = []
         try:
-            outcome = _prove(function, module, ops, guards)
+            outcome = _prove(function, module, ops, guards, bindings)
         except UnprovenError as error:
             outcome = str(error)
-        known.append((tuple(guards), outcome))
+        known.append((checker(bindings), tuple(guards), outcome))
     if isinstance(outcome, str):
         raise UnprovenError(outcome)
     return outcome
 
 
-def _prove(function: Callable[..., Any], module: nn.Module | None, ops: frozenset[str], read: list[Guard]) -> Proof:
+def _prove(
+    function: Callable[..., Any],
+    module: nn.Module | None,
+    ops: frozenset[str],
+    read: list[Guard],
+    bindings: list[Binding],
+) -> Proof:
     parameters = list(inspect.signature(function, follow_wrapped=False).parameters.values())[module is not None :]
     parameters = [each for each in parameters if each.kind is not each.VAR_KEYWORD]
     choices = [(False, True) if each.default is None else (False,) for each in parameters]
@@ -75,35 +82,46 @@ def _prove(function: Callable[..., Any], module: nn.Module | None, ops: frozense
             except UnprovenError as error:
                 reasons.append(error)
             read += [guard for guard in tracer.guards.values() if guard.path[-1] not in ("training", "dtype")]
+            bindings += tracer.bindings
             programs.append(_Program(absent, tuple(tracer.guards.values()), run))
             asked |= {path[-1] for path in tracer.guards}
     if not used:
         raise reasons[0]
-    return Proof(_choosing(function, parameters, programs, module is not None), tuple(used))
+    return Proof(_choosing(function, parameters, programs, checker(bindings), module is not None), tuple(used))
 
 
 def _choosing(
-    original: Callable[..., Any], parameters: list[inspect.Parameter], programs: list[_Program], is_method: bool
+    original: Callable[..., Any],
+    parameters: list[inspect.Parameter],
+    programs: list[_Program],
+    are_bound: Callable[[], bool],
+    is_method: bool,
 ) -> Callable[..., Any]:
     names = [each.name for each in parameters]
     defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
-    first = int(is_method)
+    first, label = int(is_method), original.__qualname__
 
-    @functools.wraps(original)
+    @stands_for(original)
     def choose(*args: Any, **kwargs: Any) -> Any:
+        if not are_bound():
+            warn_of_exchange(original, label)
+            return original(*args, **kwargs)
         values = args[first:]
         if kwargs or len(values) != len(names):
             rest, known = names[len(values) :], {**defaults, **kwargs}
             if len(values) > len(names) or not all(n in rest for n in kwargs) or not all(n in known for n in rest):
                 return original(*args, **kwargs)
             values = (*values, *[known[name] for name in rest])
+        if values and getattr(values[0], "dtype", None) is torch.float64:
+            warn_of_float64(original, label)
+            return original(*args, **kwargs)
         absent, module, is_changed = tuple([value is None for value in values]), args[0] if first else None, False
         for program in programs:
             if program.absent == absent:
                 if all_hold(program.guards, module):
                     return original(*args, **kwargs) if program.run is None else program.run(*args[:first], *values)
                 is_changed = True
-        if is_changed and not is_compiling():
+        if is_changed:
             change = f"a {type(module).__name__} has changed since it was patched, so it runs its own code"
             warn_once(original, f"{change}; call patch again.")
         return original(*args, **kwargs)

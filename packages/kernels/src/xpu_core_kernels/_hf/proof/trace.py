@@ -15,6 +15,7 @@ from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from xpu_core_kernels._hf.proof.bindings import Binding, bind
 from xpu_core_kernels._hf.proof.guards import (
     ANY_MODULE,
     MISSING,
@@ -22,11 +23,10 @@ from xpu_core_kernels._hf.proof.guards import (
     Guard,
     fingerprint,
     has_own_forward,
+    is_constant,
 )
 from xpu_core_kernels._hf.proof.purity import UnprovenError, require_pure
 from xpu_core_kernels._lib.modules import has_hooks
-
-_CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
 
 
 def call_module(module: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -45,7 +45,7 @@ def reshape(x: Tensor, lead: tuple[int, ...], *sizes: int) -> Tensor:
 def is_inlined(module: nn.Module) -> bool:
     """An activation is traced as a part of its parent. Any other child is called, whatever it is by then."""
     try:
-        require_pure(type(module).forward)
+        require_pure(type(module).forward, [])
     except UnprovenError:
         return False
     is_stateless = not (module._parameters or module._buffers or module._modules)
@@ -59,11 +59,12 @@ class Tracer(fx.proxy.GraphAppendingTracer):
     def __init__(self, training: bool = True, dtype: torch.dtype = torch.float32) -> None:
         super().__init__(fx.Graph())
         self.guards: dict[tuple[str, ...], Guard] = {}
+        self.bindings: list[Binding] = []
         self.training, self.dtype = training, dtype
 
     def run(self, function: Callable[..., Any], module: nn.Module | None, given: Mapping[str, bool]) -> fx.Graph:
         """The graph takes the module, if any, and then all arguments. Those that are not `given` are None."""
-        require_pure(function)
+        require_pure(function, self.bindings)
         owner = [] if module is None else [_View(self, module, (), self.graph.placeholder("module"))]
         symbols = {name: self.proxy(self.graph.placeholder(f"_{name}")) for name in given}
         try:
@@ -163,11 +164,11 @@ class _View:
             node.meta.update(path=path, is_vector=expected is VECTOR)
             return _View(tracer, value, path, node) if is_module else tracer.proxy(node)
         if isinstance(value, MethodType) and value.__self__ is target:
-            require_pure(value.__func__)
+            require_pure(value.__func__, tracer.bindings)
             return MethodType(value.__func__, self)
         if callable(value):
-            require_pure(value)
-        elif not all(isinstance(each, _CONSTANTS) for each in (value if isinstance(value, tuple) else [value])):
+            require_pure(value, tracer.bindings)
+        elif not is_constant(value):
             del tracer.guards[path]
             raise UnprovenError(f"it uses {'.'.join(path)}, a {type(value).__name__}")
         return value
@@ -175,5 +176,7 @@ class _View:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tracer, target, _, node = self.__state
         if is_inlined(target):
+            tracer.bindings.append(bind(type(target), "forward"))
+            require_pure(type(target).forward, tracer.bindings)
             return type(target).forward(self, *args, **kwargs)
         return tracer.create_proxy("call_function", call_module, (tracer.proxy(node), *args), kwargs)

@@ -1,21 +1,19 @@
 """TRL's trainers keep their own code. Each reaches the head through one autograd function, which ours stand in for."""
 
 import sys
-import traceback
 from types import FunctionType, MethodType
 from typing import Any
 
 from torch import nn
-from torch.compiler import is_compiling
 
-from xpu_core_kernels._hf.classes import wrappers_of
+from xpu_core_kernels._hf.labels import keep_findings, owning_findings
 from xpu_core_kernels._hf.proof.purity import UnprovenError
-from xpu_core_kernels._hf.substitution import with_global
+from xpu_core_kernels._hf.substitution import with_globals
 from xpu_core_kernels._hf.trl.functions import Divergence, Logprobs
+from xpu_core_kernels._hf.wrappers import rewrap, stock_function, wrappers_of
+from xpu_core_kernels._lib.origins import home_of
 
-_STOCK = "_ChunkedLogProbFunction"
-_OURS = {False: "_xpu_core_logprobs", True: "_xpu_core_low_memory_logprobs"}
-_DISTILLS = "_xpu_core_distills"
+_LOGPROBS, _DIVERGENCE, _LOSS = "_ChunkedLogProbFunction", "ChunkedDivergenceFunction", "_chunked_divergence_loss"
 
 
 def is_trainer(value: object) -> bool:
@@ -25,16 +23,6 @@ def is_trainer(value: object) -> bool:
 
 def is_trls(trainer: object) -> bool:
     return any(base.__module__.startswith("trl.") for base in type(trainer).__mro__)
-
-
-def is_calling() -> bool:
-    """Whether TRL's code is computing a loss further up the stack."""
-    if is_compiling() or "trl" not in sys.modules:
-        return False
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return any(
-        "loss" in each.f_code.co_name and each.f_globals.get("__name__", "").startswith("trl.") for each in frames
-    )
 
 
 def models_of(trainer: Any) -> nn.Module:
@@ -50,28 +38,19 @@ def models_of(trainer: Any) -> nn.Module:
 
 def added_forward(model: nn.Module) -> FunctionType | None:
     """The function that TRL has made for this one model, to give log-probabilities in the place of logits."""
-    for function in wrappers_of(model):
-        if isinstance(function, FunctionType) and function.__globals__.get("__name__", "").startswith("trl."):
-            return function
-    return None
+    functions = map(stock_function, wrappers_of(model))
+    return next((function for function in functions if home_of(function).startswith("trl.")), None)
 
 
-def use_logprobs(forward: FunctionType, low_memory: bool) -> None:
-    """Wrappers hold `forward` itself, and its globals are all models', so it learns a new name for what it calls."""
-    if _STOCK not in forward.__code__.co_names:
+def use_logprobs(model: nn.Module, low_memory: bool) -> None:
+    added: Any = added_forward(model)
+    stock = added.__globals__.get(_LOGPROBS)
+    copy = stock and with_globals(added, {_LOGPROBS: Logprobs(stock, low_memory)})
+    if not copy:
         raise UnprovenError("this release of TRL reaches the head in a way that xpu-core does not know")
-    forward.__globals__[_OURS[low_memory]] = Logprobs(forward.__globals__[_STOCK], low_memory)
-    _rename(forward, [_STOCK], _OURS[low_memory])
-
-
-def restore_model(model: nn.Module) -> None:
-    if forward := added_forward(model):
-        _rename(forward, list(_OURS.values()), _STOCK)
-
-
-def _rename(function: FunctionType, old: list[str], new: str) -> None:
-    names = tuple(new if name in old else name for name in function.__code__.co_names)
-    function.__code__ = function.__code__.replace(co_names=names)
+    keep_findings(model)
+    ours = owning_findings.__wrapped__(copy)  # It holds this model, so it must stay out of the cache.
+    rewrap(model, lambda function: ours if stock_function(function) is added else function)
 
 
 def distills(trainer: object) -> bool:
@@ -80,16 +59,16 @@ def distills(trainer: object) -> bool:
 
 def use_divergence(trainer: Any, low_memory: bool) -> None:
     method = getattr(type(trainer), "_compute_loss", None)
-    scope, name = getattr(method, "__globals__", {}), "ChunkedDivergenceFunction"
-    stand_in = name in scope and Divergence(scope[name], low_memory)
-    loss = stand_in and with_global(scope.get("_chunked_divergence_loss"), name, stand_in)
-    ours = loss and with_global(method, "_chunked_divergence_loss", loss)
+    scope = getattr(method, "__globals__", {})
+    stand_in = _DIVERGENCE in scope and Divergence(scope[_DIVERGENCE], low_memory)
+    loss = stand_in and with_globals(scope.get(_LOSS), {_DIVERGENCE: stand_in})
+    ours = loss and with_globals(method, {_LOSS: loss})
     if not ours or "_compute_loss" in vars(trainer):
         raise UnprovenError("it computes its divergence in a way that xpu-core does not know")
-    vars(ours)[_DISTILLS] = True
     trainer._compute_loss = MethodType(ours, trainer)
 
 
 def restore_trainer(trainer: Any) -> None:
-    if hasattr(vars(trainer).get("_compute_loss"), _DISTILLS):
+    function = getattr(vars(trainer).get("_compute_loss"), "__func__", None)
+    if stock_function(function) is not function:
         del trainer._compute_loss

@@ -1,6 +1,6 @@
 """A linear layer with low-rank adapters. An adapter's term is what the layer's own matrix product accumulates onto.
 
-Only the adapters' small matrices change dtype, and all adapters share the one saved input.
+Only the adapters' small matrices change dtype, unless that would narrow their range. All share the one saved input.
 """
 
 from collections.abc import Sequence
@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from xpu_core_kernels._lib import autocast
 from xpu_core_kernels._lib.layout import as_matrix
-from xpu_core_kernels._lib.operator import refuse_second_derivative
+from xpu_core_kernels._lib.operator import is_plain, refuse_second_derivative
 
 
 class Adapter(NamedTuple):
@@ -25,6 +24,8 @@ class Adapter(NamedTuple):
 
 
 def lora_linear(x: Tensor, weight: Tensor, bias: Tensor | None, adapters: Sequence[Adapter]) -> Tensor:
+    if any(needs_own_dtype(weight, adapter.down) for adapter in adapters):
+        return _in_own_dtypes(x, weight, bias, adapters)
     x, weight, bias = autocast.operands(x, weight, bias)
     rows, up = as_matrix(x), _ups(adapters, x.dtype)
     if any(adapter.dropout for adapter in adapters):
@@ -35,11 +36,29 @@ def lora_linear(x: Tensor, weight: Tensor, bias: Tensor | None, adapters: Sequen
     return y.view(*x.shape[:-1], len(weight))
 
 
-def as_one_linear(x: Tensor, weight: Tensor, adapters: Sequence[Adapter]) -> tuple[Tensor, Tensor]:
-    """A wider input and weight, whose product has the adapters' terms in it."""
-    x, weight, _ = autocast.operands(x, weight, None)
+def needs_own_dtype(weight: Tensor, down: Tensor) -> bool:
+    """Whether the base's dtype cannot hold an adapter's products. Its small gradients underflow in float16.
+
+    bfloat16 has the range of float32, and autocast narrows an adapter's products in any case.
+    """
+    is_narrowed = weight.dtype == torch.float16 and down.dtype != torch.float16 and not autocast.is_on(weight)
+    return is_narrowed or down.dtype == torch.float64
+
+
+def _in_own_dtypes(x: Tensor, weight: Tensor, bias: Tensor | None, adapters: Sequence[Adapter]) -> Tensor:
+    rows = as_matrix(x)
+    y = base = torch.nn.functional.linear(rows, weight, bias)
+    for down, up, scale, p in adapters:
+        low = _DroppedLinear.apply(rows, down, p)  # type: ignore[no-untyped-call]
+        y = y + torch.nn.functional.linear(low * scale, up)
+    return y.to(base.dtype).view(*x.shape[:-1], len(weight))
+
+
+def with_low_rank(x: Tensor, adapters: Sequence[Adapter]) -> tuple[Tensor, Tensor]:
+    """A wider input, and the columns to add to the weight, so that their product has the adapters' terms in it."""
+    x = autocast.operand(x)
     low = _low_rank(as_matrix(x), adapters)
-    return torch.cat([x, low.view(*x.shape[:-1], low.shape[1])], -1), torch.cat([weight, _ups(adapters, x.dtype)], 1)
+    return torch.cat([x, low.view(*x.shape[:-1], low.shape[1])], -1), _ups(adapters, x.dtype)
 
 
 def _joined(parts: list[Tensor], dim: int) -> Tensor:
@@ -58,7 +77,8 @@ def _low_rank(x: Tensor, adapters: Sequence[Adapter]) -> Tensor:
 def _accumulated(x: Tensor, weight: Tensor, bias: Tensor | None, low: Tensor, up: Tensor) -> Tensor:
     term = torch.nn.functional.linear(low, up, bias)
     # PyTorch 2.11's Dynamo gives zero gradients for an autograd function whose result was made in place.
-    return term.addmm(x, weight.t()) if is_compiling() else term.addmm_(x, weight.t())
+    # And a dispatch mode may keep `term`, as a selective checkpoint does.
+    return term.addmm_(x, weight.t()) if is_plain() else term.addmm(x, weight.t())
 
 
 class _LoraLinear(torch.autograd.Function):
@@ -84,11 +104,11 @@ class _LoraLinear(torch.autograd.Function):
 
 
 class _DroppedLinear(torch.autograd.Function):
-    """Saves the mask, and not the input with the mask applied."""
+    """In the dtype of `down`, after dropout. Saves the input as it came and the mask, and no copy of the input."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, down: Tensor, p: float) -> Tensor:
-        dropped, mask = torch.native_dropout(x, p, True)
+        dropped, mask = torch.native_dropout(x.to(down.dtype), p, True) if p else (x.to(down.dtype), None)
         ctx.save_for_backward(x, down, mask)
         ctx.scale = 1 / (1 - p) if p < 1 else 0.0
         return dropped @ down.t()
@@ -98,4 +118,9 @@ class _DroppedLinear(torch.autograd.Function):
         refuse_second_derivative("A fused LoRA layer")
         x, down, mask = ctx.saved_tensors
         (want_x, want_down, _), dlow = ctx.needs_input_grad, dlow * ctx.scale
-        return (dlow @ down).mul_(mask) if want_x else None, dlow.t() @ (x * mask) if want_down else None, None
+        dx = ddown = None
+        if want_x:
+            dx = (dlow @ down if mask is None else (dlow @ down).mul_(mask)).to(x.dtype)
+        if want_down:
+            ddown = dlow.t() @ (x if mask is None else x * mask).to(down.dtype)
+        return dx, ddown, None

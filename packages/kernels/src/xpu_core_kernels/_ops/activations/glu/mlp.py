@@ -72,7 +72,6 @@ def _applies(x: Tensor, gate: Any, up: Any, down: Any) -> bool:
     return (
         not is_compiling()
         and torch.is_grad_enabled()
-        and not nn.modules.module._has_any_global_hook()
         and all(is_plain_linear(layer) and layer.bias is None for layer in layers)
         and down.weight.requires_grad
         and is_plain(x, *[layer.weight for layer in layers])

@@ -1,0 +1,214 @@
+"""What a model's caller gets in the place of logits that only a fused loss has used: logits that are made when read."""
+
+import weakref
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.utils._pytree import tree_leaves
+
+from xpu_core_kernels._hf.logits import Deferral, Form, Logits, deferred, is_in_autograd_function, made
+from xpu_core_kernels._lib.errors import UnsupportedError
+from xpu_core_kernels._lib.operator import refuse_second_derivative
+from xpu_core_kernels._lib.origins import at_trace_time, home_of
+
+_METADATA = frozenset(
+    """shape size dim ndim numel dtype device layout element_size is_floating_point is_complex is_cpu is_cuda is_xpu
+    is_meta is_sparse is_nested requires_grad grad_fn is_leaf output_nr _base __len__""".split()  # noqa: SIM905
+)
+_HOOKING_EVERY_OUTPUT = ("torch.distributed.", "deepspeed.")
+_CLASSES = SimpleNamespace()
+
+
+class _Dropped:
+    """Reads as None. Transformers' outputs leave out a real None, and later entries would take its position."""
+
+
+def for_the_caller(output: Any, *, drops_logits: bool, makes_on_access: bool) -> Any:
+    """The result of a model's `forward`, with nothing left in it that only that `forward` could use."""
+    options = {"drops_logits": drops_logits, "makes_on_access": makes_on_access}
+    if isinstance(logits := deferred(output), Logits):
+        if logits.value is not None or not logits.deferral.losses:
+            return made(logits, "its result")
+        if drops_logits:
+            return None
+        # A graph cannot return a tensor that it has not computed, but Dynamo builds other objects after it has run.
+        return Logits(logits.deferral, logits.form, Form.value, ()) if is_compiling() else _Unread.of(logits)
+    if type(output) in (tuple, list):
+        return type(output)([for_the_caller(each, **options) for each in output])
+    if not isinstance(output, dict):
+        return output
+    entries = {key: for_the_caller(value, **options) for key, value in output.items()}
+    names = tuple([key for key, value in output.items() if isinstance(deferred(value), Logits)])
+    names = tuple([key for key in names if entries[key] is None or type(entries[key]) in (Logits, _Unread)])
+    if not (names and hasattr(output, "to_tuple") and (makes_on_access or drops_logits)):
+        return type(output)(**entries)
+    entries = {key: _Dropped() if drops_logits and key in names else value for key, value in entries.items()}
+    return getattr(_CLASSES, _add_reading_class(type(output), names))(entries)
+
+
+def _read(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple([_read(each) for each in value])
+    if type(value) is _Unread:
+        value.make()
+    return None if type(value) is _Dropped else made(value, "its result")
+
+
+@at_trace_time
+def _add_reading_class(base: Any, names: tuple[str, ...]) -> str:
+    """Its name in `_CLASSES`. Dynamo cannot make a class, and guards one only if it has found it under a name."""
+    name = "_".join([base.__name__, str(id(base)), *names])
+    if not hasattr(_CLASSES, name):
+        setattr(_CLASSES, name, _reading_class(base, names))
+    return name
+
+
+def _reading_class(base: Any, names: tuple[str, ...]) -> Any:
+    """An output of Transformers that makes the fields `names` when they are asked for, by name or by position.
+
+    Logits that a program has taken out of it then outlast the optimizer's step. Wrappers that only pass an output on
+    go through `items` or `values`, which make nothing.
+    """
+
+    def field(name: str) -> property:
+        def store(self: Any, value: Any) -> None:
+            self.__dict__[name] = value
+
+        return property(lambda self: _read(self.__dict__.get(name)), store)
+
+    def get_item(self: Any, key: Any) -> Any:
+        return _read(base.__getitem__(self, key) if isinstance(key, str) else tuple(self.values())[key])
+
+    def get(self: Any, key: str, default: Any = None) -> Any:
+        return _read(base.get(self, key, default))
+
+    def reduce(self: Any) -> Any:
+        return base(**{key: self[key] for key in self}).__reduce__()
+
+    methods = {"__getitem__": get_item, "get": get, "__reduce__": reduce, "__module__": __name__}
+    return type(base)(base.__name__, (base,), {**methods, **{name: field(name) for name in names}})
+
+
+class _Unread(Tensor):
+    """Has the logits' shape and their place in the autograd graph, and one element of memory.
+
+    The first use of its values puts them in, and makes it a plain tensor.
+    """
+
+    _deferral: Deferral
+    _form: Form
+
+    @staticmethod
+    def of(logits: Logits) -> Any:
+        form = logits.form
+        with torch.set_grad_enabled(logits.deferral.tracks_gradients):
+            tensor = _Head.apply(logits.deferral, form[4:], logits.shape, *form[:4])  # type: ignore[no-untyped-call]
+        return _Unread._from(tensor, logits.deferral, form)
+
+    @staticmethod
+    def _from(tensor: Any, deferral: Deferral, form: Form) -> Any:
+        tensor.__class__, tensor._deferral, tensor._form = _Unread, deferral, form
+        return tensor
+
+    def make(self) -> None:
+        deferral, form = self._deferral, self._form
+        with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(self.is_inference()), torch.no_grad():
+            self.data = deferral.current_value(form).to(self)
+        self.__class__ = Tensor  # type: ignore[assignment]
+        del self._deferral, self._form
+        if self.requires_grad:
+            _refuse_watching(self, deferral.losses)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
+        if args and type(self := args[0]) is _Unread:
+            with torch._C.DisableTorchFunctionSubclass():
+                if name in _METADATA or (name == "register_hook" and _is_a_wrappers(args[1])):
+                    return function(*args, **kwargs)
+                # Accelerate widens and moves each output, and DDP copies it inside an autograd function.
+                if name in ("float", "to") or (name == "clone" and is_in_autograd_function()):
+                    empty = self.new_empty(0)
+                    like = function(empty, *args[1:], **kwargs)
+                    if like is empty:
+                        return self
+                    if like.dtype in (self.dtype, torch.float32):
+                        moved = _Moved.apply(self, like)  # type: ignore[no-untyped-call]
+                        return _Unread._from(moved, self._deferral, self._form)
+        for each in tree_leaves((args, kwargs)):
+            if type(each) is _Unread:
+                each.make()
+        return function(*args, **kwargs)
+
+    __hash__ = object.__hash__
+
+
+def _is_a_wrappers(hook: Any) -> bool:
+    hook = getattr(hook, "func", hook)
+    return home_of(getattr(hook, "__func__", hook)).startswith(_HOOKING_EVERY_OUTPUT)
+
+
+def _refuse_watching(logits: Any, losses: list[Tensor]) -> None:
+    """The gradient of a fused loss does not pass through the logits, so a hook on them would see too little."""
+    logits.register_hook(lambda gradient: None).remove()  # This makes the table of hooks, which outlives the tensor.
+    hooks, known, alive = logits._backward_hooks, set(logits._backward_hooks), weakref.ref(logits)
+
+    def check(gradient: Tensor) -> None:
+        if getattr(alive(), "retains_grad", False) or not all(
+            key in known or _is_a_wrappers(hooks[key]) for key in hooks
+        ):
+            raise UnsupportedError(
+                "patch: the fused loss never makes its gradient with respect to the logits, which a hook or "
+                "retain_grad asks for; pass skip_logits=False to the model, or use patch(model, fuse_head=False)."
+            )
+
+    for loss in losses:
+        if loss.requires_grad:
+            loss.register_hook(check)
+
+
+def _placeholder(shape: torch.Size, like: Tensor, dtype: torch.dtype) -> Tensor:
+    """Code that gets at its memory behind PyTorch's back reads NaN."""
+    return like.new_full((), torch.nan, dtype=dtype).expand(shape).detach()
+
+
+class _Head(torch.autograd.Function):
+    """Saves nothing that the model's output does not hold anyway. Its backward pass makes the logits again."""
+
+    @staticmethod
+    def forward(ctx: Any, deferral: Deferral, rest: Any, shape: torch.Size, *tensors: Any) -> Tensor:
+        ctx.deferral, ctx.rest, ctx.tensors = deferral, rest, tensors
+        ctx.set_materialize_grads(False)
+        return _placeholder(shape, tensors[0], rest[0])
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
+        if dy is None:
+            return (None,) * len(ctx.needs_input_grad)
+        refuse_second_derivative("A fused head")
+        wanted = ctx.needs_input_grad[3:]
+        leaves = [
+            each.detach().requires_grad_() if want else each for each, want in zip(ctx.tensors, wanted, strict=True)
+        ]
+        with torch.enable_grad():
+            logits = ctx.deferral.current_value(Form(*leaves, *ctx.rest))
+        grads = iter(torch.autograd.grad(logits, [each for each, want in zip(leaves, wanted, strict=True) if want], dy))
+        return None, None, None, *(next(grads) if want else None for want in wanted)
+
+
+class _Moved(torch.autograd.Function):
+    """`logits.to(like)`, with a placeholder for the result."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, like: Tensor) -> Tensor:
+        ctx.source = logits.device, logits.dtype
+        ctx.set_materialize_grads(False)
+        return _placeholder(logits.shape, like, like.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, None]:
+        return None if dy is None else dy.to(*ctx.source), None

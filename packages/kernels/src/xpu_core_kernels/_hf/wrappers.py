@@ -1,0 +1,154 @@
+"""Functions that wrap a `forward`: ours, and those that Accelerate, TRL and programs put around a module's own."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from types import CellType, FunctionType, MethodType
+from typing import Any
+
+from torch import nn
+
+from xpu_core_kernels._lib.origins import home_of
+
+Swap = Callable[[FunctionType], Any]
+"""Gives a function's replacement, or the function itself."""
+_ORIGINAL = "_xpu_core_original"
+
+
+def stands_for(original: Any) -> Callable[[Any], Callable[..., Any]]:
+    """Gives a function of ours the name and signature of `original`, which Trainer and `generate` read."""
+
+    def mark(ours: Any) -> Any:
+        functools.update_wrapper(ours, original)
+        # Accelerate takes its wrappers off by following `__wrapped__` to the end, which must not pass ours.
+        del ours.__wrapped__
+        vars(ours).update({_ORIGINAL: original, "__signature__": inspect.signature(original)})
+        # Dynamo keeps a few graphs for each code object, and all wrappers of one kind would share them.
+        ours.__code__ = ours.__code__.replace()
+        return ours
+
+    return mark
+
+
+def stock_function(function: Any) -> Any:
+    """What `function` stands for, if it is ours. `functools.wraps` copies the mark to others."""
+    while home_of(function).startswith("xpu_core_kernels.") and hasattr(function, _ORIGINAL):
+        function = getattr(function, _ORIGINAL)
+    return function
+
+
+def wrappers_of(module: nn.Module) -> Iterator[Any]:
+    """What has been put around the instance's `forward`, from the outside in."""
+    layer = vars(module).get("forward")
+    while layer is not None:
+        yield (function := getattr(layer, "__func__", layer))
+        layer = getattr(function, "__wrapped__", None)
+
+
+def rewrap(module: nn.Module, swap: Swap) -> None:
+    """Exchange functions inside the wrappers of the instance's `forward`, and in Accelerate's notes of it."""
+    exchange = _Exchange(swap, module)
+    for name in ("forward", "_old_forward", "_original_forward"):
+        if name in vars(module):
+            vars(module)[name] = exchange(vars(module)[name])
+
+
+def reaches_class_forward(module: nn.Module) -> bool:
+    """Whether the instance's `forward` is a wrapper around that of its class, so that `rewrap` can exchange it."""
+    own = vars(module)["_old_forward" if "_hf_hook" in vars(module) else "forward"]
+    return _Exchange(lambda each: len if each is type(module).forward else each, module)(own) is not own
+
+
+def exchanged(function: Any, swap: Swap) -> Any:
+    """`function` with others exchanged inside its decorators, or itself if none of them is held there."""
+    return _Exchange(swap, None)(function)
+
+
+def copy_of(function: Any, scope: dict[str, Any], closure: Any = None) -> Any:
+    """It has a code object of its own, since Dynamo keeps graphs by that."""
+    code, closure = function.__code__.replace(), closure or function.__closure__
+    copy = FunctionType(code, scope, function.__name__, function.__defaults__, closure)
+    for name in (*functools.WRAPPER_ASSIGNMENTS, "__kwdefaults__"):
+        setattr(copy, name, getattr(function, name))
+    vars(copy).update(vars(function))
+    return copy
+
+
+class _Exchange:
+    """Copies each wrapper on the way to a function that is swapped. A model's copies share the old ones."""
+
+    def __init__(self, swap: Swap, module: nn.Module | None) -> None:
+        self._swap, self._module = swap, module
+        self._done: dict[int, tuple[Any, Any]] = {}
+
+    def __call__(self, value: Any) -> Any:
+        if not callable(value) or isinstance(value, nn.Module | type):
+            return value
+        if id(value) not in self._done:
+            self._done[id(value)] = value, value  # A wrapper may hold itself.
+            self._done[id(value)] = value, self._new(value)
+        return self._done[id(value)][1]
+
+    def _new(self, value: Any) -> Any:
+        if isinstance(value, MethodType):
+            function = self(value.__func__) if value.__self__ is self._module else value.__func__
+            return value if function is value.__func__ else MethodType(function, self._module)
+        if isinstance(value, FunctionType):
+            swapped = self._swap(value)
+            if swapped is not value:
+                return self(swapped) if swapped is stock_function(value) else swapped
+            copy = self._of_function(value) if stock_function(value) is value else None
+        elif isinstance(value, functools.partial):
+            copy = self._of_partial(value)
+        else:
+            copy = self._of_object(value)
+        if copy is None:
+            return value
+        vars(copy).update(self._named(vars(value)) or vars(value))
+        return copy
+
+    def _of_partial(self, partial: Any) -> Any:
+        parts: Any = self._each([partial.func, *partial.args])
+        keywords = self._named(partial.keywords)
+        if not (parts or keywords):
+            return None
+        function, *args = parts or (partial.func, *partial.args)
+        return functools.partial(function, *args, **(keywords or partial.keywords))
+
+    def _of_object(self, value: Any) -> Any:
+        """One of a plain Python class, which holds the function as an attribute."""
+        cls: Any = type(value)
+        held = {name: each for name, each in getattr(value, "__dict__", {}).items() if name != "__wrapped__"}
+        is_python = isinstance(cls.__call__, FunctionType) and cls.__new__ is object.__new__
+        return object.__new__(cls) if is_python and self._named(held) else None
+
+    def _of_function(self, function: Any) -> Any:
+        cells = function.__closure__ or ()
+        held = [_contents(cell) for cell in cells]
+        contents, defaults = self._each(held), self._each(function.__defaults__ or ())
+        keywords = self._named(function.__kwdefaults__ or {})
+        if not (contents or defaults or keywords):
+            return None
+        triples = zip(cells, held, contents or held, strict=True)
+        copy = copy_of(
+            function, function.__globals__, tuple(c if new is old else CellType(new) for c, old, new in triples)
+        )
+        copy.__defaults__ = tuple(defaults) if defaults else function.__defaults__
+        copy.__kwdefaults__ = keywords or function.__kwdefaults__
+        return copy
+
+    def _each(self, values: Any) -> list[Any] | None:
+        """None if all stay as they are."""
+        new = [self(each) for each in values]
+        return None if all(a is b for a, b in zip(new, values, strict=True)) else new
+
+    def _named(self, values: dict[str, Any]) -> dict[str, Any] | None:
+        new = self._each(list(values.values()))
+        return None if new is None else dict(zip(values, new, strict=True))
+
+
+def _contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # an empty cell
+        return None
