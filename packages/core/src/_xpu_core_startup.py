@@ -33,15 +33,20 @@ def _activate_after(triggers: list[str], parent: str) -> None:
         try:
             module = load(name, *rest)
             if any(trigger in sys.modules for trigger in triggers):
-                from xpu_core._runtime.children import inherit
-
-                inherit(parent)
+                join_run(parent)
                 machinery["_find_and_load"] = load
             return module
         finally:
             importing.remove(thread)
 
     machinery["_find_and_load"] = load_then_activate
+
+
+def join_run(parent: str = "") -> None:
+    """Activate as the run does that has started this process, if one has. Only the first call counts."""
+    from xpu_core._runtime.children import inherit
+
+    inherit(parent)
 
 
 class _DriverAdvice:
@@ -68,6 +73,6 @@ class _DriverAdvice:
 
 
 sys.meta_path.insert(0, _DriverAdvice())
-if os.environ.get(VARIABLE):
+if os.environ.get(VARIABLE) and "xpu_core" not in sys.modules:  # `python -S` comes here in the middle of that import
     _triggers, _, _parent = os.environ[VARIABLE].partition(" ")
     _activate_after(_triggers.split(","), _parent)

@@ -132,7 +132,7 @@ LATE = {
 STARTER = """
     import os, subprocess, sys
     QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    OWN = {name: os.environ[name] for name in ("PATH", "HOME", "PYTHONPATH")}
+    OWN = {name: os.environ[name] for name in ("PATH", "HOME", "PYTHONPATH", "XPU_CORE_CACHE_DIR")}
 """
 
 
@@ -192,3 +192,20 @@ def test_a_projects_settings_hold_in_any_folder_and_thread(tmp_path):
     """
     command("run", "--report=r.json", write_program(tmp_path / "main.py", BUILDER, program).name, cwd=tmp_path)
     assert [kernel.target for kernel in Report.load(tmp_path / "r.json").kernels] == ["pvc", "pvc"]
+
+
+def test_a_child_without_the_variable_or_the_start_up_joins_when_it_activates_unless_left_out(tmp_path):
+    write_program(tmp_path / "child.py", BUILDER, "with xpu_core.activate(): build(int(sys.argv[1]))")
+    program = """
+        bare = ["env", "-i", *(f"{name}={text}" for name, text in OWN.items())]
+        subprocess.run([*bare, sys.executable, "child.py", "64"], check=True)
+        paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
+        subprocess.run([sys.executable, "-S", "child.py", "128"], env=os.environ | paths, check=True)
+        subprocess.run([sys.executable, "child.py", "256"], env=os.environ | {"_XPU_CORE_PARENT": ""}, check=True)
+    """
+    command(*GATE, "--report=r.json", write_program(tmp_path / "main.py", STARTER, program), cwd=tmp_path)
+    kernels = Report.load(tmp_path / "r.json").kernels
+    assert [(kernel.target, kernel.signature.split(", ")[2]) for kernel in kernels] == [
+        ("pvc", "WIDTH=64"),
+        ("pvc", "WIDTH=128"),
+    ]

@@ -26,6 +26,7 @@ from xpu_core._model.errors import FormatError, MissingComponentError
 from xpu_core._model.locks import ProcessLock
 from xpu_core._report.model import MAX_BYTES, Report, merge_reports
 
+FOLDER_PREFIX = "xpu-core-journal-"
 #: The variables with which torchrun, MPI and Slurm tell a process its rank, and how many there are.
 _RANKS = (
     ("RANK", "WORLD_SIZE"),
@@ -44,7 +45,7 @@ class _Line(BaseModel):
 
 def new_folder() -> Path:
     try:
-        return Path(tempfile.mkdtemp(prefix="xpu-core-journal-"))
+        return Path(tempfile.mkdtemp(prefix=FOLDER_PREFIX))
     except OSError as error:
         raise MissingComponentError(f"The temporary folder is unusable: {error}. Set TMPDIR to another") from None
 

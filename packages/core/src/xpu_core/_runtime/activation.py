@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from _xpu_core_startup import join_run
 from xpu_core._model import activations
 from xpu_core._model.errors import ArgumentError, MissingComponentError
 
@@ -20,6 +21,7 @@ def activate(config: Config | None = None, /, *, plugins: Iterable[object] = (),
     which are asked before installed ones. Inside another activation, its arguments are the defaults, and its report
     gets this one's kernels too.
     """
+    join_run()  # in a child of `python -S` or `env -i`, nothing has done so yet
     if config is not None:
         settings = config.model_dump(exclude_unset=True) | settings
     return _activate(settings, tuple(plugins), implicit=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import os
@@ -12,15 +13,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from _xpu_core_startup import VARIABLE
 from xpu_core._model import activations
-from xpu_core._model.locks import ProcessLock
-from xpu_core._report.journal import Journal
+from xpu_core._report.journal import FOLDER_PREFIX, Journal
 from xpu_core._runtime.activation import activate
 from xpu_core._runtime.progress import SlowBuilds
 from xpu_core._runtime.runtime import Runtime
 
-_inheriting = ProcessLock()
+_has_looked = threading.Event()
 #: The journal of the activation that this process has from its parent, if it has one.
 inherited: list[Journal] = []
 
@@ -37,18 +39,35 @@ def share(runtime: Runtime, folder: Path) -> Callable[[], None]:
     if config.emulate_xpu or "uninit" in config.check:
         triggers.append("torch")
     os.environ[VARIABLE] = f"{','.join(triggers)} {json.dumps({'settings': settings, 'folders': folders}, default=str)}"
+    (folder / VARIABLE).write_text(os.environ[VARIABLE])
     return lambda: os.environ.update({VARIABLE: outer}) if outer else os.environ.__delitem__(VARIABLE)
 
 
 def inherit(parent: str) -> None:
-    with _inheriting():
-        if not inherited:
+    with activations.lock():
+        if _has_looked.is_set():
+            return
+        _has_looked.set()
+        if parent := parent or _variable_of_run().partition(" ")[2]:
             told = json.loads(parent)
-            with activations.lock():
-                runtime = activate(**told["settings"])
-                activations.stack[-1].thread = threading.main_thread()  # for all threads, whichever has imported
+            runtime = activate(**told["settings"])
+            activations.stack[-1].thread = threading.main_thread()  # for all threads, whichever has imported
             runtime._progress = SlowBuilds()
             inherited.append(_keep_journal(runtime, [Path(folder) for folder in told["folders"]]))
+
+
+def _variable_of_run() -> str:
+    """A process that has lost the variable finds it beside the journal that an ancestor of the same user has open."""
+    ancestors: list[psutil.Process] = []
+    with contextlib.suppress(psutil.Error, OSError):  # a sandbox may hide them
+        ancestors = [] if VARIABLE in os.environ else psutil.Process().parents()
+    for ancestor in ancestors:
+        with contextlib.suppress(psutil.Error, OSError):
+            files = [Path(file.path) for file in ancestor.open_files()]
+            copies = [file.with_name(VARIABLE) for file in files if file.parent.name.startswith(FOLDER_PREFIX)]
+            if texts := [copy.read_text() for copy in copies if copy.stat().st_uid == os.getuid()]:
+                return os.environ.setdefault(VARIABLE, max(texts, key=len))  # the innermost run has most folders
+    return os.environ.get(VARIABLE, "")
 
 
 def _keep_journal(runtime: Runtime, folders: Sequence[Path]) -> Journal:
