@@ -1,6 +1,7 @@
 """Run with ./nox, which brings nox itself. The sessions share one environment, .nox/env, and set it up as needed."""
 
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -15,6 +16,38 @@ nox.options.sessions = ["lint", "types", "tests"]
 PYTEST = ("-m", "pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile", "--durations=10")
 NEED_THE_SHIMS = ("tests/l0", "tests/inductor/test_xpu.py", "tests/project/test_install.py")
 OTHER_TORCHES = ("2.9.1", "2.14.1", "2.16.0")
+#: Those of their tests that turn out to need it are skipped.
+NEED_NO_INTEL_TRITON = (
+    "tests/core/_build/test_keys.py",
+    "tests/core/_build/test_workers.py",
+    "tests/core/_cli/test_messages.py",
+    "tests/core/_cli/test_repair.py",
+    "tests/core/_config",
+    "tests/core/_formats",
+    "tests/core/_plugins",
+    "tests/core/_triton/test_triton_installation.py",
+    "tests/project/test_architecture.py",
+    "tests/ops/_hf/test_recognition.py",
+    "tests/ops/_hf/test_patch.py",
+    "tests/ops/_hf/test_saved_models.py",
+    "tests/ops/_lib/test_refusals.py",
+    "tests/ops/_ops/test_modules.py",
+)
+#: Between them, these reach each dependency.
+AT_LOWEST_VERSIONS = (
+    "tests/core/_cli/test_cli.py",
+    "tests/core/_config",
+    "tests/core/_formats",
+    "tests/core/_plugins",
+    "tests/core/_profile/test_lines.py",
+    "tests/core/_report/test_reports.py",
+    "tests/core/_select/test_tuning_files.py",
+    "tests/cpu/test_asserts.py",
+    "tests/cpu/test_wrong_launches.py",
+    "tests/inductor/test_isolation.py",
+    "tests/ops/_lib/test_launches.py",
+    "tests/ops/_lib/test_refusals.py",
+)
 BENCHMARKS = {
     "driver": "benchmarks/driver/run.py",
     "inductor": "benchmarks/inductor/run.py",
@@ -93,6 +126,27 @@ def compat(session):
     for version in (which or OTHER_TORCHES) if half != "triton" else ():
         environment = Environment(f"torch-{version}").for_running(torch=f"torch=={version}").for_checking().with_sycl()
         session.run(environment.python, *PYTEST, "tests/inductor")
+
+
+@nox.session
+def pythons(session):
+    """Run the tests that need no Intel Triton on python3.13 and python3.14, or on the interpreters after `--`."""
+    for interpreter in session.posargs or ("python3.13", "python3.14"):
+        python = Environment(Path(interpreter).name, found(session, interpreter)).for_another_python().python
+        session.run(python, *PYTEST, "--without-intel-triton", *NEED_NO_INTEL_TRITON)
+        session.run(python, "tests/compat/run.py", "--own")
+
+
+@nox.session
+def lowest(session):
+    """Run tests on python3.10, or the interpreter after `--`, with the lowest versions that our packages admit."""
+    (interpreter,) = session.posargs or ["python3.10"]
+    python = Environment("lowest", found(session, interpreter)).at_lowest_versions().python
+    session.run(python, "-m", "pytest", *AT_LOWEST_VERSIONS)
+
+
+def found(session, interpreter: str) -> str:
+    return shutil.which(interpreter) or session.error(f"There is no {interpreter}. Name an interpreter after --")
 
 
 @nox.session

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,7 @@ ROOT = Path(__file__).parents[1]
 PACKAGES = [ROOT / "packages" / name for name in ("core", "driver-cpu", "driver-l0", "inductor-glue", "kernels")]
 REQUIREMENTS = ROOT / "requirements"
 _DRIVER = ROOT / "packages" / "driver-l0"
+_EDITABLE = [f"--editable={package}" for package in PACKAGES]
 
 
 class Environment:
@@ -35,8 +37,7 @@ class Environment:
         paths = [path for path in paths if path not in standard]  # pip hides a .pth file's paths from its builds
         environment = cls(f"borrowed-{hashlib.sha256(prefix.encode()).hexdigest()[:8]}", interpreter)
         (next(environment.prefix.glob("lib/*/site-packages")) / "borrowed.pth").write_text("\n".join([*paths, ""]))
-        packages = [f"--editable={package}" for package in PACKAGES]
-        environment.step("packages", _package_files(), lambda: environment.pip("install", *packages))
+        environment.step("packages", _package_files(), lambda: environment.pip("install", *_EDITABLE))
         return environment
 
     def pip(self, *arguments: object, **variables: str) -> None:
@@ -57,6 +58,30 @@ class Environment:
             sys.exit("PyPI has Intel's Triton for Python 3.10 to 3.12 only. Install one, then delete .tools and .nox")
         lists = [REQUIREMENTS / "stack.txt", REQUIREMENTS / "triton.txt"]
         self.step("packages", [*lists, *_package_files()], lambda: self._install_stack(torch))
+        return self.with_compiler()
+
+    def for_another_python(self) -> Environment:
+        """Our packages and the tools, with the stock Triton that PyTorch brings."""
+        pins = [pin for pin in _lines("stack.txt") if pin.startswith("torch==")]
+        self.step(
+            "packages", [REQUIREMENTS / "stack.txt", *_package_files()], lambda: self.pip("install", *pins, *_EDITABLE)
+        )
+        return self.for_checking()
+
+    def at_lowest_versions(self) -> Environment:
+        """Each dependency of our packages at the lowest version that they admit, and the few tools that allow that."""
+
+        def install() -> None:
+            projects = "".join((package / "pyproject.toml").read_text() for package in PACKAGES)
+            needs = re.findall(
+                r'"([\w-]+)>=([\d.]+)', "".join(re.findall(r"^dependencies = .*?\]$", projects, re.M | re.S))
+            )
+            lowest = sorted(needs, key=lambda need: [int(number) for number in need[1].split(".")])
+            pins = [f"{name}=={version}" for name, version in dict(lowest).items()]  # of two, the higher holds
+            self.pip("install", *pins, *_EDITABLE, "hypothesis", "ipython", "pytest", "pytest-timeout")
+            self._install_intels_triton()
+
+        self.step("packages", [REQUIREMENTS / "triton.txt", *_package_files()], install)
         return self.with_compiler()
 
     def with_compiler(self) -> Environment:
@@ -89,9 +114,11 @@ class Environment:
         return self
 
     def _install_stack(self, torch: str | None) -> None:
-        pins = [line for line in (REQUIREMENTS / "stack.txt").read_text().splitlines() if not line.startswith("#")]
-        pins = [torch if torch and pin.startswith("torch==") else pin for pin in pins]
-        self.pip("install", *pins, *(f"--editable={package}" for package in PACKAGES))
+        pins = [torch if torch and pin.startswith("torch==") else pin for pin in _lines("stack.txt")]
+        self.pip("install", *pins, *_EDITABLE)
+        self._install_intels_triton()
+
+    def _install_intels_triton(self) -> None:
         # PyTorch's CUDA build brings stock Triton, which writes the same folder as Intel's.
         if any(self.prefix.glob("lib/*/site-packages/triton-*.dist-info")):
             self.pip("uninstall", "--yes", "triton", "triton-xpu")
@@ -100,6 +127,10 @@ class Environment:
 
 def has_cpp_compiler() -> bool:
     return shutil.which(os.environ.get("CXX", "c++").split()[0]) is not None
+
+
+def _lines(name: str) -> list[str]:
+    return [line for line in (REQUIREMENTS / name).read_text().splitlines() if not line.startswith("#")]
 
 
 def _package_files() -> list[Path]:

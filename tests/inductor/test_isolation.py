@@ -207,5 +207,7 @@ def test_a_fused_op_that_activates_makes_no_earlier_graph_compile_again(stock_gr
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_exporting_a_fused_op_activates_nothing(strict):
+    if strict and torch.__version__ < "2.10":
+        pytest.skip("a strict export does not say that it is one")
     program = torch.export.export(Softmax(), (torch.randn(3, 50),), strict=strict)
     assert ("xpu_core_kernels" in str(program.graph), xpu_core.active()) == (True, None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.metadata
 from typing import Any
 
 from xpu_core_cpu._asserts import trap_asserts
@@ -27,9 +28,17 @@ def build(arguments: dict[str, Any], spirv: bytes) -> tuple[None, bytes]:
     module = Module(spirv)
     _drop_kernel_attributes(module)
     flags = _EXACT_DIVISION * (_replace_exact_functions(module) or _EXACT_DIVISION in arguments["flags"])
-    lower_sub_groups(module, arguments["num_warps"], arguments["lanes"])
+    if _builds_lowered_sub_groups():
+        lower_sub_groups(module, arguments["num_warps"], arguments["lanes"])
     has_asserts = trap_asserts(module)
     return None, bytes([has_asserts]) + _opencl().compile(module.to_bytes(), arguments["name"], flags)
+
+
+@functools.cache
+def _builds_lowered_sub_groups() -> bool:
+    """Runtimes before 2025.2, which PyTorch's xpu builds 2.7 and 2.8 pin, give wrong sums with them."""
+    year, update, *_ = importlib.metadata.version("intel-opencl-rt").split(".")
+    return (int(year), int(update)) >= (2025, 2)
 
 
 def _drop_kernel_attributes(module: Module) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 from xpu_core_inductor._inductor.probe import require
@@ -62,6 +63,11 @@ def let_threads_register(name: str, backend: Callable[..., Any]) -> None:
     class Backends(dict[str, Any]):
         def __contains__(self, key: object) -> bool:
             return key != name and super().__contains__(key)
+
+        def __setitem__(self, key: str, value: Any) -> None:
+            super().__setitem__(key, value)
+            if key == name:  # registering drops the entry point, which PyTorch 2.7 would go on to load
+                registry["_BACKENDS"][name] = SimpleNamespace(load=lambda: backend)
 
     registry = vars(sys.modules.get("torch._dynamo.backends.registry", sys))
     if "_COMPILER_FNS" in registry:
