@@ -49,7 +49,7 @@ def keeping_scalar_updates(graph: Any) -> Iterator[None]:
     listed = require("torch._dynamo.symbolic_convert:TensorifyState.force_specializations")
     results = (node.meta.get("example_value") for node in graph.graph.nodes if node.op != "placeholder")
     items = (getattr(result, "item_memo", None) for result in results)
-    names = {str(item.node._expr) for item in items if hasattr(item, "node")} - listed
+    names = {str(item.node._expr) for item in items if isinstance(item, require("torch:SymFloat"))} - listed
     listed |= names
     try:
         yield
