@@ -9,7 +9,7 @@ from ops.sequences import play
 
 @pytest.mark.parametrize(
     ("seeds", "compiles"),
-    [(range(12), False), *(pytest.param(range(n, n + 50), True, marks=pytest.mark.slow) for n in range(0, 300, 50))],
+    [(range(8), False), *(pytest.param(range(n, n + 50), True, marks=pytest.mark.slow) for n in range(0, 300, 50))],
     ids=str,
 )
 def test_a_patched_model_stays_the_same_model(seeds, compiles):

@@ -15,6 +15,7 @@ SLICE = {
     ("gemma3", "image-text"): {"geglu", "layer_norm", "rms_norm", "rope"},
     ("gpt_oss", "causal"): {"swiglu", "rms_norm", "rope"},
     ("granite", "causal"): {"swiglu", "rms_norm", "rope"},
+    ("blip", "image-text"): {"layer_norm"},
     ("bert", "causal"): {"layer_norm"},
     ("nemotron", "causal"): {"layer_norm", "relu_squared", "rope"},
     ("qwen3_5_moe_text", "causal"): {"gated_rms_norm", "moe", "swiglu", "rms_norm", "rope"},
@@ -25,7 +26,7 @@ SLICE = {
 def test_a_slice(model_type, task):
     row = sweep.examine(model_type, task)
     assert row.ops == SLICE[model_type, task] | {"linear_cross_entropy"}
-    assert row.compared == (("generation",) if task == "causal" else ("generation", "images"))
+    assert row.compared == (("generation", "images") if model_type == "gemma3" else ("generation",))
 
 
 def test_a_small_gradient_may_not_be_lost_beside_large_ones():

@@ -84,6 +84,9 @@ def test_mixed_precision_reaches_the_models_behind_accelerates_wrappers(kind, tm
     (logs, _, ran), (their_logs, _, _) = outcome(ours), outcome(theirs)
     assert "LinearDistribution" in ran
     assert logs[0]["entropy"] == pytest.approx(their_logs[0]["entropy"], rel=torch.finfo(torch.bfloat16).eps)
+    unpatch(ours)
+    assert patch(theirs) == report
+    assert "LinearDistribution" in outcome(theirs)[2] - outcome(ours)[2]
 
 
 @pytest.mark.parametrize("kind", ["SFT", "Distillation"])

@@ -32,7 +32,7 @@ class _Method:
 
     def __get__(self, module: Any, cls: Any = None) -> Any:
         if getattr(self.base, self.name) is self.original:
-            return self.ours if module is None else self.ours.__get__(module, cls)
+            return self.ours if module is None else module._xpu_core_method
         if module is None:
             return getattr(self.base, self.name)
         warn_of_exchange(self, self.label)
@@ -47,7 +47,8 @@ def _forwarding(metaclass: Any) -> Any:
     """What a program sets on `type(module)` is meant for the stock class, and must outlast the patch."""
 
     def is_forwarded(cls: type, name: str) -> bool:
-        return "_xpu_core_stock" in vars(cls) and not name.startswith("__")
+        # Our `state_dict` calls the stock class's, so a wrapper around ours cannot go there.
+        return "_xpu_core_stock" in vars(cls) and not name.startswith("__") and name != "state_dict"
 
     def set_attribute(cls: Any, name: str, value: Any) -> None:
         if not is_forwarded(cls, name):
@@ -91,9 +92,10 @@ def patched_class(
     methods: dict[str, Any] = {"state_dict": state_dict, "__reduce_ex__": reduce, "__setattr__": set_attribute}
     if change.function is not None:
         methods[change.method] = _Method(base, change.method, change.function)
+        methods["_xpu_core_method"] = change.function  # Dynamo can bind a function only by finding it on a class.
     if change.replaces_loss:
         methods["loss_function"] = _loss_property(base)
-    hidden = {name: getattr(base, name) for name in methods}
+    hidden = {name: getattr(base, name, None) for name in methods}
     metaclass: Any = type(base)
     cls: Any = _forwarding(metaclass)(base.__name__, (base,), {**methods, "__module__": base.__module__})
     cls._xpu_core_hidden = hidden

@@ -26,6 +26,8 @@ from xpu_core_kernels._lib.modules import has_hooks, has_linear_forward
 from xpu_core_kernels._ops.linears.lora import with_low_rank
 
 _Forward = Callable[..., Any]
+ENCLOSED = "_xpu_core_is_enclosed"
+"""Set on a language model that is a part of another model of Transformers."""
 _ASKS = "its forward method may ask whether the logits are a tensor"
 _PLAIN_WEIGHTS = (nn.Parameter, torch.Tensor, type(None))
 
@@ -137,9 +139,9 @@ def _fused(
         elif may_ask and is_compiling():
             deferral.obstacle = _ASKS
         output = original(self if deferral.obstacle else _View(self, path, deferral), *args, **kwargs)
-        # FSDP reads each field of an output, to find the tensors that it hooks.
-        is_sharded = getattr(self, "_is_fsdp_managed_module", False)
-        output = for_the_caller(output, drops_logits=bool(skip_logits), makes_on_access=not is_sharded)
+        # FSDP takes each field out of an output to hook it, and an enclosing model to put it in its own.
+        is_passed_on = getattr(self, "_is_fsdp_managed_module", False) or getattr(self, ENCLOSED, False)
+        output = for_the_caller(output, drops_logits=bool(skip_logits), makes_on_access=not is_passed_on)
         if deferral.obstacle or not deferral.losses:
             reason = deferral.obstacle or "it reaches its head in another way"
             warn_once(self, f"{type(self).__name__} makes all its logits, because {reason}.")

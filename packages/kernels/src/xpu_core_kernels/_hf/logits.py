@@ -38,6 +38,10 @@ class Form(NamedTuple):
     scale: float = 1.0
     cap: float | None = None
 
+    def changed(self, **fields: Any) -> "Form":
+        """As `_replace`, whose result PyTorch 2.11's Dynamo cannot return from a graph."""
+        return Form(**{**self._asdict(), **fields})
+
     def _matrix(self) -> Tensor:
         weight = self.weight.to(self.x.dtype)
         return weight if self.ups is None else torch.cat([weight, self.ups], 1)
@@ -85,7 +89,7 @@ class Deferral:
 
     def current_value(self, form: Form) -> Tensor:
         """The logits of a forward pass that has ended, if its weights are still the same."""
-        return form._replace(x=self.snapshot.checked(form.x)).value()
+        return form.changed(x=self.snapshot.checked(form.x)).value()
 
     def make(self, wanted: "Logits", obstacle: str) -> None:
         """Make all that are pending too, in order, since the caller may go on to change one in place."""
@@ -227,7 +231,7 @@ class Logits:
         form = self.form
         if not isinstance(factor, (int, float)) or not 0 < factor < math.inf:
             return None
-        return form._replace(scale=form.scale * factor) if form.cap is None else form._replace(cap=form.cap * factor)
+        return form.changed(scale=form.scale * factor) if form.cap is None else form.changed(cap=form.cap * factor)
 
     def __mul__(self, other: Any) -> Any:
         return self._then(self._scaled(other), operator.mul, other)
@@ -249,7 +253,7 @@ class Logits:
         return self._then(form, operator.add, other)
 
     def tanh(self) -> Any:
-        return self._then(self.form._replace(cap=1.0) if self.form.cap is None else None, torch.tanh)
+        return self._then(self.form.changed(cap=1.0) if self.form.cap is None else None, torch.tanh)
 
     def contiguous(self) -> Any:
         return self._then(self.form, Tensor.contiguous)
@@ -258,14 +262,14 @@ class Logits:
         target, *others = (*args, *kwargs.values(), None)
         if len(others) != 1 or target not in (torch.float32, self.dtype, self.device):
             return _method("to")(self, *args, **kwargs)
-        form = self.form._replace(dtype=target) if isinstance(target, torch.dtype) else self.form
+        form = self.form.changed(dtype=target) if isinstance(target, torch.dtype) else self.form
         return self._then(form, Tensor.to, target)
 
     def reshape(self, *sizes: Any) -> Any:
         x, weight = self.form[:2]
         sizes = tuple(sizes[0]) if isinstance(sizes[0], (tuple, list)) else sizes
         keeps_classes = len(sizes) > 1 and sizes[-1] == len(weight)
-        form = self.form._replace(x=x.reshape(*sizes[:-1], x.shape[-1])) if keeps_classes else None
+        form = self.form.changed(x=x.reshape(*sizes[:-1], x.shape[-1])) if keeps_classes else None
         return self._then(form, Tensor.reshape, sizes) if form else _method("reshape")(self, sizes)
 
     def view(self, *sizes: Any) -> Any:
@@ -281,9 +285,9 @@ class Logits:
             if classes != slice(None):
                 weight, bias = weight[classes], None if bias is None else bias[classes]
                 ups = None if ups is None else ups[classes]
-            form = self.form._replace(x=rows, weight=weight, bias=bias, ups=ups)
+            form = self.form.changed(x=rows, weight=weight, bias=bias, ups=ups)
         elif spans < x.ndim and not is_open:
-            form = self.form._replace(x=x[index])
+            form = self.form.changed(x=x[index])
         return self._then(form, operator.getitem, index)
 
     def __getattr__(self, name: str) -> Any:

@@ -124,11 +124,13 @@ class _Unread(Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_compiling():
+            torch._dynamo.graph_break()
         kwargs = kwargs or {}
         name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
         if args and type(self := args[0]) is _Unread:
             with torch._C.DisableTorchFunctionSubclass():
-                if name in _METADATA or (name == "register_hook" and _is_a_wrappers(args[1])):
+                if name in _METADATA or (name == "register_hook" and _is_a_wrappers(*args[1:], **kwargs)):
                     return function(*args, **kwargs)
                 # Accelerate widens and moves each output, and DDP copies it inside an autograd function.
                 if name in ("float", "to") or (name == "clone" and is_in_autograd_function()):

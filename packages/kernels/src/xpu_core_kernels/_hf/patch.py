@@ -10,6 +10,7 @@ from torch import nn
 
 from xpu_core_kernels._hf import trl
 from xpu_core_kernels._hf.classes import patched_class, set_class, stock_class
+from xpu_core_kernels._hf.head import ENCLOSED
 from xpu_core_kernels._hf.labels import raise_findings
 from xpu_core_kernels._hf.loss import restore_loss
 from xpu_core_kernels._hf.peft import inside_adapters, is_adapted
@@ -172,6 +173,7 @@ def unpatch(model: "nn.Module | Trainer") -> None:
         raise_findings(module)
     for module in modules:
         restore_loss(module)
+        vars(module).pop(ENCLOSED, None)
         rewrap(module, stock_function)
         if stock_class(type(module)) is not type(module):
             module.__class__ = stock_class(type(module))
@@ -200,6 +202,11 @@ def patch_quietly(model: nn.Module, ops: frozenset[str] = OPS, low_memory: bool 
     modules = [(name, module) for name, module in model.named_modules() if module not in inner]
     # Children come first. One that is patched is then called by its parent, and not traced as a part of it.
     verdicts = [(name, _apply(module, ops, low_memory)) for name, module in reversed(modules)][::-1]
+    wholes = [module for _, module in modules if hasattr(type(module), "get_output_embeddings")]
+    parts = {part for whole in wholes for part in whole.modules() if part is not whole}
+    for (_, module), (_, verdict) in zip(modules, verdicts, strict=True):
+        if HEAD in verdict.ops and module in parts:
+            vars(module)[ENCLOSED] = True
     return PatchReport(
         {name: verdict.ops[0] for name, verdict in verdicts if verdict.ops},
         {name: verdict.obstacle for name, verdict in verdicts if verdict.obstacle},
