@@ -8,11 +8,14 @@ version, and questions to a device unless the target's dictionary has their answ
 import re
 import struct
 from dataclasses import dataclass
+from types import SimpleNamespace
 
+from triton._C import libtriton
 from triton._C.libtriton import ir, passes
 from triton.backends.compiler import BaseBackend
 
 LOCAL_BYTES = 64
+libtriton.intel = SimpleNamespace(set_fast_math=lambda module: None)
 
 
 @dataclass
@@ -66,7 +69,9 @@ class XPUBackend(BaseBackend):
 
     def add_stages(self, stages, options, language):
         stages["ttir"] = lambda module, metadata: self._simplify(module)
-        stages["spv"] = lambda module, metadata: self._skeleton(str(module), metadata, options)
+        stages["ttgir"] = lambda module, metadata: module
+        stages["llir"] = lambda module, metadata: str(module)
+        stages["spv"] = lambda text, metadata: self._skeleton(text, metadata, options)
 
     def _simplify(self, module):
         manager = ir.pass_manager(module.context)
