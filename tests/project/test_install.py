@@ -122,9 +122,9 @@ def test_without_triton_the_fused_ops_name_the_step_that_brings_it(clean):
 @pytest.mark.slow
 def test_the_readmes_install_from_a_git_url_runs_the_demo(clean):
     (recipe,) = re.findall(r"```sh\n(pip install .*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    recipe = recipe.replace("doctor --fix", " ".join(FIX))
     clean.python("-m", "pip", "uninstall", "--yes", "triton-xpu", *NAMES)
     activate = f". env/bin/activate; URL={ROOT.as_uri()}"
     subprocess.run(["bash", "-ec", f"{activate}; {recipe}"], cwd=clean.folder, check=True, stdout=sys.stderr)
+    clean.command(*FIX)  # the README's recipe is for PyTorch's xpu build, which brings Triton
     assert DEMO_PASSED in clean.command("demo").stdout
     assert clean.python("-c", LAUNCH).stdout == "[[0.5, 0.5]]\n"
