@@ -62,15 +62,21 @@ def assert_same_model(ours, theirs, original, run, dtype=torch.float32):
         assert expected.isfinite().all(), f"{name} is not finite even unpatched"
         if not expected.is_floating_point():
             assert torch.equal(ours[name], expected), name
-        elif not (error := _largest(ours[name] - expected)) <= 1e-4 * _largest(expected):
-            excess[name] = error - 1e-4 * _largest(expected)
-    for seed in range(4):
+            continue
+        allowed = max(1e-4, torch.finfo(expected.dtype).eps) * _largest(expected)
+        if not (error := _largest(ours[name] - expected)) <= allowed:
+            excess[name] = error - allowed
+    generator, unit = torch.Generator().manual_seed(0), torch.finfo(dtype).eps
+
+    def jittered(data):
+        return data * (1 + unit * torch.randint(-1, 2, data.shape, generator=generator).to(data))
+
+    # With at most twice the original's error against float32, ours is within three times that of the original.
+    for change, factor in [(torch.Tensor.float, 3)] * (dtype.itemsize < 4) + [(jittered, 4)] * 4:
         if excess:
-            with _jittered(original, torch.finfo(dtype).eps, seed):
+            with _weights_changed(original, change):
                 moved = run(original)
-            excess = {
-                name: each for name, each in excess.items() if not each <= 4 * _largest(moved[name] - theirs[name])
-            }
+            excess = {n: each for n, each in excess.items() if not each <= factor * _largest(moved[n] - theirs[n])}
     assert not excess, {name: f"off by {each:.3g} of {_largest(theirs[name]):.3g}" for name, each in excess.items()}
 
 
@@ -79,11 +85,10 @@ def _largest(tensor):
 
 
 @contextlib.contextmanager
-def _jittered(model, unit, seed):
-    generator = torch.Generator().manual_seed(seed)
+def _weights_changed(model, change):
     kept = [(each, each.data) for each in model.parameters() if each.is_floating_point()]
     for parameter, data in kept:
-        parameter.data = data * (1 + unit * torch.randint(-1, 2, data.shape, generator=generator).to(data))
+        parameter.data = change(data)
     try:
         yield
     finally:

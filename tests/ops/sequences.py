@@ -268,6 +268,8 @@ _OPTIONS = [
 
 
 def _step(model, *, reads_logits, return_dict, autocast, compiled):
+    if compiled:
+        torch.compiler.reset()
     model.zero_grad()
     torch.manual_seed(1)
     call = torch.compile(model, backend="eager") if compiled else model
@@ -346,13 +348,11 @@ def _compare(ours, theirs, choose, compiles, story):
     chances = {"reads_logits": 0.4, "return_dict": 0.8, "autocast": 0.1, "compiled": 0.03 * compiles}
     way = {name: choose.random() < chance for name, chance in chances.items()}
     story[-1] += f" [{' '.join(name for name in way if way[name])}]"
-    run = functools.partial(_step, **way | {"compiled": False})
+    run = functools.partial(_step, **way)
     try:
         expected = run(theirs)
     except Exception:
         return False
-    if way["compiled"]:
-        torch.compiler.reset()
     assert_same_model(_step(ours, **way), expected, theirs, run, _coarsest_dtype(theirs, way["autocast"]))
     return True
 

@@ -81,6 +81,7 @@ class Norm(nn.Module):
         lambda: mock.patch.dict(SCALES, norm=3.0),
         lambda: mock.patch.object(sys.modules[__name__], "inverse", functools.partial(inverse, power=4)),
         lambda: mock.patch.object(Norm, "forward", scaled(Norm.forward)),
+        lambda: mock.patch.object(torch, "rsqrt", functools.partial(torch.pow, exponent=-0.25)),
     ],
 )
 def test_a_constant_or_a_function_of_ones_own(exchange, is_compiled):
@@ -147,7 +148,7 @@ def test_a_fallback_is_reported_under_compile_and_breaks_no_graph():
     assert "a LlamaRMSNorm has changed" in text
 
 
-@pytest.mark.parametrize("is_patched_first", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("is_patched_first", [True, False])
 @pytest.mark.filterwarnings("ignore:patch")
 def test_a_mask_of_ones_own_is_not_dropped_under_compile(is_patched_first):
     torch.compiler.reset()
@@ -159,7 +160,8 @@ def test_a_mask_of_ones_own_is_not_dropped_under_compile(is_patched_first):
     if is_patched_first:
         patch(model, only="causal_mask")
         compiled(**batch(DEVICE))
-    with mock.patch.object(llama, "create_causal_mask", lambda **given: everything):  # noqa: PT008
+    disguised = functools.wraps(llama.create_causal_mask)(lambda **given: everything)
+    with mock.patch.object(llama, "create_causal_mask", disguised):
         if not is_patched_first:
             assert not patch(model, only="causal_mask").replaced
         torch.testing.assert_close(compiled(**batch(DEVICE)).logits, model(**batch(DEVICE)).logits)

@@ -14,7 +14,7 @@ from xpu_core_kernels._hf.proof.purity import UnprovenError
 from xpu_core_kernels._hf.proof.terms import Terms, matches
 from xpu_core_kernels._hf.proof.trace import Tracer
 from xpu_core_kernels._hf.warn import warn_once
-from xpu_core_kernels._hf.wrappers import stands_for
+from xpu_core_kernels._hf.wrappers import is_transformers_own, stands_for
 from xpu_core_kernels._lib.checks import FLOATS
 from xpu_core_kernels._lib.device import leaves_matrix_engine_idle
 from xpu_core_kernels._lib.origins import home_of, is_pytorchs
@@ -83,8 +83,8 @@ def _obstacles(module: Any, tracer: Tracer) -> Callable[[Any], str | None]:
     dispatching, gate = type(module).forward, type(module)._apply_gate
     eager, table = inspect.unwrap(dispatching), inspect.getclosurevars(dispatching).nonlocals["experts_interface"]
     # The declaration speaks for an eager `forward` only as Transformers wrote it. Most have the gate written out.
-    has_gate = "_apply_gate" in eager.__code__.co_names or home_of(gate).startswith("transformers.")
-    is_eager_declared = has_gate and home_of(eager).startswith("transformers.")
+    has_gate = "_apply_gate" in eager.__code__.co_names or is_transformers_own(gate)
+    is_eager_declared = has_gate and is_transformers_own(dispatching)
     guards = (*tracer.guards.values(), Guard(("_apply_gate",), gate))
     are_bound = checker([*tracer.bindings, *bind_all_globals(eager)])
 

@@ -20,13 +20,12 @@ from xpu_core_kernels._hf.proof.guards import has_own_forward
 from xpu_core_kernels._hf.proof.programs import Proof, prove
 from xpu_core_kernels._hf.proof.purity import UnprovenError
 from xpu_core_kernels._hf.warn import warn_of_exchange, warn_of_float64, warn_once
-from xpu_core_kernels._hf.wrappers import copy_of, exchanged, stands_for
+from xpu_core_kernels._hf.wrappers import copy_of, exchanged, is_transformers_own, stands_for
 from xpu_core_kernels._lib.modules import has_hooks
 from xpu_core_kernels._lib.origins import home_of, is_pytorchs
 
 Forward = Callable[..., Any]
 _NOTHING_TO_MASK = ("input_ids", "inputs_embeds", "use_cache", "return_dict", "num_items_in_batch", "shift_labels")
-_MASKING = "transformers.masking_utils"
 _ROPE_NAME = re.compile(r"apply\w*(rotary|rope)\w*")
 _copies: dict[object, Any] = {}
 
@@ -158,16 +157,11 @@ def without_needless_mask(original: Forward) -> Forward | None:
 
     Attention with a mask is far slower. Where no mask, positions or cache are given, no value needs to be seen.
     """
-    inner = inspect.unwrap(original)
-    if not home_of(inner).startswith("transformers.models."):
+    create = is_transformers_own(original) and bind_global(inspect.unwrap(original), "create_causal_mask").value
+    if not is_transformers_own(create):
         return None
-    create = inspect.unwrap(bind_global(inner, "create_causal_mask").value)
-    if home_of(create) != _MASKING:
-        return None
-    assumed = bind_all_globals(create)
-    if any(
-        isinstance(each.value, FunctionType) and not home_of(each.value).startswith("transformers.") for each in assumed
-    ):
+    assumed = bind_all_globals(inspect.unwrap(create))
+    if not all(is_transformers_own(each.value) for each in assumed if isinstance(each.value, FunctionType)):
         return None
     unmasked = _shared(original, {"create_causal_mask": _no_mask}, assumed)
     return unmasked and _unmasking(original, unmasked)
@@ -179,7 +173,7 @@ def _no_mask(*args: Any, **kwargs: Any) -> None:
 
 @functools.cache
 def _unmasking(original: Forward, unmasked: Forward) -> Forward:
-    masks = sys.modules[_MASKING].ALL_MASK_ATTENTION_FUNCTIONS
+    masks = sys.modules["transformers.masking_utils"].ALL_MASK_ATTENTION_FUNCTIONS
 
     @stands_for(original)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -187,11 +181,13 @@ def _unmasking(original: Forward, unmasked: Forward) -> Forward:
             is_compiling()
             and self.training
             and self.config._attn_implementation == "sdpa"
-            and home_of(masks["sdpa"]) == _MASKING
             and getattr(self.config, "is_causal", True)
             and len(args) < 2
             and all(value is None or name in _NOTHING_TO_MASK for name, value in kwargs.items())
         )
+        if is_plain and not home_of(masks["sdpa"]).startswith("transformers."):
+            warn_once(original, "the causal mask is made, because SDPA's mask function has been exchanged.")
+            is_plain = False
         return (unmasked if is_plain else original)(self, *args, **kwargs)
 
     return forward

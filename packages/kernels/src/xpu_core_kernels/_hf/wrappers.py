@@ -37,6 +37,12 @@ def stock_function(function: Any) -> Any:
     return function
 
 
+def is_transformers_own(function: Any) -> bool:
+    """Whether Transformers wrote it, and each function that it wraps."""
+    innermost = inspect.unwrap(function, stop=lambda each: not home_of(each).startswith("transformers."))
+    return home_of(innermost).startswith("transformers.")
+
+
 def wrappers_of(module: nn.Module) -> Iterator[Any]:
     """What has been put around the instance's `forward`, from the outside in."""
     layer = vars(module).get("forward")

@@ -4,13 +4,14 @@ import dis
 import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FunctionType
+from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
+from torch import nn
 from torch.compiler import is_compiling
 
 from xpu_core_kernels._hf.proof.guards import MISSING
-from xpu_core_kernels._lib.origins import at_trace_time, is_pytorchs
+from xpu_core_kernels._lib.origins import at_trace_time
 
 _SCALARS = (bool, int, float, str)
 
@@ -78,14 +79,13 @@ def checker(bindings: Iterable[Binding]) -> Callable[[], bool]:
 
 def _is_worth_a_guard(value: object) -> bool:
     """Dynamo cannot compare every kind of object. These it can, and they are what programs exchange."""
-    if isinstance(value, FunctionType):
-        return not is_pytorchs(value)
-    return (type(value) in _SCALARS and value is not MISSING) or hasattr(value, "_forward_hooks")
+    is_function = isinstance(value, FunctionType | BuiltinFunctionType | nn.Module)
+    return is_function or (type(value) in _SCALARS and value is not MISSING)
 
 
 def _hold(bindings: tuple[Binding, ...]) -> bool:
     for holder, name, value in bindings:
-        now = holder.get(name, MISSING) if isinstance(holder, dict) else getattr(holder, name, MISSING)
+        now = _look_up(holder, name)
         if type(value) in _SCALARS:
             if type(now) is not type(value) or now != value:
                 return False
