@@ -67,6 +67,19 @@ def test_casts_to_float8_and_back():
     assert_close(torch.compile(widen)(torch.compile(narrow)(x)), widen(narrow(x)), rtol=0, atol=0, equal_nan=True)
 
 
+def test_a_thin_product_of_integers_keeps_their_dtype():
+    def products(a, b):
+        return (
+            a @ b,
+            torch.bmm(a[None], b[None]),
+            torch.addmm(a[:, :1], a, b),
+            torch.einsum("ij,j", a.expand(3, 5), b[:, 0]),
+        )
+
+    a, b = torch.randint(99, (1, 5), dtype=torch.uint8), torch.randint(99, (5, 1), dtype=torch.uint8)
+    assert_close(torch.compile(products)(a, b), products(a, b))
+
+
 def test_an_empty_tensor_has_no_mean():
     assert torch.stack(torch.compile(lambda x: torch.var_mean(x, correction=0))(torch.ones(0, 8))).isnan().all()
 

@@ -117,13 +117,13 @@ def compiling(compiler: Compiler, runtime: Runtime, key: str) -> Iterator[None]:
             f"{_ASYNC_COMPILE}.wait": _waiting(compiler),
             "torch._inductor.codegen.triton:async_compile": _EarlyStart(compiler),
             _DEFINE_USER_KERNEL: _keeping_intel_options(),
-            **repairs.replacements(),
         }
         if runtime.device.kind == "cpu":
             undo.enter_context(triton_on_cpu())
             replacements["torch._inductor.runtime.hints:DeviceProperties.create"] = _describing(runtime)
         for path, value in replacements.items():
             undo.enter_context(replaced(path, value))
+        undo.enter_context(repairs.applied())
         undo.enter_context(require("torch.compiler.config:patch")(cache_key_tag=_tag(key)))
         yield
 

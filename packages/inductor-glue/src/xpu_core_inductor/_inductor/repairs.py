@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from xpu_core_inductor._inductor.replacing import in_place_of, stock_of
+from xpu_core_inductor._inductor.probe import require
+from xpu_core_inductor._inductor.replacing import in_place_of, replaced, stock_of
 
 _WRITE_KERNEL = (
     "torch._inductor.codegen.triton:TritonKernel.codegen_kernel",
@@ -21,14 +24,20 @@ _TWO_STEPS = "torch._inductor.lowering:use_two_step_variance"
 _E5M2_OVERFLOW, _E5M2_INFINITY = 61440.0, 0x7C
 
 
-def replacements() -> dict[str, Any]:
-    """By the path of what each replaces."""
-    return {
+@contextlib.contextmanager
+def applied() -> Iterator[None]:
+    """For the length of a compilation, under Dynamo's lock."""
+    replacements = {
         **{path: _naming_aliases(path) for path in _WRITE_KERNEL},
         **_without_narrow_atomics(),
         _CAST: staticmethod(_overflowing_to_infinity()),
         _TWO_STEPS: _with_no_mean_of_nothing(),
     }
+    with contextlib.ExitStack() as undo:
+        for path, value in replacements.items():
+            undo.enter_context(replaced(path, value))
+        undo.enter_context(_products_in_their_own_dtype())
+        yield
 
 
 def _naming_aliases(path: str) -> Callable[..., str]:
@@ -107,3 +116,32 @@ def _with_no_mean_of_nothing() -> Callable[..., bool]:
         return bool(x.get_numel() == 0 or stock(x, *args, **kwargs))
 
     return use_two_step_variance
+
+
+@contextlib.contextmanager
+def _products_in_their_own_dtype() -> Iterator[None]:
+    """A thin matrix product becomes a sum, which makes int64 of any integer type.
+
+    The tables are changed in place, as Inductor's cache keys name the function that picks one.
+    """
+    import torch
+
+    def product(decompose: Callable[..., Any], first: Any, *args: Any, **kwargs: Any) -> Any:
+        result = decompose(first, *args, **kwargs)
+        if result is NotImplemented or first.dtype.is_floating_point:
+            return result
+        return result.to(first.dtype) if isinstance(result, torch.Tensor) else to_dtype(result, first.dtype)
+
+    to_dtype = require("torch._inductor.lowering:to_dtype")
+    tables = (
+        require("torch._inductor.decomposition:fast_random_decomps")(),
+        require("torch._inductor.decomposition:decompositions"),
+        require("torch._inductor.lowering:lowerings"),
+    )
+    products = {getattr(torch.ops.aten, name).default for name in ("mm", "bmm", "addmm")}
+    with contextlib.ExitStack() as undo:
+        for table in tables:
+            stock = {each: table[each] for each in products & table.keys()}
+            undo.callback(table.update, stock)
+            table.update({each: functools.partial(product, decompose) for each, decompose in stock.items()})
+        yield
