@@ -8,14 +8,11 @@ version, and questions to a device unless the target's dictionary has their answ
 import re
 import struct
 from dataclasses import dataclass
-from types import SimpleNamespace
 
-from triton._C import libtriton
 from triton._C.libtriton import ir, passes
 from triton.backends.compiler import BaseBackend
 
 LOCAL_BYTES = 64
-libtriton.intel = SimpleNamespace(set_fast_math=lambda module: None)
 
 
 @dataclass

@@ -25,7 +25,6 @@ _MOST_LANES = 32  # a matrix product may lower the number that was asked for
 def extend(stages: dict[str, Stage], backend: Any, options: Any, *, is_early: bool) -> None:
     """`is_early` stands for Triton before 3.6. A stage's output, which users read in `asm`, stays Triton's own."""
     arch, threads = backend.target.arch, options.num_warps * _MOST_LANES
-    make_llir, make_spv = stages["llir"], stages["spv"]
 
     def before_layouts(text: str, context: Any) -> str:
         if arch.get(ALIASING):
@@ -41,15 +40,22 @@ def extend(stages: dict[str, Stage], backend: Any, options: Any, *, is_early: bo
             conversions.fence_layout_conversions(float8.narrow_rightly(text), barrier_in(context)) if is_early else text
         )
 
-    def to_llvm(module: Any, metadata: dict[str, Any]) -> Any:
+    def to_llvm(stage: Stage, module: Any, metadata: dict[str, Any]) -> Any:
         has_own_barriers = "gpu.barrier" in str(module)
-        with _without_fast_math_folds():
-            code = _after(before_llvm, make_llir, module, metadata)
+        with _without_fast_math_folds() if is_early else contextlib.nullcontext():
+            code = _after(before_llvm, stage, module, metadata)
         return llir.fence_global_memory(code) if has_own_barriers else code
 
-    stages["llir"] = to_llvm
-    stages["spv"] = lambda code, metadata: make_spv(_widened(code), metadata)
-    stages["ttgir"] = functools.partial(_after, before_layouts, stages["ttgir"])
+    def to_spirv(stage: Stage, code: Any, metadata: dict[str, Any]) -> Any:
+        return stage(llir.widen_narrow_operations(code) if isinstance(code, str) else code, metadata)
+
+    wrappers: dict[str, Callable[..., Any]] = {
+        "ttgir": functools.partial(_after, before_layouts),
+        "llir": to_llvm,
+        "spv": to_spirv,
+    }
+    for name in stages.keys() & wrappers:
+        stages[name] = functools.partial(wrappers[name], stages[name])
     # A kernel starts at the first, and a file of Triton IR at the second.
     for name in stages.keys() & {"ttir", "ttgir"} if REWRITE in arch else ():
         stages[name] = functools.partial(_after, functools.partial(_rewritten, arch[REWRITE]), stages[name])
@@ -83,10 +89,6 @@ def _after(rewrite: Callable[[str, Any], str], stage: Stage, module: Any, metada
 
 def _rewritten(how: Mapping[str, Any], text: str, context: Any) -> str:
     return rewrites.rewrite(text, **how)
-
-
-def _widened(code: Any) -> Any:
-    return llir.widen_narrow_operations(code) if isinstance(code, str) else code
 
 
 @contextlib.contextmanager
