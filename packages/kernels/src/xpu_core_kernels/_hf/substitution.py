@@ -157,7 +157,7 @@ def without_needless_mask(original: Forward) -> Forward | None:
 
     Attention with a mask is far slower. Where no mask, positions or cache are given, no value needs to be seen.
     """
-    create = is_transformers_own(original) and bind_global(inspect.unwrap(original), "create_causal_mask").value
+    create: Any = is_transformers_own(original) and bind_global(inspect.unwrap(original), "create_causal_mask").value
     if not is_transformers_own(create):
         return None
     assumed = bind_all_globals(inspect.unwrap(create))
