@@ -160,6 +160,15 @@ def test_the_fused_losss_gradient_for_them_is_refused_and_not_left_out(watch):
         loss.backward()
 
 
+def test_so_is_a_gradient_that_ends_at_them():
+    model, _ = pair()
+    loss, logits = model(**batch(DEVICE), return_dict=False)
+    total = loss + logits.square().mean()
+    torch.autograd.grad(total, model.lm_head.weight, retain_graph=True)
+    with pytest.raises(UnsupportedError, match="skip_logits=False"):
+        torch.autograd.grad(total, logits)
+
+
 @pytest.mark.parametrize("is_inside", [False, True])
 @pytest.mark.parametrize("reader", ["widened", pytest.param("tuple", marks=pytest.mark.slow)])
 def test_a_compiled_model_gives_them_too_from_one_graph(reader, is_inside):

@@ -19,6 +19,10 @@ _METADATA = frozenset(
     is_meta is_sparse is_nested requires_grad grad_fn is_leaf output_nr _base __len__""".split()  # noqa: SIM905
 )
 _HOOKING_EVERY_OUTPUT = ("torch.distributed.", "deepspeed.")
+_UNWATCHABLE = (
+    "patch: the fused loss never makes its gradient with respect to the logits, which a hook, retain_grad or "
+    "torch.autograd.grad asks for; pass skip_logits=False to the model, or use patch(model, fuse_head=False)."
+)
 _CLASSES = SimpleNamespace()
 
 
@@ -155,18 +159,24 @@ def _is_a_wrappers(hook: Any) -> bool:
 
 
 def _refuse_watching(logits: Any, losses: list[Tensor]) -> None:
-    """The gradient of a fused loss does not pass through the logits, so a hook on them would see too little."""
-    logits.register_hook(lambda gradient: None).remove()  # This makes the table of hooks, which outlives the tensor.
+    """The gradient of a fused loss does not pass through the logits, so whoever watches them would see too little."""
+    went_on: list[bool] = []
+
+    def check_end() -> None:
+        """A pass that reaches the logits and goes no further is one of `torch.autograd.grad` for them."""
+        if not went_on:
+            raise UnsupportedError(_UNWATCHABLE)
+        went_on.clear()
+
+    logits.grad_fn.register_prehook(lambda gradients: went_on.append(True))
+    logits.register_hook(lambda gradient: torch.autograd.Variable._execution_engine.queue_callback(check_end))
     hooks, known, alive = logits._backward_hooks, set(logits._backward_hooks), weakref.ref(logits)
 
     def check(gradient: Tensor) -> None:
         if getattr(alive(), "retains_grad", False) or not all(
             key in known or _is_a_wrappers(hooks[key]) for key in hooks
         ):
-            raise UnsupportedError(
-                "patch: the fused loss never makes its gradient with respect to the logits, which a hook or "
-                "retain_grad asks for; pass skip_logits=False to the model, or use patch(model, fuse_head=False)."
-            )
+            raise UnsupportedError(_UNWATCHABLE)
 
     for loss in losses:
         if loss.requires_grad:
