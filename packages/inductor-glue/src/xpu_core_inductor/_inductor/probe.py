@@ -14,14 +14,14 @@ def require(path: str, *parameters: str) -> Any:
     try:
         found = pkgutil.resolve_name(path)
     except (ImportError, AttributeError) as error:
-        raise _misfit(f"it has no {path.replace(':', '.')}") from error
+        raise misfit(f"it has no {path.replace(':', '.')}") from error
     for name in parameters:
         if name not in inspect.signature(found).parameters:
-            raise _misfit(f"{path.replace(':', '.')} has no parameter {name}")
+            raise misfit(f"{path.replace(':', '.')} has no parameter {name}")
     return found
 
 
-def _misfit(why: str) -> MissingComponentError:
+def misfit(why: str) -> MissingComponentError:
     import torch
 
     return MissingComponentError(

@@ -9,7 +9,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from xpu_core_inductor._inductor.probe import require
+from xpu_core_inductor._inductor.probe import misfit, require
 from xpu_core_inductor._inductor.replacing import in_place_of, replaced, stock_of
 
 _WRITE_KERNEL = (
@@ -18,6 +18,7 @@ _WRITE_KERNEL = (
 )
 #: A key of ours in a kernel's `inductor_meta`: the groups of its parameters that get one buffer.
 ALIASES = "xpu_core_aliases"
+_META = "inductor_meta={"
 _CAST = "torch._inductor.codegen.triton:TritonOverrides.to_dtype"
 _TWO_STEPS = "torch._inductor.lowering:use_two_step_variance"
 #: From here on a number rounds to the infinity of float8_e5m2, whose code follows.
@@ -55,7 +56,9 @@ def _naming_aliases(path: str) -> Callable[..., str]:
         for parameter, buffer in zip(parameters, buffers, strict=True):
             names[buffer].append(parameter.name)
         groups = [group for group in names.values() if len(group) > 1]
-        return source.replace("inductor_meta={", f"inductor_meta={{{ALIASES!r}: {groups}, ", bool(groups))
+        if groups and _META not in source:
+            raise misfit("its kernels have no inductor_meta")
+        return source.replace(_META, f"{_META}{ALIASES!r}: {groups}, ", 1) if groups else source
 
     return codegen_kernel
 
