@@ -9,6 +9,10 @@
 #include <Python.h>
 #include <structmember.h>
 
+/* The headers of Python 3.12 and early 3.13 take None for immortal, which it is not before 3.12. */
+#undef Py_RETURN_NONE
+#define Py_RETURN_NONE return Py_NewRef(Py_None)
+
 #include <pthread.h>
 #include <stdbool.h>
 #include <string.h>
@@ -254,7 +258,11 @@ static int launcher_init(PyObject *object, PyObject *args, PyObject *keywords) {
     const char *binding, *params;
     Py_ssize_t binding_bytes, params_bytes, visible;
     (void)keywords;
-    if (!PyArg_ParseTuple(args, "y#y#n", &binding, &binding_bytes, &params, &params_bytes, &visible))
+    /* No "y#": built with the headers of Python 3.13, that format fails in earlier ones, which load this module too. */
+    PyObject *binding_object, *params_object;
+    if (!PyArg_ParseTuple(args, "SSn", &binding_object, &params_object, &visible) ||
+        PyBytes_AsStringAndSize(binding_object, (char **)&binding, &binding_bytes) ||
+        PyBytes_AsStringAndSize(params_object, (char **)&params, &params_bytes))
         return -1;
     size_t count = (size_t)params_bytes / sizeof(Param);
     if (self->params || binding_bytes != sizeof(Binding) || count > MAX_PARAMS || (size_t)visible > count) {
