@@ -16,7 +16,8 @@ PUBLIC = {
         FormatError GrfChoice Kernel KernelConfig KernelReport LaunchError Launcher LimitError MissingComponentError
         NativeCode Param PluginError Policy Program Report Runtime SelfTest SpillSearch Target Unavailable Variant
         Workers XpuCoreError
-        activate active bind describe_target dispatcher ensure_active hookimpl pack_arguments read_spirv read_zebin
+        activate active bind describe_product describe_target dispatcher ensure_active hookimpl
+        pack_arguments read_spirv read_zebin
     """,
     "xpu_core_cpu": "",
     "xpu_core_inductor": "",

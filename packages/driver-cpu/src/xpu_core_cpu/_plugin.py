@@ -5,9 +5,24 @@ from __future__ import annotations
 import hashlib
 import importlib.metadata
 import os
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-from xpu_core import Build, BuildError, Device, Launcher, NativeCode, Program, Target, Unavailable, Workers, hookimpl
+from xpu_core import (
+    Build,
+    BuildError,
+    Config,
+    Device,
+    Launcher,
+    NativeCode,
+    Program,
+    Runtime,
+    Target,
+    Unavailable,
+    Workers,
+    hookimpl,
+)
+from xpu_core_cpu import _emulation
 from xpu_core_cpu._launcher import CpuLauncher
 from xpu_core_cpu._opencl import INSTALL, find_library
 
@@ -35,7 +50,7 @@ def _compiler_identity(library: Path, processor: dict[str, str]) -> str:
 
 
 @hookimpl
-def xpu_devices() -> list[Device | Unavailable]:
+def xpu_devices(config: Config) -> list[Device | Unavailable]:
     library = find_library()
     if library is None:
         return [Unavailable("CPU device", "Intel's OpenCL CPU runtime is not installed", INSTALL)]
@@ -52,7 +67,13 @@ def xpu_devices() -> list[Device | Unavailable]:
         compiler_version=version,
     )
     description = processor.get("model name", "CPU")
-    return [Device(driver=_DRIVER, description=description, torch_type="cpu", target=target, compute_units=cores)]
+    device = Device(driver=_DRIVER, description=description, torch_type="cpu", target=target, compute_units=cores)
+    return [_emulation.offered(device, config)]
+
+
+@hookimpl(tryfirst=True)  # other plugins may import libraries that look for their device
+def xpu_activate(runtime: Runtime) -> AbstractContextManager[None] | None:
+    return _emulation.emulating(runtime) if runtime.device.emulates else None
 
 
 @hookimpl
@@ -76,4 +97,4 @@ def xpu_compile(program: Program, target: Target, workers: Workers) -> NativeCod
 
 @hookimpl
 def xpu_launch(build: Build, device: Device) -> Launcher | None:
-    return CpuLauncher(build, device) if device.driver == _DRIVER else None
+    return _emulation.checking_devices(CpuLauncher(build, device), device) if device.driver == _DRIVER else None

@@ -121,7 +121,7 @@ def triton_name(name: str) -> str:
     return next(known, "") or name.replace("-", "_")
 
 
-def typical_product(name: str) -> tuple[str, int]:
+def describe_product(name: str) -> tuple[str, int]:
     """The name of a product that has the target's figures, and its memory in GiB."""
     known = ((chip.product, chip.memory_gib) for chip in _CHIPS if name.startswith(chip.target.name))
     return next(known, (Chip.product, 0))

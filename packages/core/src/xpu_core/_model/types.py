@@ -23,6 +23,9 @@ class Device:
     compute_units: int
     #: Accepts launches and executes nothing.
     simulated: bool = False
+    #: The device type that the program sees in place of `torch_type`, where the driver emulates one in PyTorch.
+    #: Other drivers would take the emulated device for a real one, so their offers are not used.
+    emulates: str = ""
 
     @property
     def kind(self) -> str:

@@ -91,6 +91,8 @@ class Plugins:
         for plugin, answer in self._relay.answers("xpu_devices", Sequence, config=config, workers=workers):
             if not all(isinstance(item, Device | Unavailable) for item in answer):
                 raise blame(plugin, f"answered xpu_devices with {answer!r}, not with Device or Unavailable objects")
+            if any(isinstance(item, Device) and item.emulates for item in answer):
+                return list(answer)
             found += answer
         return found
 

@@ -86,4 +86,4 @@ def ensure_active(torch_type: str) -> Runtime:
 
 
 def _serves(runtime: Runtime, torch_type: str) -> bool:
-    return runtime.device.torch_type == torch_type or (torch_type == "xpu" and runtime.config.emulate_xpu)
+    return torch_type in (runtime.device.torch_type, runtime.device.emulates)

@@ -25,8 +25,6 @@ def lacks_a_driver(services: Services) -> bool:
 
 def open_backend(services: Services) -> Backend[Any]:
     config = services.config
-    if config.emulate_xpu and config.device == "auto":  # no driver is to take an emulated GPU for a real one
-        config = config.model_copy(update={"device": "cpu"})
     devices = _choose_devices(services.plugins.devices(config, services.workers), config.device, services)
     kind = KINDS[devices[0].torch_type]
     for other in KINDS.values():

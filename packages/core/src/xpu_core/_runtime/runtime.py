@@ -12,7 +12,7 @@ from xpu_core._build.keys import code_of, key_of
 from xpu_core._config.model import Config
 from xpu_core._config.sources import merge_settings
 from xpu_core._model import activations
-from xpu_core._model.errors import BuildError, CheckError, ConfigError, LimitError, printable
+from xpu_core._model.errors import BuildError, CheckError, LimitError, printable
 from xpu_core._model.locks import cached_property
 from xpu_core._model.targets import Target
 from xpu_core._model.types import Builder, Device
@@ -48,8 +48,6 @@ class Runtime:
         self._extra_plugins: tuple[object, ...] = (*outer._extra_plugins, *plugins) if outer else plugins
         self._services = start_services(self._settings, self._extra_plugins, self.note, self._note_checks)
         self.config = self._services.config
-        if outer and outer.config.emulate_xpu and not self.config.emulate_xpu:
-            raise ConfigError("emulate_xpu cannot be turned off inside an activation that has it. Close that one first")
         self._backend = open_backend(self._services)
         self._selector = Selector(self._services, self._backend.key)
         self._pipelines: dict[object, Pipeline] = {}

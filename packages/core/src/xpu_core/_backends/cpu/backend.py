@@ -27,8 +27,6 @@ class CpuBackend(SpirvBackend):
     def __init__(self, services: Services, devices: Sequence[Device], named: Sequence[Target]) -> None:
         if services.config.check and services.config.build_only:
             raise ConfigError("With build_only no kernel runs, so nothing would be checked. Drop it, or drop check")
-        if services.config.emulate_xpu and not named:
-            raise ConfigError("emulate_xpu needs a GPU to show to the program. Name a target, such as bmg")
         if services.config.profile and not named:
             raise ConfigError("A profile reads a GPU's machine code. Name a target, such as bmg")
         super().__init__(services, devices, named)
@@ -40,10 +38,6 @@ class CpuBackend(SpirvBackend):
     def attach(self, compile_: patches.Compile) -> Iterator[None]:
         config = self._services.config
         with contextlib.ExitStack() as undo:
-            if config.emulate_xpu:
-                from xpu_core._backends.cpu.emulation import emulating
-
-                undo.enter_context(emulating(self._named[0]))
             undo.enter_context(super().attach(compile_))
             undo.enter_context(patches.with_host_events())
             undo.enter_context(autotune.without_timing(config.autotune))
@@ -54,7 +48,7 @@ class CpuBackend(SpirvBackend):
             yield
 
     def _new_driver(self) -> Driver:
-        torch_device = "xpu:0" if self._services.config.emulate_xpu else "cpu"
+        torch_device = f"{emulated}:0" if (emulated := self._device().emulates) else "cpu"
         return HostDriver(self.current_index, lambda: self.targets(self._device())[0], torch_device)
 
     def _aliasing(self, source: Source, target: Target, variant: Variant) -> Aliasing | None:
@@ -112,8 +106,4 @@ class CpuBackend(SpirvBackend):
         is_open = running.lowered.aliasing in (None, NONE_OVERLAP) and self._keeps_in_step(chosen.build.num_warps)
         if pairs and is_open:
             launcher = OverlapLauncher(launcher, load_ordered, pairs)
-        if self._services.config.emulate_xpu:
-            from xpu_core._backends.cpu.emulation.tensors import PlainLauncher
-
-            launcher = PlainLauncher(launcher)
         return launcher

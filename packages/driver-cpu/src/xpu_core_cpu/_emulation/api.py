@@ -4,29 +4,33 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
+import triton
 
-from xpu_core._backends.cpu.emulation.tensors import XPU, allocated_bytes, names_xpu
-from xpu_core._model.chips import typical_product
-from xpu_core._model.errors import MissingComponentError
-from xpu_core._model.targets import Target
-from xpu_core._triton.capabilities import describe_arch
-from xpu_core._triton.driver import HostEvent
+from xpu_core import MissingComponentError, Target, describe_product
+from xpu_core_cpu._emulation.tensors import XPU, allocated_bytes, names_xpu
 
 #: These need no device, or reach it only through those that are replaced.
 _LEFT_ALONE = ("streams", "default_generators", "StreamContext", "get_arch_list", "get_gencode_flags")
 
 
-class Event(HostEvent):
+class Event:
     def __init__(self, *args: object, **options: object) -> None:
-        super().__init__()
+        self._seconds = 0.0
 
     def record(self, stream: object = None) -> None:
-        super().record()
+        self._seconds = time.perf_counter()
+
+    def elapsed_time(self, end: Event) -> float:
+        return (end._seconds - self._seconds) * 1e3
+
+    def synchronize(self) -> None:
+        """There is nothing to wait for."""
 
     def wait(self, stream: object = None) -> None:
         """There is nothing to wait for."""
@@ -69,8 +73,9 @@ class Properties(SimpleNamespace):
 
 
 def describe(target: Target) -> dict[str, Any]:
-    product, memory_gib = typical_product(target.name)
-    told = {key: value for key, value in describe_arch(target).items() if key not in ("arch", "core_clock_rate")}
+    product, memory_gib = describe_product(target.name)
+    arch = triton.runtime.driver.active.get_current_target().arch
+    told = {key: value for key, value in arch.items() if key not in ("arch", "core_clock_rate")}
     return {key: value for key, value in told.items() if not key.startswith("_")} | {
         "name": product,
         "platform_name": "xpu-core's emulation on the CPU",
@@ -86,7 +91,7 @@ def describe(target: Target) -> dict[str, Any]:
     }
 
 
-def replacements(target: Callable[[], Target]) -> list[tuple[ModuleType, dict[str, Any]]]:
+def replacements(card: Callable[[], dict[str, Any]]) -> list[tuple[ModuleType, dict[str, Any]]]:
     """For each module, what takes the place of its names. Those that are not emulated raise an error that says so."""
     stream, random = Stream(), torch.default_generator
 
@@ -108,13 +113,13 @@ def replacements(target: Callable[[], Target]) -> list[tuple[ModuleType, dict[st
         **dict.fromkeys(("memory_allocated", "memory_reserved"), of_device(allocated_bytes)),
         **dict.fromkeys(("empty_cache", "set_stream", "reset_peak_memory_stats"), always(None)),
     }
-    memory = of_device(lambda: (describe(target())["total_memory"],) * 2)
+    memory = of_device(lambda: (card()["total_memory"],) * 2)
     xpu = {
-        "get_device_capability": of_device(lambda: describe(target())),
-        "get_device_properties": of_device(lambda: Properties(**describe(target()))),
-        "get_device_name": of_device(lambda: describe(target())["name"]),
-        "is_bf16_supported": lambda including_emulation=True: including_emulation or "bf16" in target().features,
-        "is_tf32_supported": lambda: "dpas_tf32" in target().features,
+        "get_device_capability": of_device(lambda: dict(card())),
+        "get_device_properties": of_device(lambda: Properties(**card())),
+        "get_device_name": of_device(lambda: card()["name"]),
+        "is_bf16_supported": lambda including_emulation=True: including_emulation or card()["has_bfloat16_conversions"],
+        "is_tf32_supported": lambda: card()["has_subgroup_matrix_multiply_accumulate_tensor_float32"],
         "is_current_stream_capturing": always(False),
         "is_initialized": always(True),
         "init": always(None),

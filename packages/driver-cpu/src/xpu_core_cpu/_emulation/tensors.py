@@ -19,8 +19,7 @@ import torch.utils._device
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from xpu_core._model.errors import ArgumentError, MissingComponentError
-from xpu_core._model.types import Launcher
+from xpu_core import ArgumentError, Launcher, MissingComponentError
 
 XPU = torch.device("xpu", 0)
 _MARK, _PINNED = "_xpu_core_is_emulated", "_xpu_core_is_pinned"

@@ -13,7 +13,7 @@ import torch
 from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
 from torch.utils import checkpoint
 
-from xpu_core._backends.cpu.emulation.tensors import EmulatedTensors, mark, names_xpu
+from xpu_core_cpu._emulation.tensors import EmulatedTensors, mark, names_xpu
 
 _BEFORE_TORCHS_OWN = 5
 

@@ -38,9 +38,7 @@ def test_a_program_finds_the_target_with_its_properties(emulated):
 
 @pytest.mark.parametrize("name", ["pvc", "dg2", "arl-h", "lnl", "bmg", "ptl"])
 def test_the_product_that_is_shown_is_one_of_the_target(name):
-    from xpu_core._model.chips import typical_product
-
-    assert xpu_core.describe_target(typical_product(name)[0]).name == name
+    assert xpu_core.describe_target(xpu_core.describe_product(name)[0]).name == name
 
 
 def test_tensors_know_where_they_are(emulated):
@@ -180,3 +178,8 @@ def test_it_is_refused_without_a_target_and_beside_a_stand_in_for_a_real_gpu(mon
     monkeypatch.setattr(torch.xpu, "is_available", lambda: True)
     with pytest.raises(ConfigError, match="real Intel GPU"):
         xpu_core.activate(target="pvc", emulate_xpu=True)
+
+
+def test_without_the_plugin_the_error_says_what_to_install():
+    with pytest.raises(MissingComponentError, match=r"pip install|disable_plugins"):
+        xpu_core.activate(target="pvc", emulate_xpu=True, disable_plugins=["cpu"])
