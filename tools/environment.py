@@ -103,8 +103,7 @@ class Environment:
         return self
 
     def with_sycl(self) -> Environment:
-        """Both major versions of the SYCL runtime, the shims for them, and an old driver. This needs a C++ compiler."""
-        subprocess.run([self.python, ROOT / "tools" / "gpu_stack.py", self.prefix], check=False)
+        """Both major versions of the SYCL runtime, and the shims for them. This needs a C++ compiler."""
 
         def install() -> None:
             subprocess.run([self.python, ROOT / "tools" / "sycl_stack.py", self.prefix], check=True)

@@ -18,7 +18,6 @@ HERE = Path(__file__).parent
 ON_THE_SIMULATED_GPU = ["launches", "same_launch_as_the_cpu", "tritons_own_launcher", "extending_triton"]
 FOR_INTELS = [HERE, *(HERE.parent / "l0" / f"test_{topic}.py" for topic in ON_THE_SIMULATED_GPU)]
 TRITONS = {
-    "xpu-3.2": "triton-xpu==3.2.0b1",
     "xpu-3.3": "triton-xpu==3.3.0b1",
     "cuda-3.3": "triton==3.3.0",  # the oldest for the fused ops
     "stock-3.6": "triton==3.6.0",

@@ -11,7 +11,6 @@ from triton.runtime.cache import get_override_manager
 
 import xpu_core
 from l0.harness import kernels
-from l0.harness.machine import old_stack
 
 
 @pytest.fixture(autouse=True)
@@ -58,11 +57,9 @@ def test_autotuning_runs():
     assert torch.equal(out, x + x)
 
 
-@pytest.mark.parametrize("age", ["current", "old"])
-def test_a_float32_product_builds_whether_or_not_the_compiler_has_tf32(age):
+def test_a_float32_product_builds():
     a, b, out = torch.randn(64, 64), torch.randn(64, 64), torch.zeros(64, 64)
-    with xpu_core.activate(l0={"stack_dir": old_stack().root} if age == "old" else {}):
-        kernels.tile_product[(1,)](a, b, out)
+    kernels.tile_product[(1,)](a, b, out)
     torch.testing.assert_close(out[:32, :32], a[:32, :32] @ b[:32, :32])
 
 

@@ -56,8 +56,7 @@ def test_every_call_gets_the_kernel_and_the_bytes_that_triton_would_give(recorde
         2**63,
         -(2**31),
     ]
-    flags = [0, 1, True, 1.0, 0.0, -0.0, "1", None, tl.float32, (1, 2)]
-    flags += [tl.constexpr(1)] * hasattr(anything, "device_caches")  # Triton 3.2 refuses it
+    flags = [0, 1, True, 1.0, 0.0, -0.0, "1", None, tl.float32, (1, 2), tl.constexpr(1)]
     calls = [((value,), {}) for value in values] + [((X,), {"FLAG": flag}) for flag in flags]
     calls += [((X, 7, 2), {}), ((), {"FLAG": 2, "second": 7, "first": X}), ((X,), {"second": 16})]
     calls += [((X,), {"num_warps": warps}) for warps in (2, 4)]
@@ -97,7 +96,7 @@ def test_hooks_that_are_added_later_see_every_launch(recorder, monkeypatch):
 def test_clearing_tritons_cache_or_turning_debug_on_is_noticed(asked, monkeypatch):
     for _ in range(3):
         plain = anything[(1,)](X)
-    (anything.device_caches if hasattr(anything, "device_caches") else anything.cache).clear()
+    anything.device_caches.clear()
     for _ in range(3):
         anything[(1,)](X)
     assert len(asked) == 2

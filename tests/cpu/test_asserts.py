@@ -8,7 +8,6 @@ import triton
 import triton.language as tl
 
 import xpu_core
-from l0.harness.machine import old_stack
 from support.stand_ins import StandInCompiler
 
 
@@ -48,14 +47,6 @@ def test_a_failed_assert_names_its_place_and_the_next_launch_works(target, capfd
 
 def build():
     return gather.warmup(torch.float32, torch.int64, torch.float32, 10, 2, grid=(1,))
-
-
-def test_a_compiler_that_is_too_old_for_asserts_is_an_error_with_the_remedy():
-    with (
-        xpu_core.activate(target="pvc", l0={"stack_dir": old_stack().root}),
-        pytest.raises(xpu_core.BuildError, match=r"device_assert.* xpu-core compiler install"),
-    ):
-        build()
 
 
 def test_crashes_never_take_the_asserts_out_of_a_gpus_build(tmp_path):

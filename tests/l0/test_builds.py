@@ -14,8 +14,8 @@ from triton.compiler import ASTSource
 
 import xpu_core
 from l0.harness import kernels
-from l0.harness.machine import current_stack, old_stack
-from xpu_core_l0._build import compilers, simulation, stack
+from l0.harness.machine import current_stack
+from xpu_core_l0._build import compilers, features, stack
 from xpu_core_l0._settings import Settings
 
 NORM = {"x": "*fp32", "weight": "*fp32", "out": "*fp32", "stride": "i32", "n": "i32", "eps": "fp32"}
@@ -42,36 +42,23 @@ def spilling():
     return built
 
 
-@pytest.fixture
-def old():
-    """Settings for Debian 12's compiler."""
-    return {"stack_dir": old_stack().root, "compiler": "stack_dir"}
-
-
 @pytest.mark.parametrize("builder", ["auto", "ocloc"])
 @pytest.mark.parametrize("name", ["pvc", "dg2"])
-@pytest.mark.parametrize("age", ["current", "old"])
-def test_more_registers_spill_less(spilling, age, name, builder, capfd, request):
-    settings = request.getfixturevalue("old") if age == "old" else {}
-    target = target_for(name, builder=builder, **settings)
-    program = spilling(name, **settings).program
-    assert (target.compiler_version.startswith("IGC 1 ")) == (age == "old")
-    small, large = (build(program, target, mode, **settings) for mode in ("128", "256"))
+def test_more_registers_spill_less(spilling, name, builder, capfd):
+    target, program = target_for(name, builder=builder), spilling(name).program
+    small, large = (build(program, target, mode) for mode in ("128", "256"))
     assert target.compiler.startswith("ocloc" if builder == "ocloc" else "level-zero")
     assert (small.registers, large.registers) == (128, 256)
     assert small.spill_bytes > large.spill_bytes
     (recorded,) = xpu_core.read_zebin(small.binary)
     assert (recorded.name, recorded.sub_group_size, recorded.spill_bytes) == ("norm", 32, small.spill_bytes)
-    assert (small.binary == spilling(name, **settings).binary) == (builder == "auto")
+    assert (small.binary == spilling(name).binary) == (builder == "auto")
     assert capfd.readouterr() == ("", "")
 
 
-def test_registers_are_those_that_the_compiler_used(spilling, old):
+def test_registers_are_those_that_the_compiler_used(spilling):
     assert build(spilling().program, target_for("pvc"), "auto").registers == 256
     assert build(spilling().program, target_for("cri"), "512").registers == 512
-    program = spilling(**old).program
-    assert build(program, target_for("pvc", **old), "512", **old).registers == 128  # it ignores the flag
-    assert build(program, target_for("tgllp", **old), "256", **old).registers == 128
 
 
 @pytest.mark.parametrize("builder", ["auto", "ocloc"])
@@ -98,25 +85,11 @@ def test_a_refusal_names_the_call_and_the_code(spilling):
         build(dataclasses.replace(spilling().program, name="absent"), target_for("pvc"))
 
 
-@pytest.mark.parametrize("builder", ["auto", "ocloc"])
-@pytest.mark.parametrize(("feature", "dtype"), [("block_io", "fp16"), ("dpas_tf32", "fp32")])
-def test_features_are_stripped_where_the_compiler_cannot_link_them(feature, dtype, builder, old):
-    assert feature in target_for("pvc", builder=builder).features
-    target = target_for("pvc", builder=builder, **old)
-    assert target.features == {"dpas", "bf16"}
-
-    class Optimist:
-        @xpu_core.hookimpl
-        def xpu_target(self):
-            return dataclasses.replace(target, features=target.features | {feature})
-
-    source = ASTSource(kernels.tile_product, dict.fromkeys(("a", "b", "out"), f"*{dtype}"))
-    with xpu_core.activate(device="cpu", target="pvc", l0={"builder": builder, **old}) as runtime:
-        assert runtime.builder(source)("256").binary
-        with xpu_core.activate(plugins=[Optimist()]) as hopeful, pytest.raises(xpu_core.BuildError) as caught:
-            hopeful.builder(source)("256")
-    assert kernels.tile_product.__name__ in str(caught.value)
-    assert "unresolved external symbol" in caught.value.log
+def test_without_oclocs_list_a_late_feature_needs_its_name_in_the_driver(tmp_path):
+    (tmp_path / "stand-in-driver").write_bytes(b"cl_intel_subgroup_2d_block_io")
+    pvc = xpu_core.describe_target("pvc")
+    assert features.with_extensions(pvc, None, tmp_path / "stand-in-driver").features == pvc.features - {"dpas_tf32"}
+    assert features.with_extensions(pvc, None, current_stack().library(stack.DRIVER)).features == pvc.features
 
 
 @pytest.mark.parametrize(("name", "words"), [("nonsense", "ocloc does not know nonsense"), ("xe", "group of GPUs")])
@@ -144,14 +117,6 @@ def test_a_users_variables_do_not_hide_the_simulated_gpu_or_gain_ours(spilling, 
     before = dict(os.environ)
     assert build(spilling().program, target_for("pvc")).spill_bytes == spilling().spill_bytes
     assert dict(os.environ) == before
-
-
-def test_another_gpu_than_the_one_asked_for_is_refused():
-    """The old driver starts a DG2 for any name that it does not know."""
-    request = {"family": "bmg", "device_id": None}
-    environment = old_stack().environment() | simulation.environment(xpu_core.describe_target("bmg"))
-    with pytest.raises(xpu_core.BuildError, match=r"offers \w+ instead of bmg"):
-        WORKERS.run("xpu_core_l0._build.worker:describe", request, env=environment)
 
 
 def test_damaged_zebins_give_format_errors_only(spilling):

@@ -13,7 +13,7 @@ from email.utils import formatdate
 import pytest
 
 import xpu_core
-from l0.harness.machine import current_stack, old_stack
+from l0.harness.machine import current_stack
 from support.programs import environment
 from support.programs import xpu_core as command
 from xpu_core_l0._build import stack
@@ -43,7 +43,7 @@ class Mirror:
     def __init__(self, folder, keys):
         self.folder, self.keys, self.home = folder / "mirror", keys, folder / "home"
 
-    def publish(self, version, ocloc="echo 20.1.0"):
+    def publish(self, version, ocloc="echo Zebin 20.1.0"):
         index = []
         for name in archive._PACKAGES:
             tree, deb = self.folder / "trees" / version / name, self.folder / f"{name}_{version}-1_amd64.deb"
@@ -165,15 +165,23 @@ def test_a_target_with_no_compiler_gives_the_command(none_installed, tmp_path):
         xpu_core.activate(device="cpu", target="pvc", l0={"compiler": "1.0"})
 
 
-def test_a_users_own_compiler_serves_the_targets_that_it_knows(none_installed):
-    with xpu_core.activate(device="cpu", target="pvc", l0={"stack_dir": old_stack().root}) as runtime:
-        assert runtime.target.compiler_version == old_stack().version()
-        with pytest.raises(xpu_core.MissingComponentError, match=r"does not know bmg.*xpu-core compiler install"):
-            xpu_core.activate(target="bmg")
+@pytest.fixture
+def too_old(tmp_path):
+    """A stand-in for a compiler of 2022: its ocloc knows every GPU, but not the zebin format."""
+    root = tmp_path / "too-old"
+    for name in (f"{LIBRARIES}/libigc.so.1", "usr/bin/ocloc"):
+        (root / name).parent.mkdir(parents=True)
+        (root / name).write_text("#!/bin/sh\necho 12.60.7")
+        (root / name).chmod(0o755)
+    return root
 
 
-def test_doctor_says_which_compiler_serves_which_target():
-    found = json.loads(command("doctor", "--json", XPU_CORE_L0__STACK_DIR=old_stack().root).stdout)["checks"]
+def test_a_compiler_that_is_too_old_gives_the_command(none_installed, too_old):
+    with pytest.raises(xpu_core.MissingComponentError, match=r"too old.*xpu-core compiler install"):
+        xpu_core.activate(device="cpu", target="pvc", l0={"stack_dir": too_old})
+
+
+def test_doctor_says_which_compiler_serves_which_target(too_old):
+    found = json.loads(command("doctor", "--json", XPU_CORE_L0__STACK_DIR=too_old).stdout)["checks"]
     served = {check["check"]: check["detail"] for check in found if check["status"] == "ok"}
-    assert old_stack().version() in served["target dg2"]
-    assert all(current_stack().version() in served[f"target {name}"] for name in ("bmg", "arl-h", "cri"))
+    assert all(current_stack().version() in served[f"target {name}"] for name in ("dg2", "bmg", "arl-h", "cri"))

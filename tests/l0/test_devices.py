@@ -10,7 +10,7 @@ import pytest
 
 import xpu_core
 from l0.harness import kernels
-from l0.harness.machine import LAYERS, OLD, PVC, Machine
+from l0.harness.machine import LAYERS, PVC, Machine
 from l0.harness.remote import on
 from l0.harness.trace import Trace
 from support.programs import python
@@ -69,7 +69,7 @@ def test_a_gpu_that_is_newer_than_the_table_loses_nothing(xpu):
     assert (len(trace.launches), trace.failures, kernel.n_regs < 128) == (1, [], True)
 
 
-@on(PVC, OLD)
+@on(PVC)
 def test_limits_come_from_the_device(xpu):
     device = xpu_core.active().device
     target = device.target
@@ -78,7 +78,7 @@ def test_limits_come_from_the_device(xpu):
     assert (target.sub_group_sizes, target.local_memory_bytes, target.has_fp64) == ((16, 32), 128 << 10, True)
 
 
-@on(Machine("dg2", family="dg2"), Machine("old-dg2", sycl=8, family="dg2", old=True))
+@on(Machine("dg2", family="dg2"))
 def test_another_family_has_its_own_limits_and_launches(xpu):
     target = xpu_core.active().device.target
     assert (target.name, target.cores, target.engines_per_core, target.register_bytes) == ("dg2", 32, 16, 32)

@@ -141,15 +141,3 @@ def test_a_release_build_refuses_to_leave_a_part_out(tmp_path):
     done = build_wheel(tmp_path, **NO_COMPILERS, XPU_L0_REQUIRE_NATIVE="1")
     assert done.returncode
     assert "_native.abi3.so cannot be built" in done.stderr
-
-
-def test_the_stack_script_says_what_it_lacks_and_does_nothing_twice(tmp_path):
-    def run(prefix):
-        command = [sys.executable, machine.TESTS.parent / "tools/gpu_stack.py", prefix]
-        return subprocess.run(command, env={"PATH": "/nonexistent"}, capture_output=True, text=True)
-
-    refused = run(tmp_path)
-    assert (refused.returncode, list(tmp_path.iterdir())) == (1, [])
-    assert "no apt" in refused.stderr
-    machine.old_stack()
-    assert run(machine.OPT.parent).returncode == 0

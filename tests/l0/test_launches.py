@@ -13,7 +13,7 @@ import torch
 
 import xpu_core
 from l0.harness import kernels
-from l0.harness.machine import BMG, OLD, PVC
+from l0.harness.machine import BMG, PVC
 from l0.harness.remote import on
 from l0.harness.spy import Spy
 from l0.harness.trace import Trace, hidden_arguments
@@ -35,7 +35,7 @@ def load_norm(xpu):
     return spy, x
 
 
-@on(BMG, PVC, OLD)
+@on(BMG, PVC)
 def test_the_chosen_build_is_loaded_in_the_context_of_the_queue(xpu, capfd):
     spy, x = Spy(), xpu.empty(4096)
     with xpu_core.activate(plugins=[spy]) as runtime, Trace() as trace:
@@ -51,7 +51,7 @@ def test_the_chosen_build_is_loaded_in_the_context_of_the_queue(xpu, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-@on(BMG, PVC, OLD)
+@on(BMG, PVC)
 def test_a_launch_keeps_its_place_among_the_queues_other_work(xpu):
     x, y = xpu.empty(64), xpu.empty(64)
     kernels.add[(1,)](x, x, y, 64, 64)
@@ -66,7 +66,7 @@ def test_a_launch_keeps_its_place_among_the_queues_other_work(xpu):
     assert launch.signals in after.waits
 
 
-@on(BMG, PVC, OLD)
+@on(BMG, PVC)
 def test_launches_follow_the_current_stream(xpu):
     x, first = xpu.empty(64), xpu.current[0]
     kernels.add[(1,)](x, x, x, 64, 64)
@@ -81,7 +81,7 @@ def test_launches_follow_the_current_stream(xpu):
     assert there.signals not in back.waits
 
 
-@on(BMG, PVC, OLD)
+@on(BMG, PVC)
 @pytest.mark.parametrize("way", ["queue", "list"])
 def test_threads_never_mix_their_arguments(xpu, way):
     spy, x = load_norm(xpu)
@@ -181,7 +181,7 @@ def test_code_that_does_not_fit_is_refused_and_leaves_nothing_loaded(xpu):
     assert (trace.calls["zeModuleDestroy"], trace.calls["zeKernelDestroy"]) == (2, 1)
 
 
-@on(BMG, PVC, OLD)
+@on(BMG, PVC)
 def test_a_kernel_is_unloaded_once_when_nobody_holds_it(xpu):
     gc.collect()
     spy, x = load_norm(xpu)

@@ -5,14 +5,14 @@ import re
 
 import pytest
 
-from l0.harness.machine import BMG, LAYERS, OLD, PVC
+from l0.harness.machine import BMG, LAYERS, PVC
 
 CHECKS = {**LAYERS, "ZEL_ENABLE_BASIC_LEAK_CHECKER": "1"}
 #: Less than one lost float object in each of 100,000 launches.
 FLAT_BYTES = 2 << 20
 
 
-@pytest.mark.parametrize("where", [BMG, PVC, OLD], ids=lambda where: where.name)
+@pytest.mark.parametrize("where", [BMG, PVC], ids=lambda where: where.name)
 def test_the_validation_layer_and_the_leak_checker_find_nothing(where):
     report = where.run("-m", "l0.harness.soak", "1000", "20", **CHECKS).stderr
     assert re.search(r"zeModuleCreate = 43 .*zeModuleDestroy = 43", report)
@@ -33,7 +33,7 @@ def test_no_handle_is_used_after_it_is_destroyed():
 
 @pytest.mark.parametrize(
     ("where", "launches"),
-    [(BMG, 100_000), *(pytest.param(where, 1_000_000, marks=pytest.mark.slow) for where in (BMG, PVC, OLD))],
+    [(BMG, 100_000), *(pytest.param(where, 1_000_000, marks=pytest.mark.slow) for where in (BMG, PVC))],
 )
 def test_memory_stays_flat_over_many_launches_and_a_thousand_loads(where, launches):
     growth = json.loads(where.run("-m", "l0.harness.soak", launches, "1000").stdout)

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import xpu_core
-from l0.harness.machine import BMG, OLD, PVC
+from l0.harness.machine import BMG, PVC
 from l0.harness.remote import on
 from l0.harness.spy import Spy
 from l0.harness.trace import Trace
@@ -109,7 +109,7 @@ def check_signature(xpu, folder, seed):
         assert (len(trace.launches), trace.failures) == (16, [])
 
 
-@on(BMG, PVC, OLD)
+@on(BMG, PVC)
 @pytest.mark.parametrize("seed", range(4))
 def test_generated_signatures(xpu, tmp_path, seed):
     check_signature(xpu, tmp_path, seed)

@@ -1,35 +1,39 @@
-"""The two things that xpu-core must do before a program imports it. Python runs this as it starts, from `xpu_core.pth`.
+"""Activates xpu-core in the Python processes that `xpu-core run` or a pytest session starts.
 
-It imports nothing that Python has not loaded by then.
+`xpu_core.pth` imports this module while Python starts, but only if `VARIABLE` is set. Activation is slow, so it waits
+until the child imports a library that needs it. Until then nothing is imported that Python has not already loaded.
 """
 
 import _thread
 import os
 import sys
 
-#: Set by `xpu-core run` and the pytest plugin: the modules whose import activates a child, a space, then JSON.
+#: Set by the parent: the comma-separated modules whose import activates the child, a space, then settings as JSON.
 VARIABLE = "_XPU_CORE_PARENT"
 _LIBRARIES = ("torch", "triton", "transformers", "xpu_core")
-_DRIVERS = "triton.runtime.driver"
-_ADVICE = (
-    "To run Triton kernels with no GPU, call xpu_core.activate() first, also before importing a module that uses "
-    "@triton.autotune; or start the program with `xpu-core run`, or pytest with --xpu-target"
-)
+
+
+def join_run(parent: str = "") -> None:
+    """If a run started this process, activate with that run's settings. Calls after the first do nothing."""
+    from xpu_core._runtime.children import inherit
+
+    inherit(parent)
 
 
 def _activate_after(triggers: list[str], parent: str) -> None:
-    """Wait for one of these modules, and for the end of the import that brought it, so that none is half made.
+    """Activate once one of the `triggers` is loaded and the outermost library import has finished.
 
-    Only this function of Python's sees each import both begin and end.
+    Activating earlier would meet half-initialised modules. An import finder sees only the start of an import, so this
+    wraps importlib's `_find_and_load`, which also sees its end.
     """
     machinery = vars(sys.modules["_frozen_importlib"])
-    load, importing = machinery["_find_and_load"], set()
+    load, importing_threads = machinery["_find_and_load"], set()
 
     def load_then_activate(name: str, *rest: object) -> object:
         thread = _thread.get_ident()
-        if thread in importing or not name.startswith(_LIBRARIES):
+        if thread in importing_threads or not name.startswith(_LIBRARIES):
             return load(name, *rest)
-        importing.add(thread)
+        importing_threads.add(thread)
         try:
             module = load(name, *rest)
             if any(trigger in sys.modules for trigger in triggers):
@@ -37,42 +41,12 @@ def _activate_after(triggers: list[str], parent: str) -> None:
                 machinery["_find_and_load"] = load
             return module
         finally:
-            importing.remove(thread)
+            importing_threads.remove(thread)
 
     machinery["_find_and_load"] = load_then_activate
 
 
-def join_run(parent: str = "") -> None:
-    """Activate as the run does that has started this process, if one has. Only the first call counts."""
-    from xpu_core._runtime.children import inherit
-
-    inherit(parent)
-
-
-class _DriverAdvice:
-    """Adds what to do to Triton's "0 active drivers". It finds no module, and looks at each import of Triton's.
-
-    Triton 3.3 asks for a driver as soon as `@triton.autotune` is evaluated: triton-lang/triton#6150.
-    """
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        drivers = getattr(sys.modules.get(_DRIVERS), "driver", None) if name.startswith("triton.") else None
-        proxy = vars(drivers).get("default") if drivers else None
-        create = vars(proxy).get("_init_fn") if proxy else None
-        if proxy and create and create.__module__ == _DRIVERS:
-
-            def create_or_advise() -> object:
-                try:
-                    return create()
-                except RuntimeError as error:
-                    if str(error).startswith("0 active drivers"):
-                        error.args = (f"{error} {_ADVICE}",)
-                    raise
-
-            vars(proxy)["_init_fn"] = create_or_advise
-
-
-sys.meta_path.insert(0, _DriverAdvice())
-if os.environ.get(VARIABLE) and "xpu_core" not in sys.modules:  # `python -S` comes here in the middle of that import
+# `python -S` skips .pth files. Then xpu_core itself imports this module, and `activate` calls `join_run`.
+if os.environ.get(VARIABLE) and "xpu_core" not in sys.modules:
     _triggers, _, _parent = os.environ[VARIABLE].partition(" ")
     _activate_after(_triggers.split(","), _parent)

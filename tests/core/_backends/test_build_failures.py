@@ -128,10 +128,6 @@ def test_scratch_overflow_tries_the_larger_mode_then_gives_need_limit_and_advice
     assert isinstance(caught.value, triton.OutOfResources)  # so that triton.autotune passes over it
 
 
-def test_a_spill_past_the_scratch_limit_is_refused_where_the_compiler_lets_it_through(decide):
-    assert decide(1024, plugins=[StandInCompiler({"128": 524288, "256": 262144})]).default_spill_bytes is None
-
-
 @triton.jit
 def one_large_tile(a, b, c):
     m, n = tl.arange(0, 64)[:, None], tl.arange(0, 128)

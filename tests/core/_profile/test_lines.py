@@ -10,7 +10,6 @@ from unittest import mock
 import pytest
 
 import xpu_core
-from l0.harness.machine import old_stack
 from support import slow_kernels as kernels
 from support.slow_kernels import FLOAT, HALF, build, location, profile
 from xpu_core_l0._build import disassembler
@@ -79,14 +78,6 @@ def test_a_project_that_moved_has_its_lines_where_they_are_now(tmp_path):
         path = shutil.copy(kernels.__file__, folder)
         (finding,) = profile(runpy.run_path(path)["rows"], HALF, HALF, 1027, 1024, 1, 1024).findings
         assert finding.location == location("row load").replace(kernels.__file__, path)
-
-
-def test_a_compiler_that_is_too_old_says_so():
-    settings = {"l0": {"stack_dir": old_stack().root, "compiler": "stack_dir"}}
-    (record,) = build(*ROWS, target="pvc", settings=settings).kernels
-    assert record.profile is None
-    assert "too old" in record.notes[-1]
-    assert "xpu-core compiler install" in record.notes[-1]
 
 
 @pytest.mark.parametrize(

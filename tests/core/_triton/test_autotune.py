@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 
 import xpu_core
-from support.programs import python, write_program
 
 
 @triton.jit
@@ -31,20 +30,3 @@ def test_first_runs_one_config_that_fits_and_all_runs_each_once_whatever_was_cho
 def test_a_wrong_setting_is_refused():
     with pytest.raises(xpu_core.ConfigError, match="'first' or 'all'"):
         xpu_core.activate(autotune="fast")
-
-
-def test_an_autotuned_kernel_that_is_defined_before_activation_works_or_says_what_to_do(tmp_path):
-    program = """
-        import triton
-
-        @triton.autotune([triton.Config({})], [])
-        @triton.jit
-        def nothing():
-            pass
-
-        import xpu_core
-        xpu_core.activate()
-        nothing[(1,)]()
-    """
-    done = python(write_program(tmp_path / "early.py", program), check=False)
-    assert done.returncode == 0 or "call xpu_core.activate() first" in done.stderr.splitlines()[-1]

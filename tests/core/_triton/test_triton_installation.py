@@ -22,6 +22,8 @@ REPORT = "from xpu_core._triton.installation import intel_triton_problem as prob
         (["triton_xpu-9.1.0", "triton_windows-3.6.0"], True, "--force-reinstall triton-xpu==9.1.0"),
         (["triton_xpu-3.7.2", "triton_cpu-3.6.0"], True, "triton-xpu 3.7.2 and triton-cpu 3.6.0 are both"),
         (["triton_xpu-3.7.2"], False, "has lost files"),
+        (["triton_xpu-3.3.0b1"], True, "None"),
+        (["triton_xpu-3.2.0b1"], True, "triton-xpu 3.2.0b1 is too old: xpu-core needs Triton 3.3 or later"),
     ],
 )
 def test_each_state(tmp_path, distributions, has_intel_backend, expected):
@@ -51,6 +53,7 @@ def test_a_distribution_that_has_none_of_tritons_files_is_no_clash_and_is_never_
     ("torch", "requires", "expected"),
     [
         ("2.13.0+cpu", "", "triton-xpu==3.7.2"),
+        ("2.6.0+xpu", "pytorch-triton-xpu==3.2.0", "pytorch-triton-xpu==3.3.0"),
         ("2.7.0", "triton==3.3.0", "pytorch-triton-xpu==3.3.0"),
         ("2.9.1+cu128", "triton==3.5.1", "pytorch-triton-xpu==3.5.0"),
         ("2.13.1+xpu", "triton_xpu (==3.7.3) ; python_version < '3.15'", "triton-xpu==3.7.3"),

@@ -11,8 +11,6 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-import pytest
-
 from xpu_core import describe_target
 from xpu_core_l0._build import ocloc, simulation, stack
 from xpu_core_l0._settings import Settings
@@ -20,7 +18,7 @@ from xpu_core_l0._settings import Settings
 TESTS = Path(__file__).parents[2]
 #: Another environment can borrow the stack of the one that ran the tools.
 OPT = Path(os.environ.get("L0_TEST_PREFIX", sys.prefix), "opt")
-OLD_STACK, LEVEL_ZERO = OPT / "intel-gpu", OPT / "level-zero"
+LEVEL_ZERO = OPT / "level-zero"
 
 
 def require(path: Path) -> Path:
@@ -49,26 +47,17 @@ def current_stack() -> stack.Stack:
     return found[0]
 
 
-def old_stack() -> stack.Stack:
-    """Debian 12's compiler and driver, of 2022. Other distributions cannot have it, and CI must."""
-    found = stack.Stack(OLD_STACK)
-    if not any(OLD_STACK.rglob("libze_intel_gpu.so.1.3.24595")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Debian 12's driver is missing: run tools/gpu_stack.py")
-    return found
-
-
 @dataclass(frozen=True)
 class Machine:
-    """A simulated GPU, on the current driver or on the distribution's old one."""
+    """A simulated GPU on Intel's current driver."""
 
     name: str
     sycl: int = 9
     family: str = "bmg"
-    old: bool = False
     variables: tuple[tuple[str, str], ...] = ()
 
     def python(self) -> list[str]:
-        command = [] if self.old else current_stack().python()
+        command = current_stack().python()
         if command:
             command[2] = f"{self._library_path()}:{command[2]}"
         return command or [sys.executable]
@@ -76,7 +65,7 @@ class Machine:
     def environment(self, **extra: str) -> dict[str, str]:
         root = require(OPT / f"sycl-{self.sycl}")
         flags = ("-std=c++17", f"-I{root}/include", f"-I{root}/include/sycl", f"{root}/lib/libsycl.so.{self.sycl}")
-        driver = old_stack() if self.old else current_stack()
+        driver = current_stack()
         return {
             **simulation.environment(describe_target(self.family)),
             "LD_LIBRARY_PATH": ":".join(filter(None, (self._library_path(), *driver.environment().values()))),
@@ -87,8 +76,6 @@ class Machine:
             "ONEAPI_DEVICE_SELECTOR": "level_zero:*",
             "OCL_ICD_VENDORS": os.devnull,  # another version's OpenCL driver would abort the process
             "SYCL_UR_USE_LEVEL_ZERO_V2": "0",  # the second adapter cannot make a context in simulation
-            # With immediate lists, the old driver cannot wait for a queue.
-            **({"UR_L0_USE_IMMEDIATE_COMMANDLISTS": "0"} if self.old else {}),
             **self._for_intels_triton_driver(driver),
             **dict(self.variables),
             **extra,
@@ -127,7 +114,6 @@ class Machine:
 
 
 BMG, PVC = Machine("bmg"), Machine("pvc", sycl=8, family="pvc")
-OLD = Machine("old-pvc", sycl=8, family="pvc", old=True)
 
 #: Intel's checks of a client's calls, and the callbacks that `trace.py` uses.
 LAYERS = {"ZE_ENABLE_TRACING_LAYER": "1", "ZE_ENABLE_VALIDATION_LAYER": "1", "ZE_ENABLE_PARAMETER_VALIDATION": "1"}

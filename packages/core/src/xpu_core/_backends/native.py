@@ -59,9 +59,6 @@ class NativeCompiler:
         """One uncached build."""
         try:
             code = self._plugins.compile(program, target, mode, self._config, self._workers)
-            if code and target.is_gpu and code.spill_bytes > _SCRATCH_LIMIT_BYTES:
-                # Older compilers let this through, and the GPU could not run it.
-                raise BuildError(f"scratch of {code.spill_bytes} bytes exceeds the limit", log=code.log)
         except BuildError as error:
             if overflows_scratch(error):
                 error.cause = _scratch_advice(error)

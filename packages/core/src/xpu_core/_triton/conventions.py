@@ -70,10 +70,7 @@ class Signature:
     @cached_property
     def aligned(self) -> set[tuple[int, ...]]:
         """The paths of the values that are known to be multiples of 16."""
-        attrs = self._src.attrs
-        if isinstance(attrs, dict):
-            return {path for path, marks in attrs.items() if marks}
-        return {(index,) for index in attrs.arg_properties.get("tt.divisibility", ())}
+        return {path for path, marks in self._src.attrs.items() if marks}
 
     def describe(self) -> list[str]:
         """Each value as `name: type` or `name=constant`. `:16` marks one that is known to be a multiple of 16."""

@@ -10,12 +10,15 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from packaging.version import Version
+
 from xpu_core._build.keys import code_of
-from xpu_core._triton.pairing import INTEL, PYPI_BETA, XPU_INDEX, Offer, is_newer, is_older, paired
+from xpu_core._triton.pairing import INTEL, OLDEST_TRITON, PYPI_BETA, XPU_INDEX, Offer, is_newer, is_older, paired
 
 #: A line of a RECORD. A package that only adds a backend overwrites nothing.
 _TRITONS_FILE = re.compile(r"^triton/(?!backends/\w+/|language/extra/\w+/)", re.MULTILINE)
 _CLASH = "{} are both installed, and overwrite each other's files."
+_TOO_OLD = "{} is too old: xpu-core needs Triton 3.3 or later, which goes with PyTorch 2.7 or later."
 
 
 def _folder() -> Path | None:
@@ -71,6 +74,8 @@ def intel_triton_problem() -> Problem | None:
     intel = {name: version for name, version in installed.items() if name in INTEL}
     if intel and len(installed) > 1:
         text = _CLASH.format(_names(installed))
+    elif _is_too_old(installed):
+        text = _TOO_OLD.format(_names(installed))
     elif folder and (folder / "backends" / "intel" / "compiler.py").is_file():
         return None
     elif intel:
@@ -100,7 +105,13 @@ def cuda_triton_problem() -> Problem | None:
     others = [Offer(f"{name}=={version}") for name, version in installed.items() if name not in INTEL]
     if 0 < len(others) < len(installed):
         return Problem(_CLASH.format(_names(installed)), (others[0],), tuple(installed))
+    if _is_too_old(installed):
+        return Problem(_TOO_OLD.format(_names(installed)), (Offer("triton==3.3.*"),), tuple(installed))
     return None
+
+
+def _is_too_old(installed: dict[str, str]) -> bool:
+    return any(Version(version).release < OLDEST_TRITON for version in installed.values())
 
 
 def _names(installed: dict[str, str]) -> str:

@@ -10,22 +10,18 @@ from typing import Any
 import triton
 from triton.compiler.compiler import CompiledKernel
 
-#: What a function remembers of a driver: the first name from Triton 3.3 on, the other two before.
-DRIVER_STATE = ("device_caches", "cache", "binder")
+#: The attributes in which a function keeps what it compiled under the active driver.
+DRIVER_STATE = ("device_caches",)
 _knobs = getattr(triton, "knobs", None)
 
 
 def forget_driver(function: Any) -> None:
-    if hasattr(function, "device_caches"):
-        function.device_caches = collections.defaultdict(function.create_binder)
-    else:
-        function.cache, function.binder = collections.defaultdict(dict), None
+    function.device_caches = collections.defaultdict(function.create_binder)
 
 
 def compiled_kernels(function: Any, device: int) -> dict[str, Any]:
     """The function's own cache. Its owner may clear or replace it at any time."""
-    caches = function.__dict__.get("device_caches")
-    return function.cache[device] if caches is None else caches[device][0]  # type: ignore[no-any-return]
+    return function.device_caches[device][0]  # type: ignore[no-any-return]
 
 
 def has_launch_hooks() -> object:

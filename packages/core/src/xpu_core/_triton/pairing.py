@@ -14,7 +14,6 @@ XPU_INDEX = "https://download.pytorch.org/whl/xpu"
 _NIGHTLY_INDEX = "https://download.pytorch.org/whl/nightly/xpu"
 #: What PyTorch's xpu build of each release requires, for its other builds, which do not say.
 _PAIRS: dict[tuple[int, ...], str] = {
-    (2, 6): "pytorch-triton-xpu==3.2.0",
     (2, 7, 0): "pytorch-triton-xpu==3.3.0",
     (2, 7): "pytorch-triton-xpu==3.3.1",
     (2, 8): "pytorch-triton-xpu==3.4.0",
@@ -26,6 +25,8 @@ _PAIRS: dict[tuple[int, ...], str] = {
     (2, 14): "triton-xpu==3.8.0",
 }
 _NEWEST = "triton-xpu>=3.7.2"
+#: The first releases that xpu-core supports.
+OLDEST_TORCH, OLDEST_TRITON = (2, 7, 0), (3, 3)
 
 
 class Offer(NamedTuple):
@@ -44,6 +45,8 @@ def paired() -> Offer:
     except importlib.metadata.PackageNotFoundError:
         return Offer(_NEWEST, XPU_INDEX)
     version, needs = Version(torch.version), map(Requirement, torch.requires or ())
+    if version.release < OLDEST_TORCH:
+        return Offer(_PAIRS[OLDEST_TORCH], XPU_INDEX)
     tritons = {str(canonicalize_name(need.name)): need.specifier for need in needs}
     for name in INTEL:
         if tritons.get(name):

@@ -43,19 +43,17 @@ _ENVIRONMENT: dict[str, str | None] = {
 }
 #: Variables of the user's that would hide the simulated GPU.
 _UNSET_IF_SIMULATED = dict.fromkeys(("ZE_AFFINITY_MASK", "CreateMultipleRootDevices"))
-#: Every driver that has Level Zero can simulate these, so they need no ocloc to vouch for them.
-_OLDEST_SIMULATED = ("pvc", "dg2")
 
 
 def knowing(name: str, settings: Settings) -> Iterator[Stack]:
     """The copies of the compiler that know a target, best first."""
-    return (stack for stack in stacks.allowed(settings) if not _refusal(stack, name))
+    return (stack for stack in stacks.allowed(settings) if not ocloc.refusal(stack, name))
 
 
 def for_absent_gpu(target: Target, settings: Settings, workers: Workers) -> Target | Unavailable:
     reasons = []
     for stack in stacks.allowed(settings):
-        answer = _refusal(stack, target.name) or _offer(stack, target, settings, workers)
+        answer = ocloc.refusal(stack, target.name) or _offer(stack, target, settings, workers)
         if isinstance(answer, Target):
             return answer
         reasons.append(f"{answer} (compiler {stack.name})")
@@ -66,6 +64,8 @@ def for_absent_gpu(target: Target, settings: Settings, workers: Workers) -> Targ
 
 def for_present_gpu(gpu: Gpu, workers: Workers) -> Target | Unavailable:
     """Workers load the same libraries as this process, so that it can load what they build."""
+    if not gpu.ip_version:  # every driver since early 2023 reports one
+        return Unavailable("Intel GPU", f"its driver, {gpu.driver_version}, is too old", loader.INSTALL)
     stack = stacks.loaded()
     driver, compiler = stack.library(DRIVER), stack.compiler
     if not driver or not compiler:
@@ -74,7 +74,7 @@ def for_present_gpu(gpu: Gpu, workers: Workers) -> Target | Unavailable:
     target = _attach(describe_target(gpu.family), _PRESENT, driver, compiler)
     target = replace(target, cores=gpu.cores, device_id=gpu.device_id, clock_mhz=gpu.clock_mhz)
     threads = _describe(stack, target, workers)["threads"] if gpu.variable_registers else ()
-    extensions = ocloc.extensions(stack, gpu.ip_version or target.name)
+    extensions = ocloc.extensions(stack, gpu.ip_version)
     target = features.with_limits(features.with_extensions(target, extensions, driver), gpu, threads)
     return replace(target, driver_version=gpu.driver_version)
 
@@ -105,32 +105,22 @@ def warm(target: Target, settings: Settings, workers: Workers) -> None:
         workers.warm(_WORKER, **_process(_stack_of(target, settings), target))
 
 
-def _refusal(stack: Stack, name: str) -> str:
-    return "" if name in _OLDEST_SIMULATED and _can_simulate(stack) else ocloc.refusal(stack, name)
-
-
-def _can_simulate(stack: Stack) -> bool:
-    return bool(stack.library(DRIVER) and stack.library(loader.LIBRARY))
-
-
 def _offer(stack: Stack, target: Target, settings: Settings, workers: Workers) -> Target | str:
     """The target as this compiler and its driver see it, or why they cannot serve."""
-    refusal = ocloc.refusal(stack, target.name)
-    if not refusal:  # this places a name that core does not know
-        target = replace(
-            describe_target(ocloc.ip_version(stack, target.name)), name=target.name, ocloc_name=target.ocloc_name
-        )
+    # The IP version tells the family even of a name that core does not know.
+    family = describe_target(ocloc.ip_version(stack, target.name))
+    target = replace(family, name=target.name, ocloc_name=target.ocloc_name)
     if settings.builder != "ocloc":
         simulated = _simulated(stack, target, workers)
         if isinstance(simulated, Target):
             return simulated
         if settings.builder == "level-zero":
             return f'{simulated}, and l0.builder is "level-zero"'
-    return refusal or replace(_through(stack, target, _OCLOC), driver_version=ocloc.driver_version(stack))
+    return replace(_through(stack, target, _OCLOC), driver_version=ocloc.driver_version(stack))
 
 
 def _simulated(stack: Stack, target: Target, workers: Workers) -> Target | str:
-    if not _can_simulate(stack):
+    if not stack.library(DRIVER) or not stack.library(loader.LIBRARY):
         return f"{DRIVER} or {loader.LIBRARY} is not installed"
     target = _through(stack, target, _SIMULATED)
     try:

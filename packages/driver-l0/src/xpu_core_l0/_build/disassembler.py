@@ -11,12 +11,10 @@ from xpu_core_l0._settings import Settings
 
 
 def disassemble(binary: bytes, settings: Settings, timeout_s: float) -> dict[str, str]:
-    """The best compiler's serves for the builds of every other."""
-    stack = next((stack for stack in stacks.allowed(settings) if ocloc.reads_zebins(stack)), None)
+    """The assembly of each kernel, by name. Any working ocloc reads any GPU's code, and every release knows `pvc`."""
+    stack = next((stack for stack in stacks.allowed(settings) if not ocloc.refusal(stack, "pvc")), None)
     if stack is None:
-        raise MissingComponentError(
-            f"Intel's compiler here is too old to disassemble, or has no ocloc. {stacks.INSTALL}"
-        )
+        raise MissingComponentError(f"No compiler here has an ocloc that can disassemble. {stacks.INSTALL}")
     with ocloc.scratch_folder() as folder:
         Path(folder, "in.zebin").write_bytes(binary)
         code, output = ocloc.run(stack, ("disasm", "-file", "in.zebin", "-dump", "out"), folder, timeout_s)

@@ -29,6 +29,8 @@ def refusal(stack: Stack, target: str) -> str:
     code, output = _ask(stack, "ids", device_name(target))
     if code is None or code < 0 or "error while loading" in output:
         return f"ocloc does not run ({output.strip() or f'signal {code}'})"
+    if "Zebin" not in _ask(stack, "disasm", "--help")[1]:  # releases up to 2022 use an older binary format
+        return "Intel's compiler is too old"
     if code:
         return f"ocloc does not know {target}"
     return f"{target} is a group of GPUs, not one" if target.startswith(("xe", "gen")) else ""
@@ -50,11 +52,6 @@ def driver_version(stack: Stack) -> str:
     code, output = _ask(stack, "query", "OCL_DRIVER_VERSION")
     found = re.search(r"\d+\.\d+\.0*(\d+)", output)
     return f"1.6.{found[1]}" if code == 0 and found else ""
-
-
-def reads_zebins(stack: Stack) -> bool:
-    """Whether its `disasm` does. That of 2022 knows only an older format."""
-    return "Zebin" in _ask(stack, "disasm", "--help")[1]
 
 
 def _ask(stack: Stack, *arguments: str) -> tuple[int | None, str]:

@@ -8,7 +8,7 @@ from xpu_core import Target
 
 
 def environment(target: Target) -> dict[str, str]:
-    """These are process-wide, so they go to workers only. An old driver starts a DG2 for a name that it lacks."""
+    """These are process-wide, so they go to workers only."""
     cores_per_slice = 8 if target.cores >= 64 else min(target.cores, 4)
     return {
         "NEOReadDebugKeys": "1",

@@ -103,9 +103,7 @@ def available(settings: Settings) -> list[Stack]:
     if named and not named.is_dir():
         raise ConfigError(f"l0.stack_dir is {settings.stack_dir}, which is not a folder. Correct it or leave it out")
     named_stack = Stack(named, "stack_dir") if named else None
-    own = (
-        (named_stack, Stack()) if named_stack else (Stack(), Stack(Path(sys.prefix, "opt", "intel-gpu"), "environment"))
-    )
+    own = (named_stack, Stack()) if named_stack else (Stack(),)
     by_compiler: dict[Path, Stack] = {}
     for stack in (*own, *installed()):
         if compiler := stack.compiler:

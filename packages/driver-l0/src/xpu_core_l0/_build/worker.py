@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import SymbolTableSection
 
-from xpu_core import BuildError, describe_target, read_zebin
+from xpu_core import BuildError, read_zebin
 from xpu_core_l0._build.empty_kernel import EMPTY_KERNEL
 from xpu_core_l0._ze import device, loader
 from xpu_core_l0._ze.handle import Context
@@ -26,8 +26,6 @@ from xpu_core_l0._ze.module import Kernel, Module
 if TYPE_CHECKING:
     Reply = tuple[dict[str, object], bytes]
 
-#: Older drivers would write a format that does not record the register count.
-_ZEBIN_FLAG = "-cl-intel-allow-zebin"
 #: Without these, kernels for dg2, mtl and arl-h reach a tensor by 32-bit offsets, which wrap at 4 GB.
 _64_BIT_FLAG, _OCLOC_64_BIT_FLAG = (f"-{api}-greater-than-4GB-buffer-required" for api in ("ze-opt", "cl-intel"))
 #: Other undefined symbols are values that the driver patches in.
@@ -47,7 +45,7 @@ def describe(request: Mapping[str, Any], data: bytes) -> Reply:
 
 def with_level_zero(request: Mapping[str, Any], spirv: bytes) -> Reply:
     context, gpu = _open(request["family"], request["device_id"])
-    flags = f"{request['flags']} {_64_BIT_FLAG} {_ZEBIN_FLAG}"
+    flags = f"{request['flags']} {_64_BIT_FLAG}"
     try:
         with (
             Module(context.handle, gpu.handle, spirv, spirv_flags=flags) as module,
@@ -99,11 +97,6 @@ def _reply(name: str, binary: bytes, log: str, spill_bytes: int | None) -> Reply
     raise BuildError(f"the compiler's output has no kernel named {name}", log=log)
 
 
-def _is_simulated(gpu: device.Gpu, family: str) -> bool:
-    """A driver that tells IP versions refuses a name that it does not know, and an older one starts another GPU."""
-    return bool(gpu.ip_version) or gpu.family == describe_target(family).name
-
-
 @functools.cache
 def _open(family: str, device_id: int | None) -> tuple[Context, device.Gpu]:
     remedy = "Run `xpu-core doctor`" if device_id is not None else 'Set l0.builder to "ocloc"'
@@ -112,7 +105,7 @@ def _open(family: str, device_id: int | None) -> tuple[Context, device.Gpu]:
     except loader.ZeError as error:
         raise BuildError(f"Intel's driver did not start for {family}: {error}. {remedy}") from None
     for driver, gpu in found:
-        if _is_simulated(gpu, family) if device_id is None else gpu.device_id == device_id:
+        if device_id in (None, gpu.device_id):
             return Context(driver), gpu
     others = ", ".join(gpu.family for _, gpu in found) or "no GPU"
     raise BuildError(f"Intel's driver offers {others} instead of {family}. {remedy}")

@@ -20,7 +20,7 @@ class Gpu:
     handle: int
     name: str
     device_id: int
-    #: Such as `20.1.0`. Old drivers do not tell it, nor the register sizes.
+    #: Such as `20.1.0`. Empty with a driver that is too old for xpu-core.
     ip_version: str
     register_sizes: tuple[int, ...]
     driver_version: str
@@ -41,10 +41,8 @@ class Gpu:
 
     @property
     def family(self) -> str:
-        """A name such as `pvc`. For a GPU that is newer than core, its IP version or its PCI id."""
-        if not self.ip_version and not self.device_id and 8 in self.sub_group_sizes:  # an old driver's simulated DG2
-            return "dg2"
-        return describe_target(self.ip_version or f"{self.device_id:#06x}").name
+        """A name such as `pvc`. For a GPU that is newer than core, its IP version."""
+        return describe_target(self.ip_version).name
 
     @property
     def variable_registers(self) -> bool:

@@ -12,8 +12,8 @@ from xpu_core_l0._ze import api
 
 LIBRARY = "libze_loader.so.1"
 INSTALL = (
-    "Install Intel's compute runtime on the system (on Debian and Ubuntu: libze-intel-gpu1, libze1 and intel-ocloc; on "
-    "Debian 12: intel-opencl-icd and libze1)"
+    "Install Intel's current compute runtime on the system "
+    "(on Debian and Ubuntu: libze-intel-gpu1, libze1 and intel-ocloc)"
 )
 
 _Struct = TypeVar("_Struct", bound=api.Tagged)
