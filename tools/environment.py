@@ -133,4 +133,6 @@ def _lines(name: str) -> list[str]:
 
 
 def _package_files() -> list[Path]:
-    return [*(package / "pyproject.toml" for package in PACKAGES), *sorted(_DRIVER.glob("src/*/_host/*.[ch]*"))]
+    version = ROOT / "packages/core/src/xpu_core/__init__.py"
+    native = sorted(_DRIVER.glob("src/*/_host/*.[ch]*"))
+    return [version, *(package / "pyproject.toml" for package in PACKAGES), *native]

@@ -35,6 +35,9 @@ if driver == "l0":
 
 
 def copy_source(folder):
+    version = "core/src/xpu_core/__init__.py"
+    (folder / version).parent.mkdir(parents=True)
+    shutil.copy(SOURCE.parent / version, folder / version)
     return shutil.copytree(SOURCE, folder / "source", ignore=shutil.ignore_patterns("*.so", "build", "__pycache__"))
 
 

@@ -9,6 +9,7 @@ import zipfile
 
 import pytest
 
+import xpu_core
 from support.programs import ROOT, python
 
 NAMES = ("xpu-core", "xpu-core-driver-cpu", "xpu-core-driver-l0", "xpu-core-inductor", "xpu-core-kernels")
@@ -64,6 +65,9 @@ def test_each_package_has_an_sdist_and_a_typed_wheel_that_needs_no_triton(dist):
             metadata = files.read(next(name for name in names if name.endswith("METADATA"))).decode()
         assert {"py.typed", "LICENSE"} <= {name.rpartition("/")[2] for name in names}
         assert not re.search(r"^Requires-Dist: \S*triton", metadata, re.MULTILINE)
+        pins = re.findall(r"^(?:Version: |Requires-Dist: xpu-core[\w-]*=*)([\w.]*)", metadata, re.MULTILINE)
+        assert len(pins) > 1
+        assert set(pins) == {xpu_core.__version__}
 
 
 def test_the_wheels_run_the_demo(clean):

@@ -5,6 +5,7 @@ The public names are in `__init__.pyi`. They load on first use, so that workers 
 
 import lazy_loader
 
-__version__ = "0.1.0"
+#: The version of all five packages. Their builds read it from here.
+__version__ = "0.2.0"
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

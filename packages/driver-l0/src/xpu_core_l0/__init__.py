@@ -5,6 +5,6 @@ The public names are in `__init__.pyi`. They load on first use, so that build wo
 
 import lazy_loader
 
-__version__ = "0.1.0"
+from xpu_core import __version__ as __version__
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
