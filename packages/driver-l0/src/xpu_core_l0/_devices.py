@@ -1,4 +1,4 @@
-"""The GPUs of `torch.xpu`. Taking them from its queues keeps its numbering, whatever hides or splits cards."""
+"""Lists the GPUs of `torch.xpu`. They are taken from its queues, so the numbering always matches PyTorch's."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _GET_TORCH = "Install PyTorch's xpu build"
 
 @dataclass(frozen=True)
 class Placement:
-    """Where PyTorch keeps the tensors of one device."""
+    """The SYCL queue, Level Zero context and GPU behind one `xpu:index`."""
 
     index: int
     queue: int
@@ -56,7 +56,7 @@ def placement(index: int | None = None) -> Placement:
 def list_devices(workers: Workers, *, wanted: bool = True, warns: bool = False) -> list[Device | Unavailable]:
     if absent := _why_absent():
         return [absent]
-    if not wanted:  # describing a GPU starts it
+    if not wanted:  # describing a GPU would initialise it
         return [Unavailable(_WHAT, "the config asks for another device", 'Set device to "auto" or "gpu"')]
     try:
         count = _count()
@@ -74,7 +74,7 @@ def list_devices(workers: Workers, *, wanted: bool = True, warns: bool = False) 
 def _count() -> int:
     import torch
 
-    torch.xpu.current_device()  # starts torch.xpu, which until then only estimates the count
+    torch.xpu.current_device()  # initialises torch.xpu; before that, its count is only an estimate
     return torch.xpu.device_count()
 
 
@@ -90,7 +90,7 @@ def _warn_once(offer: Unavailable) -> None:
 
 def _why_absent() -> Unavailable | None:
     no_driver = "With one in the machine, install Intel's GPU driver and join the group `render`"
-    # Importing PyTorch takes seconds, so it is not done just to hear a no.
+    # Importing PyTorch takes seconds, so skip it on a machine that clearly has no GPU.
     if "torch" not in sys.modules and not _has_device_file():
         return Unavailable(_WHAT, "this machine shows no GPU", no_driver)
     try:

@@ -40,7 +40,7 @@ class GpuLauncher(_native.Launcher):
             try:
                 module = resources.enter_context(Module(place.context, place.gpu.handle, binary))
                 kernel = resources.enter_context(Kernel(module, program.name))
-                _set_what_never_changes(kernel, program, group_size)
+                _set_fixed_state(kernel, program, group_size)
             except loader.ZeError as error:
                 advice = "If the GPU's driver has changed since the build, run `xpu-core cache clear`"
                 raise LaunchError(
@@ -57,9 +57,9 @@ class GpuLauncher(_native.Launcher):
             self._resources = resources.pop_all()
 
     def close(self) -> None:
-        if os.getpid() == self._pid and self._shut():  # a forked child has no use of the GPU
+        if os.getpid() == self._pid and self._shut():  # a forked child must not touch the GPU
             self.closed = True
-            # Nothing tells when a graph is gone, and a wait would end a capture that is under way.
+            # A graph may replay the kernel at any time, and waiting would break a capture in progress. Never unload it.
             if _sycl.shim().is_captured(self._wrapped) or self.place.is_capturing():
                 _kept_for_graphs.append(self._resources)
                 return
@@ -71,7 +71,10 @@ class GpuLauncher(_native.Launcher):
             self._resources.close()
 
     def _pack(self, args: tuple[Any, ...]) -> bytes:
-        """The native launcher's way out for a value that it does not convert itself."""
+        """Called by launcher.c for values that it cannot convert itself.
+
+        Validates all, and packs them as 64-bit words.
+        """
         try:
             *grid, stream = (operator.index(args[n]) for n in range(4))
         except (IndexError, TypeError):
@@ -87,6 +90,7 @@ class GpuLauncher(_native.Launcher):
         return struct.pack("<4q", *grid, stream) + b"".join(value.ljust(8, b"\0") for value in values)
 
     def _fail(self, what: str, code: int, detail: bytes) -> NoReturn:
+        """Called by launcher.c to raise an error. `what` is a keyword, or the Level Zero call that failed."""
         if what == "keywords":
             raise ArgumentError(f"The launcher of kernel {self.name} takes positional arguments only")
         causes = {
@@ -109,7 +113,8 @@ def _check_limits(program: Program, group_size: int, place: _devices.Placement) 
             )
 
 
-def _set_what_never_changes(kernel: Kernel, program: Program, group_size: int) -> None:
+def _set_fixed_state(kernel: Kernel, program: Program, group_size: int) -> None:
+    """Set what is the same for every launch: the group size and the hidden arguments."""
     count = kernel.properties().numKernelArgs
     if count != len(program.params):
         raise LaunchError(
@@ -124,6 +129,6 @@ def _set_what_never_changes(kernel: Kernel, program: Program, group_size: int) -
 
 
 def _describe(param: Param) -> bytes:
-    """A `Param` of _host/arguments.h."""
+    """The parameter as the `Param` struct of _host/arguments.h."""
     kind = "u" if param.type == "i1" else "f" if param.type == "bf16" else param.type[0]
     return struct.pack("3I", ord(kind), param.size_bytes, int(param.type[1:]) if kind in "iu" else 0)

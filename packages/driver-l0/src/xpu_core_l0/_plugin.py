@@ -35,7 +35,7 @@ def xpu_target(target: Target, config: Config, workers: Workers) -> Target | Una
 @hookimpl
 def xpu_activate(runtime: Runtime) -> None:
     config = runtime.config
-    # With an empty cache a build is sure to come, so its worker starts while Triton is still at work.
+    # With an empty cache a build is certain, so start its worker now, while Triton's front end runs.
     if runtime.target and not any(files for _, _, files in os.walk(config.cache_dir)):
         workers = Workers(config.workers, config.build_timeout_s)
         compilers.warm(runtime.target, config.section(SECTION, Settings), workers)
@@ -55,6 +55,6 @@ def xpu_disassemble(binary: bytes, config: Config) -> Mapping[str, str]:
 def xpu_launch(build: Build, device: Device) -> Launcher | None:
     if device.driver != _devices.DRIVER:
         return None
-    from xpu_core_l0._launcher import GpuLauncher  # needs the native part, which builds can do without
+    from xpu_core_l0._launcher import GpuLauncher  # imported late: it needs the C extension, which builds do not
 
     return GpuLauncher(build.program, build.binary, device)

@@ -1,4 +1,4 @@
-"""The shim for whichever libsycl PyTorch has loaded."""
+"""The Python side of _host/sycl_shim.cpp, which submits Level Zero kernels to PyTorch's SYCL queues."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ class Shim:
         return context.value or 0, device.value or 0
 
     def wrap(self, queue: int, module: int, kernel: int) -> int:
+        """Make a SYCL kernel of a Level Zero one, and return its address. Free it with `unwrap`."""
         wrapped = ctypes.c_void_p()
         self._call("wrap", queue, module, kernel, ctypes.addressof(wrapped))
         return wrapped.value or 0
@@ -46,9 +47,9 @@ _lock = threading.Lock()
 
 
 def shim(workers: Workers = _UNCACHED) -> Shim:
-    """Raises `MissingComponentError` if this process cannot launch on SYCL queues. It tries once.
+    """The process's shim. If it cannot be loaded, this and every later call raise `MissingComponentError`.
 
-    `workers` compile what the package lacks, and those of a runtime keep it in its cache.
+    `workers` compile any native part that the package lacks. A runtime's workers also cache the result.
     """
     global _outcome
     if _outcome is None:

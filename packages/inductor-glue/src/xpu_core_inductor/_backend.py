@@ -1,4 +1,4 @@
-"""The two entries from Dynamo: `backend="xpu_core"`, and plain `torch.compile` while a runtime is active."""
+"""The two ways in from Dynamo: `backend="xpu_core"`, and plain `torch.compile` while a runtime is active."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from xpu_core import ArgumentError, Config, ConfigError, Runtime
 from xpu_core_inductor._inductor import dynamo
 from xpu_core_inductor._inductor import options as inductor
 
-_KINDS = {"cpu": "cpu", "xpu": "gpu"}
+_DEVICE_SETTINGS = {"cpu": "cpu", "xpu": "gpu"}
 
 
 def backend(
@@ -26,12 +26,13 @@ def backend(
 ) -> Callable[..., Any]:
     """Compile with Inductor, and run its Triton kernels through xpu-core.
 
-    `options` may hold Inductor's options and xpu-core's settings. xpu-core is active only for as long as it takes.
+    `options` may mix Inductor's options and xpu-core's settings. If no runtime is active, one is activated only while
+    the graph compiles.
     """
     settings, inductor_options = _split(options or {})
     inductor_options = inductor.checked(mode, inductor_options)
     device_type, outer = _device_type(graph, inputs), xpu_core.active()
-    if device_type not in _KINDS:
+    if device_type not in _DEVICE_SETTINGS:
         remedy = "Move them to xpu or cpu, or use the default backend"
         if device_type == "meta":
             remedy = 'For a report without running, give the model to_empty(device="cpu") and set build_only=True'
@@ -40,14 +41,14 @@ def backend(
     if asked == "cpu" and device_type == "xpu":
         raise ArgumentError('The tensors are on xpu, but the options say device="cpu". Move them, or drop the option')
     if asked == "auto" and (settings or outer is None or outer.device.torch_type != device_type):
-        settings["device"] = _KINDS[device_type]
+        settings["device"] = _DEVICE_SETTINGS[device_type]
     return _compile(graph, inputs, settings, inductor_options)
 
 
 def compile_plain(
     graph: torch.fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any], stock: Callable[[], Any]
 ) -> Any:
-    """A graph that is not on the runtime's device, or that xpu-core cannot launch, is left to Inductor."""
+    """Compile for plain `torch.compile`. A graph for another device, or one that we cannot launch, goes to `stock`."""
     runtime = xpu_core.active()
     if runtime is not None and runtime.device.torch_type == _device_type(graph, inputs):
         option = inductor.bypassing_option(options)
@@ -67,7 +68,8 @@ def _compile(
             "Use scaled_dot_product_attention, or compile this model with plain Inductor, outside xpu-core"
         )
     if xpu_core.active() is None:
-        xpu_core.activate(**settings).close()  # names what is missing, such as Triton, before an import can fail on it
+        # Raises a clear error if something such as Triton is missing, before the import below fails on it.
+        xpu_core.activate(**settings).close()
     from xpu_core_inductor._graph import Graph
 
     with dynamo.keeping_scalar_updates(graph):
@@ -76,18 +78,18 @@ def _compile(
     return compiled.__call__
 
 
-def _guard_settings(*also_good: str) -> None:
-    """Tie the graph to the settings of the active runtime, or to there being none."""
+def _guard_settings(*other_keys: str) -> None:
+    """Make Dynamo recompile the graph unless the active runtime's `cache_key` is the present one or in `other_keys`."""
 
     def key(runtime: Runtime | None) -> str | None:
         return runtime.cache_key if runtime else None
 
-    good = {key(xpu_core.active()), *also_good}
+    good = {key(xpu_core.active()), *other_keys}
     dynamo.guard_graph(lambda: key(xpu_core.active()) in good)
 
 
 def _split(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Our settings, and Inductor's options. A name that both have is Inductor's. A table may be a plugin's section."""
+    """Split options into our settings and Inductor's. A shared name is Inductor's, and a mapping may be a plugin's."""
     theirs = inductor.current()
     settings = {name: value for name, value in options.items() if str(name).replace("-", "_") not in theirs}
     for name, value in settings.items():
@@ -99,12 +101,12 @@ def _split(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _device_type(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> str:
-    """Where the work is. Graphs for a GPU often have a few scalars on the CPU."""
+    """The graph's device type. Any other type wins over `cpu`, since GPU graphs often have a few CPU scalars."""
     traced = [node.meta.get("example_value") for node in _nodes(graph)]
     types = {value.device.type for value in tree_leaves([inputs, traced]) if isinstance(value, torch.Tensor)}
     if not any(isinstance(value, torch.Tensor) and value.is_meta for value in inputs):
         types.discard("meta")
-    return min(types - set(_KINDS) or types - {"cpu"} or {"cpu"})
+    return min(types - set(_DEVICE_SETTINGS) or types - {"cpu"} or {"cpu"})
 
 
 def _nodes(graph: torch.fx.GraphModule) -> list[torch.fx.Node]:

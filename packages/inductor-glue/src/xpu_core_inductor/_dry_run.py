@@ -1,4 +1,4 @@
-"""What a graph does under `build_only`: it computes nothing, and returns zeros that take no memory."""
+"""Replaces a compiled graph under `build_only`: it computes nothing, and returns zeros of the right shapes."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_UNKNOWN_SIZE = 2  # for one that depends on data; Dynamo would compile anew for 0 and 1
+_UNKNOWN_SIZE = 2  # for data-dependent sizes; Dynamo would recompile for 0 or 1
 
 
 def dry_run(graph: torch.fx.GraphModule) -> Callable[[list[Any]], list[Any]]:
@@ -27,6 +27,7 @@ def dry_run(graph: torch.fx.GraphModule) -> Callable[[list[Any]], list[Any]]:
 
 
 def _bind(inputs: Sequence[Any], arguments: Sequence[Any]) -> dict[Any, Any]:
+    """The value of each symbolic size, read from the real arguments."""
     pairs: list[tuple[Any, Any]] = []
     for traced, real in zip(inputs, arguments, strict=True):
         if isinstance(traced, torch.Tensor) and isinstance(real, torch.Tensor):
@@ -49,7 +50,8 @@ def _blank(traced: Any, symbols: Mapping[Any, Any]) -> Any:
     shape, strides = ([_evaluate(item, symbols) for item in items] for items in (traced.shape, traced.stride()))
     count = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
     if traced.device.type == "cpu":
-        pages = mmap.mmap(-1, count * traced.dtype.itemsize, flags=mmap.MAP_PRIVATE)  # none exists until it is written
+        # Anonymous pages use no memory until they are written.
+        pages = mmap.mmap(-1, count * traced.dtype.itemsize, flags=mmap.MAP_PRIVATE)
         storage = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
     else:
         storage = torch.zeros(count, dtype=traced.dtype, device=traced.device).untyped_storage()

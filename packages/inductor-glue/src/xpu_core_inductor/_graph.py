@@ -19,7 +19,7 @@ from xpu_core_inductor._inductor.probe import require
 
 
 class Graph:
-    """A compiled graph. `settings`, if there are any, are for an activation of its own inside the caller's."""
+    """A compiled graph. If it has `settings`, it gets its own activation, nested in the caller's."""
 
     def __init__(
         self,
@@ -33,7 +33,7 @@ class Graph:
         compile_fx = require("torch._inductor.compile_fx:compile_fx", "inner_compile", "config_patches")
         with self._activation() as runtime:
             self._builds, self.key = Builds(runtime), runtime.cache_key
-            # A hit in this cache would pass over `_compile_pass`, which puts the dry run in place.
+            # A hit in this cache would skip `_compile_pass`, which installs the dry run.
             caching = {"enable_autograd_cache": False} if runtime.config.build_only else {}
             with self._compiling(), self._builds.attempt(), require("torch._functorch.config:patch")(caching):
                 patch = options.for_runtime(runtime, inductor_options)
@@ -47,7 +47,7 @@ class Graph:
         return self._run(*args)
 
     def _move(self) -> None:
-        """Dynamo's guard has let a later activation with the same settings through."""
+        """Load the kernels on the current runtime: the graph is being reused by a later one with the same settings."""
         with self._moving:
             if (outer := xpu_core.active()) is not self._outer:
                 with self._activation() as runtime:
@@ -69,6 +69,7 @@ class Graph:
             yield
 
     def _compile_pass(self, module: torch.fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
+        """Inductor's `inner_compile`, called once for the forward graph and once for the backward."""
         stand_in = dry_run(module) if self._builds.runtime.config.build_only else None
         with self._compiling():
             compiled = self._compile_to_fit(module, inputs, kwargs)
@@ -77,6 +78,7 @@ class Graph:
         return compiled
 
     def _compile_to_fit(self, module: torch.fx.GraphModule, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Compile, and retry with less fusion while some kernel spills at every block size."""
         compile_inner, builds = require("torch._inductor.compile_fx:compile_fx_inner"), self._builds
         for level in ({}, *options.LESS_FUSION) if builds.runtime.target else ():
             try:
@@ -93,11 +95,11 @@ class Graph:
 
 
 def _copy(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
-    """Inductor rewrites the graph that it is given. Constants and metadata are shared."""
-    twin = copy.copy(module)
-    twin.graph = copy.deepcopy(module.graph)
-    twin.meta = dict(module.meta)
-    for name, child in list(twin.named_children()):
+    """A copy that Inductor may rewrite. Constants and metadata are shared with the original."""
+    clone = copy.copy(module)
+    clone.graph = copy.deepcopy(module.graph)
+    clone.meta = dict(module.meta)
+    for name, child in list(clone.named_children()):
         if isinstance(child, torch.fx.GraphModule):
-            setattr(twin, name, _copy(child))
-    return twin
+            setattr(clone, name, _copy(child))
+    return clone

@@ -27,7 +27,8 @@ def _routing(runtime: Runtime) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         if runtime.device.kind == "cpu":
             undo.enter_context(patches.triton_on_cpu())
-        if not runtime.implicit:  # a program that has not asked for xpu-core keeps the graphs that it has compiled
+        # If only a fused op activated us, the program's existing graphs stay in use.
+        if not runtime.implicit:
             dynamo.suspend_stock_graphs(patches.is_routing)
         runtime.when_imported("torch", lambda: patches.routing(_compile_plain))
         yield

@@ -1,4 +1,4 @@
-"""The arithmetic of a kernel's blocks and warps."""
+"""Block sizes and warp counts for Inductor's kernels, and how to shrink them when a kernel spills."""
 
 from __future__ import annotations
 
@@ -12,19 +12,19 @@ from xpu_core import Target
 #: A `looped` reduction walks its rows in blocks, and a `persistent` one holds them whole. `fixed` blocks cannot change.
 Kind = Literal["pointwise", "looped", "persistent", "fixed"]
 
-_ROOMY_WARPS = 16  # up to here, a reduction gets more warps before it gets smaller blocks
+_PREFER_WARPS_BELOW = 16  # a reduction gets more warps before it gets smaller blocks
 _NARROW_LANES = 16
 _CPU_POINTWISE_BLOCK = 1024
 
 
 @dataclass(frozen=True)
 class Shape:
-    """What a kernel covers. `sizes` and `least` give, by the name of a block, its whole extent and its minimum."""
+    """A kernel's iteration space. By block name, such as `XBLOCK`, `sizes` has the extent and `least` the minimum."""
 
     kind: Kind
     sizes: Mapping[str, int]
     least: Mapping[str, int]
-    #: Whether a reduction finds neighbours in memory along the axis that it reduces.
+    #: Whether the reduced axis is contiguous in memory.
     along_rows: bool = True
 
 
@@ -35,11 +35,11 @@ class Tile:
     blocks: tuple[tuple[str, int], ...]
     num_warps: int
     lanes: int = 32
-    #: A register mode. With one, the tile is built as it is, and no policy is asked.
+    #: If set, the tile is built in this register mode, and no policy is consulted.
     mode: str = ""
-    #: Whatever else tells one of Inductor's configs from another.
+    #: The config's other fields as text, so that different configs compare unequal.
     rest: str = ""
-    #: That config, of which this is a copy or a variation.
+    #: The Inductor config that this tile was derived from.
     config: Any = field(default=None, compare=False, repr=False)
 
     def with_blocks(self, sizes: Mapping[str, int]) -> Tile:
@@ -68,7 +68,7 @@ def lighter(tile: Tile, shape: Shape, target: Target, *, warps_pinned: bool) -> 
             return tile
     most_warps = 0 if warps_pinned else target.max_warps(target.grf_modes[0], tile.lanes)
     shrinkable = {name: size for name, size in tile.blocks if size > shape.least.get(name, 1)}
-    prefers_warps = shape.kind != "pointwise" and tile.num_warps < _ROOMY_WARPS
+    prefers_warps = shape.kind != "pointwise" and tile.num_warps < _PREFER_WARPS_BELOW
     if tile.num_warps < most_warps and (prefers_warps or not shrinkable):
         return replace(tile, num_warps=tile.num_warps * 2)
     if not shrinkable:
@@ -78,7 +78,7 @@ def lighter(tile: Tile, shape: Shape, target: Target, *, warps_pinned: bool) -> 
 
 
 def for_cpu(tile: Tile, shape: Shape) -> Tile:
-    """Few elements for each thread, which builds fast, and one warp for a reduction, which has few barriers."""
+    """A tile for the CPU. Few elements per thread keep builds fast, and one warp per reduction avoids barriers."""
     per_thread = 1
     if shape.kind == "pointwise":
         block, size, per_thread = "XBLOCK", _CPU_POINTWISE_BLOCK, 4  # one vector load

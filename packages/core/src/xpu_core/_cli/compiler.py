@@ -1,4 +1,4 @@
-"""`xpu-core compiler`. The Level Zero driver does the work, as it alone knows Intel's compiler."""
+"""`xpu-core compiler`. It delegates to driver-l0, the only package that knows Intel's compiler."""
 
 from __future__ import annotations
 

@@ -43,6 +43,7 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _with_a_target(runtime: Runtime, console: Console) -> Runtime:
+    """`runtime` if it has a target. Otherwise a nested one for those of `_TARGETS` that have a compiler here."""
     if runtime.target:
         return runtime
     served = []

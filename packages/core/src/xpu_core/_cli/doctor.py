@@ -38,8 +38,8 @@ def main(options: argparse.Namespace) -> int:
     return show(examine_with_self_tests() if options.ops else list(_examine()), as_json=options.json)
 
 
-def examine_apart(request: Mapping[str, str], data: bytes) -> tuple[dict[str, Any], bytes]:
-    """For `--ops`, which calls this in a process that may crash."""
+def examine_in_worker(request: Mapping[str, str], data: bytes) -> tuple[dict[str, Any], bytes]:
+    """`_examine` as a worker function, so that `--ops` survives a crash in it."""
     os.environ["XPU_CORE_DEVICE"] = request["device"]
     return {"status": "ok", "detail": "", "findings": [asdict(finding) for finding in _examine()]}, b""
 
@@ -71,7 +71,7 @@ def _examine() -> Iterator[Finding]:
 
 
 def _targets(services: Services) -> Iterator[Finding]:
-    """Each target's compiler. Unless the config names targets, each compiler is tried on one of them."""
+    """The compiler of each target. A test kernel is built for each configured target, or else once per compiler."""
     config, tried = services.config, set()
     for name in config.target.split(",") if config.target else KNOWN_TARGETS:
         try:
@@ -112,12 +112,12 @@ def _plugins(plugins: Plugins, config: Config) -> Iterator[Finding]:
 def _attempt(check: str, action: Callable[..., str], subject: object) -> Finding:
     try:
         return Finding(check, "ok", action(subject))
-    except Exception as error:  # the doctor reports, whatever it is
+    except Exception as error:  # any failure is a finding
         return Finding(check, "broken", str(error) if isinstance(error, XpuCoreError) else repr(error))
 
 
 def _try_a_kernel(**settings: Any) -> tuple[bool, KernelReport]:
-    """Whether its result is right, and its record. The cache is empty, so that the compilers really run."""
+    """Run a tiny kernel with an empty cache, so that the compilers run. Returns whether it is right, and its record."""
     import torch
 
     from xpu_core._cli.kernels import double

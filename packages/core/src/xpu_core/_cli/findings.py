@@ -18,17 +18,17 @@ _STYLES = {"ok": "green", "absent": "yellow", "broken": "bold red"}
 
 @dataclass(frozen=True)
 class Finding:
-    """`absent` is for what one can do without."""
+    """One line of `doctor`. The status `absent` means that something optional is missing."""
 
     check: str
     status: Literal["ok", "absent", "broken"]
     detail: str
-    #: Further keys of its JSON.
+    #: Extra keys for the JSON output.
     facts: Mapping[str, Any] = field(default_factory=dict)
 
 
 def show(findings: Sequence[Finding], *, as_json: bool) -> int:
-    """Returns the exit code."""
+    """Print the findings, and return the exit code."""
     healthy = all(finding.status != "broken" for finding in findings)
     if as_json:
         checks = [{"check": f.check, "status": f.status, "detail": f.detail, **f.facts} for f in findings]

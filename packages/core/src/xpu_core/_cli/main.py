@@ -1,4 +1,4 @@
-"""The command line's grammar and exit codes."""
+"""The command line's argument parser and exit codes."""
 
 from __future__ import annotations
 
@@ -101,6 +101,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def exit_code_of(command: Callable[[], int]) -> int:
+    """Run a command, turning xpu-core's errors into a one-line message and an exit code."""
     try:
         return command()
     except XpuCoreError as error:

@@ -1,4 +1,4 @@
-"""What `run` and `report` do with the processes' reports: store them, show them, and hold them against limits."""
+"""The ending that `run` and `report` share: save the merged report, print it and apply the gates."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from xpu_core._report.table import plain, render_table
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """A reader that has gone changes no exit code."""
+        """Discard further output, so that `| head` does not change the exit code."""
         self.quiet = True
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
@@ -35,7 +35,7 @@ class Output:
         self.gate = Gate(options.max_spill, options.baseline, fail_on=options.fail_on, allow_empty=options.allow_empty)
 
     def finish(self, parts: Sequence[Report], console: Console, *, all_ranks: bool = False) -> int:
-        """Returns the exit code."""
+        """Save, print and judge the processes' reports. Returns the exit code."""
         report = merge_reports(parts)
         failures = self.gate.verdict(report, all_ranks=all_ranks)
         problems = self.files.save(parts, has_passed=not failures)

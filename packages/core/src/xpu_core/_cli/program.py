@@ -1,4 +1,4 @@
-"""The process that `xpu-core run` starts: it activates, and becomes the user's program."""
+"""The child process of `xpu-core run`: it activates xpu-core, then runs the user's program as `__main__`."""
 
 from __future__ import annotations
 
@@ -30,12 +30,12 @@ _PR_SET_PDEATHSIG = 1
 
 def main(request: dict[str, Any], words: list[str]) -> int:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # killing `xpu-core run` kills its program
-    if os.getppid() != request["parent"]:
+    if os.getppid() != request["parent"]:  # the parent died before that took effect
         return FAILED
     is_module = request["is_module"]
     script = [] if is_module else [Path(words[0]).resolve()]
     folder = script[0].parent if script else Path.cwd()
-    runtime = activate(**request["settings"])  # to the end, as the program's threads may outlive its last line
+    runtime = activate(**request["settings"])  # never closed: the program's threads may outlive its last line
     if request["gate"]:
         check_targets(request["gate"]["covered"], runtime._gpu_names())
     sys.argv, sys.path[0] = words, str(folder)
@@ -44,7 +44,7 @@ def main(request: dict[str, Any], words: list[str]) -> int:
     show_progress(runtime)
     share(runtime, Path(request["journal"]))
     pid, code = os.getpid(), _run_program(words[0], is_module)
-    if os.getpid() == pid and runtime._journal:  # and not a child that the program forked
+    if os.getpid() == pid and runtime._journal:  # not in a child that the program forked
         runtime._journal.add(unbuilt=kernels_in(dict.fromkeys(map(Path.resolve, [*script, *_imported_from(folder)]))))
     return code
 
@@ -58,8 +58,8 @@ def _imported_from(root: Path) -> Iterator[Path]:
 
 
 def _run_script(path: str) -> None:
-    """As in Python, the code knows its whole path and `sys.argv` has what was typed. `runpy` gives one to both."""
-    if path.endswith(".pyc") or pkgutil.get_importer(path):  # the latter for a folder or an archive
+    """Run a script as Python does: `__file__` is absolute while `sys.argv[0]` stays as typed, unlike with `runpy`."""
+    if path.endswith(".pyc") or pkgutil.get_importer(path):  # a folder or a zip archive has an importer
         runpy.run_path(path, run_name="__main__")
         return
     module = sys.modules["__main__"] = types.ModuleType("__main__")
@@ -68,7 +68,7 @@ def _run_script(path: str) -> None:
 
 
 def _run_program(name: str, is_module: bool) -> int:
-    """The exit code that `python` would give."""
+    """Run the program, and return the exit code that `python` would give."""
     try:
         if is_module:
             runpy.run_module(name, run_name="__main__", alter_sys=True)
@@ -81,6 +81,7 @@ def _run_program(name: str, is_module: bool) -> int:
         return FAILED
     except Exception as error:
         frames = error.__traceback__
+        # Hide our own frames from the traceback.
         while frames and frames.tb_frame.f_code.co_filename in (__file__, runpy.run_path.__code__.co_filename):
             frames = frames.tb_next
         traceback.print_exception(type(error), error, frames)

@@ -1,4 +1,4 @@
-"""Signs of life on standard error while builds take long: a spinner in a terminal, and plain lines elsewhere."""
+"""Shows long builds on standard error: a spinner in a terminal, and plain lines elsewhere."""
 
 from __future__ import annotations
 

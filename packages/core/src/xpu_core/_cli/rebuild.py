@@ -24,7 +24,7 @@ def main(options: argparse.Namespace) -> int:
                 from xpu_core._triton.lowering import run_stages
                 from xpu_core._triton.source import compiler_variables
 
-                # The file may be a stranger's, so it does not get to set this machine's variables.
+                # The file is untrusted, so this machine's environment variables replace those that it recorded.
                 run_stages(request | {"variables": compiler_variables()}, content, runtime._services.workers)
     except (LookupError, TypeError) as error:
         raise FormatError(f"The settings in {options.file} are damaged: {error!r}") from None
@@ -33,9 +33,8 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _build_native(spirv: bytes, name: str, target: str, mode: str, flags: str, shape: Sequence[int]) -> None:
-    if not re.fullmatch(
-        r"(-cl-[\w-]+ ?)*", flags
-    ):  # others, from a stranger's file, could make the compiler write files
+    # The file is untrusted, and other flags could make the compiler write files.
+    if not re.fullmatch(r"(-cl-[\w-]+ ?)*", flags):
         raise FormatError(
             f"The reproducer asks for the compiler flags {flags!r}. Only plain -cl-... flags are passed on"
         )

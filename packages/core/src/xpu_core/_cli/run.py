@@ -1,4 +1,4 @@
-"""`xpu-core run`: start a Python program with xpu-core active, and outlive it to report, however it ends."""
+"""`xpu-core run`: runs a Python program in a child process, so that there is a report even if it crashes."""
 
 from __future__ import annotations
 
@@ -48,18 +48,18 @@ def main(options: argparse.Namespace) -> int:
     arguments = ["-m", "xpu_core._cli.program", json.dumps(request | {"parent": os.getpid()}), *words]
 
     def save_so_far() -> None:
-        with contextlib.suppress(OSError, XpuCoreError):  # the last save says what is wrong
+        with contextlib.suppress(OSError, XpuCoreError):  # the final save reports errors
             output.files.save_so_far(journal)
 
     unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED, signal.SIGCHLD})
     try:
-        status, received = _supervise(arguments, unblocked, save_so_far)
+        status, was_terminated = _supervise(arguments, unblocked, save_so_far)
         code = 128 - status if status < 0 else status
-        leftovers = _outwait(journal, has_failed=bool(status or received))
-        if not (parts := read_journal(journal, leftovers=leftovers)):  # it did not start, and has said why
+        leftovers = _wait_for_descendants(journal, has_failed=bool(status or was_terminated))
+        if not (parts := read_journal(journal, leftovers=leftovers)):  # it failed to start, and printed why
             shutil.rmtree(journal, ignore_errors=True)
             return code or FAILED
-        if status or received:
+        if status or was_terminated:
             how = f"on signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"with exit code {status}"
             parts[0] = parts[0].incomplete(f"the program ended {how}" if status else "the program was told to stop")
         verdict = output.finish(parts, make_console(stderr=True))
@@ -69,8 +69,8 @@ def main(options: argparse.Namespace) -> int:
         signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
 
 
-def _outwait(journal: Path, *, has_failed: bool) -> dict[int, str]:
-    """Wait for what the program has left running: briefly if it has failed, and no longer once told to stop."""
+def _wait_for_descendants(journal: Path, *, has_failed: bool) -> dict[int, str]:
+    """Wait for the processes that the program left running: briefly if it failed, and not after a signal."""
     deadline = time.monotonic() + IDLE_S
 
     def is_hurried() -> bool:
@@ -80,16 +80,20 @@ def _outwait(journal: Path, *, has_failed: bool) -> dict[int, str]:
 
 
 def _supervise(arguments: Sequence[str], mask: set[int], tick: Callable[[], None]) -> tuple[int, bool]:
-    """Run Python to its end. Returns its exit code, or minus a signal; and whether it was told to stop."""
+    """Run Python and forward signals to it.
+
+    Returns its exit code (negative for a signal), and whether we got SIGTERM.
+    """
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     child = os.posix_spawn(sys.executable, [sys.executable, *flags, *arguments], os.environ, setsigmask=mask)
-    was_told = False
+    got_sigterm = False
     while not (ended := os.waitpid(child, os.WNOHANG))[0]:
         caught = signal.sigtimedwait({*_FORWARDED, signal.SIGCHLD}, _TICK_S)
         if caught is None:
             tick()
         elif caught.si_signo in _FORWARDED:
-            was_told |= caught.si_signo == signal.SIGTERM
-            if caught.si_pid or caught.si_signo == signal.SIGHUP:  # a terminal sends its keys to the child too
+            got_sigterm |= caught.si_signo == signal.SIGTERM
+            # Signals from the keyboard have no sender, and the terminal has already sent them to the child.
+            if caught.si_pid or caught.si_signo == signal.SIGHUP:
                 os.kill(child, caught.si_signo)
-    return os.waitstatus_to_exitcode(ended[1]), was_told
+    return os.waitstatus_to_exitcode(ended[1]), got_sigterm

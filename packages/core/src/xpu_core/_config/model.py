@@ -47,7 +47,7 @@ def _join_targets(value: Any) -> Any:
 
 
 def _targets_in(text: str) -> list[str]:
-    """A product's name may have spaces in it, and so may a list of names."""
+    """Split at spaces only if each word is a target: `bmg pvc` is two, and `Arc B580` is one."""
     whole, words = target_name(text), [target_name(word) for word in re.split(r"[\s;]+", text) if word]
     return words if whole not in KNOWN_TARGETS and set(words) <= KNOWN_TARGETS.keys() else [whole]
 
@@ -66,7 +66,7 @@ def _check_names(value: Any) -> Any:
 
 
 def _known_policy(name: str, info: ValidationInfo) -> str:
-    """Plugins bring the policies, so the names are known only once those are loaded."""
+    """Policies come from plugins, so the name is checked only once they are loaded and passed in the context."""
     if (known := (info.context or {}).get("policies")) and name not in known:
         *others, last = map(repr, known)
         raise ValueError(f"Input should be {', '.join(others)} or {last}")

@@ -1,4 +1,4 @@
-"""Where settings come from. Strongest first: arguments, `XPU_CORE_*` variables, `pyproject.toml`."""
+"""Reads the settings. Arguments override `XPU_CORE_*` variables, which override `pyproject.toml`."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ else:
 
 _PREFIX = "XPU_CORE_"
 _MAX_TOML_BYTES = 4 << 20
-#: The parser's time grows with the square of a dotted key's length.
-_ENDLESS_KEY = re.compile(r"""(?:\.[\w"' \t-]{1,64}){256}""")
+#: Refused before parsing, because tomllib's time is quadratic in the length of a dotted key.
+_HUGE_DOTTED_KEY = re.compile(r"""(?:\.[\w"' \t-]{1,64}){256}""")
 _PATH_KEYS = ("cache_dir", "tuning_file")
 
 
@@ -34,24 +34,25 @@ def load_config(
     disabled: Sequence[str] = (),
     policies: Sequence[str] = (),
 ) -> Config:
-    """Read and validate all sources.
+    """Read, merge and validate all sources.
 
-    Until the plugins' `sections` are known, unknown keys are passed over. So are those named like a `disabled` plugin.
+    This runs twice: first without `sections`, to learn which plugins to load, when unknown keys are ignored; then with
+    the plugins' sections, when they are errors. The section of a `disabled` plugin is always ignored.
     """
     model = _with_sections(sections or {})
     pyproject = _find_pyproject()
 
-    def matters(key: str) -> bool:
+    def is_validated(key: str) -> bool:
         return key in model.model_fields or (sections is not None and str(key).lower() not in map(str.lower, disabled))
 
     sources = {
         str(pyproject): _from_pyproject(pyproject) if pyproject else {},
-        f"the {_PREFIX}* variables": _from_environment(model, matters),
+        f"the {_PREFIX}* variables": _from_environment(model, is_validated),
         "the arguments": arguments,
     }
     merged: dict[str, Any] = {}
     for origin, values in sources.items():
-        values = {key: value for key, value in tidy_keys(values, model).items() if matters(key)}
+        values = {key: value for key, value in tidy_keys(values, model).items() if is_validated(key)}
         merged = merge_settings(merged, values)
         try:
             config = model.model_validate(merged, context={"policies": policies})
@@ -70,6 +71,7 @@ def merge_settings(weak: Mapping[str, Any], strong: Mapping[str, Any]) -> dict[s
 
 
 def _with_sections(sections: Mapping[str, type[BaseModel]]) -> type[Config]:
+    """A subclass of `Config` with a field for each plugin's section."""
     fields: dict[str, Any] = {}
     for name, section in sections.items():
         settings = {"model_config": ConfigDict(frozen=True, extra="forbid"), "__module__": section.__module__}
@@ -81,7 +83,7 @@ def _with_sections(sections: Mapping[str, type[BaseModel]]) -> type[Config]:
 def _find_pyproject() -> Path | None:
     try:
         here = Path.cwd()
-    except FileNotFoundError:  # the program has deleted it
+    except FileNotFoundError:  # the working directory has been deleted
         return None
     return next((path for folder in (here, *here.parents) if (path := folder / "pyproject.toml").is_file()), None)
 
@@ -89,7 +91,7 @@ def _find_pyproject() -> Path | None:
 def _from_pyproject(path: Path) -> dict[str, Any]:
     try:
         text = read_bytes(path, _MAX_TOML_BYTES).decode("utf-8-sig")
-        if _ENDLESS_KEY.search(text) or is_too_deep(table := tomllib.loads(text)):
+        if _HUGE_DOTTED_KEY.search(text) or is_too_deep(table := tomllib.loads(text)):
             raise RecursionError
     except RecursionError:
         raise ConfigError(f"{path} is nested deeper than the limit of {MAX_DEPTH} levels") from None
@@ -107,21 +109,22 @@ def _from_pyproject(path: Path) -> dict[str, Any]:
     return table
 
 
-def _from_environment(model: type[Config], matters: Callable[[str], bool]) -> dict[str, Any]:
-    """Two underscores lead into a table. A kernel's pattern may hold them too, and keeps its letter case."""
+def _from_environment(model: type[Config], is_validated: Callable[[str], bool]) -> dict[str, Any]:
+    """`XPU_CORE_A__B` sets key `b` of table `a`. A kernel pattern may itself contain `__`, and keeps its case."""
     values: dict[str, Any] = {"debug": True} if os.environ.get("TRITON_DEBUG") == "1" else {}
     for name, text in sorted(os.environ.items(), key=lambda item: "__" in item[0]):
         if not name.upper().startswith(_PREFIX):
             continue
         key, _, rest = name[len(_PREFIX) :].partition("__")
-        if (key := key.lower()) not in model.model_fields and matters(key):
+        if (key := key.lower()) not in model.model_fields and is_validated(key):
             raise ConfigError(f"The variable {name} names no setting. {nearest(key, model.model_fields)}")
         if not text:
             continue
         value = _decoded(name, text) if text.lstrip().startswith(("{", "[")) and key not in _PATH_KEYS else text
         if key == "kernels" and rest:
             pattern, _, field = rest.rpartition("__") if not isinstance(value, dict) else (rest, "", "")
-            spellings = [pattern, pattern.lower()] if pattern.isupper() else [pattern]  # as variables are spelt
+            # Variable names are often upper case.
+            spellings = [pattern, pattern.lower()] if pattern.isupper() else [pattern]
             value = dict.fromkeys(spellings, {field.lower(): value} if field else value)
         else:
             for inner in reversed(rest.lower().split("__", MAX_DEPTH)) if rest else ():

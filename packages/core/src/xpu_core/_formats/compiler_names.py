@@ -1,18 +1,18 @@
-"""A compiler's name in stored reports and tuning files."""
+"""Converts the compiler names in older reports and tuning files to the current form, so that they compare equal."""
 
 from __future__ import annotations
 
 import re
 
-_BY_FILES = re.compile(
+_OLD_FORM = re.compile(
     r"(?:libze_intel_gpu\.so\.(?P<driver>[^,]+)|[^,]+), "
     r"libigc\.so\.(?P<version>[\d.]*\d)\S* \((?P<size>\d{1,18}) bytes\)"
 )
 
 
 def compiler_name(stored: str) -> str:
-    """What the Level Zero driver calls it. Earlier releases stored the names of its files, and a size."""
-    if not (found := _BY_FILES.fullmatch(stored)):
+    """The name as driver-l0's `stack.version` writes it. The old form has library file names and a file size."""
+    if not (found := _OLD_FORM.fullmatch(stored)):
         return stored
     version, size = found["version"], int(found["size"])
     if version == "1.0.1" or version.count(".") < 2:

@@ -1,4 +1,4 @@
-"""The source position of each stretch of a zebin's machine code, from its DWARF sections."""
+"""Maps a zebin's machine instructions to source positions, from its DWARF sections."""
 
 from __future__ import annotations
 
@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 from xpu_core._model.errors import FormatError, printable
 
-#: The type of relocation that is 64 bits wide.
-_ADDRESS = 1
+_RELOCATION_64_BIT = 1
 
 
 class Position(NamedTuple):
@@ -27,12 +26,12 @@ Frames = tuple[Position, ...]
 class DebugLines(NamedTuple):
     #: The file that defined the kernel when it was built.
     file: str
-    #: For each offset that was asked for. Empty where the compiler names no line.
+    #: One entry for each requested offset. It is empty if the compiler recorded no line.
     frames: list[Frames]
 
 
 def read_debug_lines(zebin: bytes, offsets: Sequence[int]) -> DebugLines:
-    """For a zebin of one kernel, and rising offsets. Raises `FormatError` if the sections are damaged."""
+    """The zebin must hold one kernel, and `offsets` must ascend. Raises `FormatError` for damaged sections."""
     from elftools.elf.elffile import ELFFile
 
     try:
@@ -41,16 +40,18 @@ def read_debug_lines(zebin: bytes, offsets: Sequence[int]) -> DebugLines:
             return DebugLines("", [()] * len(offsets))
         dwarf = ELFFile(io.BytesIO(_relocated(elf, zebin))).get_dwarf_info(False, follow_links=False)
         return _read(dwarf, next(dwarf.iter_CUs()), offsets)
-    except Exception as error:  # pyelftools lets several kinds through
+    except Exception as error:  # pyelftools raises many types on bad input
         raise FormatError(f"Damaged zebin: its debug lines cannot be read ({error!r:.100})") from None
 
 
 def _relocated(elf: Any, zebin: bytes) -> bytearray:
-    """pyelftools knows none of Intel's relocations. With one kernel, each comes to its addend."""
+    """Apply Intel's relocations, which pyelftools does not know. With one kernel, each value is just its addend."""
     data, relocations = bytearray(zebin), elf.get_section_by_name(".rela.debug_info")
     for relocation in relocations.iter_relocations() if relocations else ():
         start = elf.get_section(relocations["sh_info"])["sh_offset"] + relocation["r_offset"]
-        struct.pack_into("<Q" if relocation["r_info_type"] == _ADDRESS else "<I", data, start, relocation["r_addend"])
+        struct.pack_into(
+            "<Q" if relocation["r_info_type"] == _RELOCATION_64_BIT else "<I", data, start, relocation["r_addend"]
+        )
     return data
 
 
@@ -73,13 +74,13 @@ def _read(dwarf: Any, unit: Any, offsets: Sequence[int]) -> DebugLines:
 
 
 def _calls(dwarf: Any, entry: Any, files: Sequence[str]) -> Iterator[tuple[Position, int, int]]:
-    """Each inlined call with a range of its code, outer calls first."""
+    """Each inlined call, with the start and end offsets of its code. Outer calls come first."""
     values = {name.removeprefix("DW_AT_"): a.value for name, a in entry.attributes.items() if isinstance(name, str)}
     if entry.tag == "DW_TAG_inlined_subroutine" and values.get("call_line"):
         call = Position(files[values["call_file"]], values["call_line"])
         if "ranges" in values:
-            for stretch in dwarf.range_lists().get_range_list_at_offset(values["ranges"], entry.cu):
-                yield call, stretch.begin_offset, stretch.end_offset
+            for code_range in dwarf.range_lists().get_range_list_at_offset(values["ranges"], entry.cu):
+                yield call, code_range.begin_offset, code_range.end_offset
         elif "low_pc" in values:
             yield call, values["low_pc"], values["high_pc"]
     for child in entry.iter_children():

@@ -29,7 +29,7 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
-    """The content of a regular file, refused unread if it is past the limit."""
+    """Read a regular file. One that is larger than `limit` is refused without being read."""
     try:
         if path.exists() and not path.is_file():
             raise FormatError(f"{path} is not a regular file")
@@ -42,7 +42,7 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 @contextlib.contextmanager
 def _writing(path: Path) -> Iterator[Path]:
-    """Gives the file that a symlink leads to, in a folder that exists."""
+    """Resolve symlinks, create the parent folder, and turn errors from the block into `FormatError`."""
     try:
         real = Path(os.path.realpath(path))
         real.parent.mkdir(parents=True, exist_ok=True)
@@ -54,7 +54,7 @@ def _writing(path: Path) -> Iterator[Path]:
 
 
 def check_writable(path: Path) -> None:
-    """By trying, as permissions do not tell of a full disk or a name that is too long."""
+    """Try a write, since permissions do not reveal a full disk or a name that is too long."""
     with _writing(path) as real:
         with contextlib.suppress(FileNotFoundError):
             if not stat.S_ISREG(real.stat().st_mode) or not os.access(real, os.W_OK):
@@ -64,7 +64,7 @@ def check_writable(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Replace a file in one step, so that a failure leaves the old one whole. Its mode and links to it stay."""
+    """Replace a file atomically, so that a failure leaves the old one intact. Keeps its mode and symlinks to it."""
     with _writing(path) as real:
         draft = real.with_name(f".{uuid.uuid4().hex}.tmp")
         try:
@@ -78,13 +78,13 @@ def write_text(path: Path, text: str) -> None:
 
 @contextlib.contextmanager
 def updating(path: Path) -> Iterator[None]:
-    """Keep out every other thread, process and machine that would read this file and write it again."""
+    """Lock a file for a read-modify-write, against other threads, processes and machines."""
     with _writing(path) as real:
         lock = real.with_name(f".{hashlib.sha256(os.fsencode(real.name)).hexdigest()[:16]}.lock")
         while True:
             with lock.open("ab") as file:
                 fcntl.flock(file, fcntl.LOCK_EX)
-                if os.fstat(file.fileno()).st_nlink:  # or its last holder has removed it meanwhile
+                if os.fstat(file.fileno()).st_nlink:  # otherwise the previous holder deleted it, so try again
                     try:
                         yield
                         return
@@ -94,6 +94,7 @@ def updating(path: Path) -> Iterator[None]:
 
 
 def is_too_deep(data: object) -> bool:
+    """Whether lists and dicts nest more than `MAX_DEPTH` levels, which could overflow the stack later on."""
     level = [data]
     for _ in range(MAX_DEPTH):
         inner = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
@@ -102,12 +103,12 @@ def is_too_deep(data: object) -> bool:
 
 
 def read_versioned_json(path: Path, model: type[Model], what: str, limit: int = MAX_TEXT_BYTES) -> Model:
-    """Read a JSON file whose `format` is at most the model's own."""
+    """Read a JSON file and validate it. Its `format` must be the model's. `what` names the file in errors."""
     content = read_bytes(path, limit)
     try:
         if is_too_deep(data := json.loads(content)):
             raise RecursionError
-        json.dumps(data, ensure_ascii=False).encode()  # an escape may stand for half a character
+        json.dumps(data, ensure_ascii=False).encode()  # fails on a lone surrogate, which JSON escapes allow
     except RecursionError:
         raise FormatError(f"The {what} {path} is nested deeper than the limit of {MAX_DEPTH} levels") from None
     except ValueError as error:
@@ -126,12 +127,12 @@ def read_versioned_json(path: Path, model: type[Model], what: str, limit: int = 
 
 
 def tidy_keys(data: Mapping[str, Any], model: type[BaseModel]) -> dict[str, Any]:
-    """Spell field names in lower case with underscores, at every depth. Keys that users invent stay as they are."""
+    """Normalise field names to lower case with underscores, at every depth. Other keys stay as they are."""
     tidy, fields = {}, model.model_fields
     for key, value in data.items():
         name = str(key).strip().lower().replace("-", "_")
         if name not in fields or (name != key and (name in data or name in tidy)):
-            tidy[key] = value  # unknown or given twice: validation names it
+            tidy[key] = value  # unknown or repeated, which validation will report
             continue
         inner, is_table = _inner_model(model, name)
         if inner and is_table and isinstance(value, Mapping):
@@ -144,7 +145,7 @@ def tidy_keys(data: Mapping[str, Any], model: type[BaseModel]) -> dict[str, Any]
 
 @functools.lru_cache(256)
 def _inner_model(model: type[BaseModel], name: str) -> tuple[type[BaseModel] | None, bool]:
-    """The model within a field, and whether it stands under keys of the user's."""
+    """The model nested in a field, if any, and whether the field is a dict of them with user-chosen keys."""
     annotation = model.model_fields[name].annotation
     return next(_models_in(annotation), None), typing.get_origin(annotation) is dict
 
@@ -163,7 +164,7 @@ def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
 
 
 def nearest(word: object, choices: typing.Iterable[str]) -> str:
-    """A sentence that offers the choice closest to `word`, or all of them."""
+    """A sentence that suggests the choice closest to `word`, or lists all choices if none is close."""
     choices = sorted(choices)
     close = difflib.get_close_matches(str(word)[:100].lower(), choices, n=1)
     return f"Did you mean {close[0]}?" if close else f"Known are: {', '.join(choices)}."

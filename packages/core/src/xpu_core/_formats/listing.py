@@ -1,4 +1,7 @@
-"""The text that Intel's disassembler makes of a kernel: what each instruction moves, and which lie in loops."""
+"""Parses the output of Intel's disassembler: each instruction's kind and access width, and whether it is in a loop.
+
+Intel's GPUs reach memory by sending *messages*. The disassembler describes each message in a comment.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,7 @@ _LABEL = re.compile(r"L(\d+):")
 _OPERATION = re.compile(r"(?:\((?P<predicate>[^)]*)\))? ?(?P<name>[a-z][\w.]*)(?: \((?P<lanes>\d{1,2})\|M\d+\))?")
 #: The comment on a message, such as `load.ugm.d32x4.a64`: an action, a memory, bits, a count, and `t` if transposed.
 _MESSAGE = re.compile(r"\b(load|store|atomic)(\w*)\.(ugm|slm)\w*\.d(\d{1,2})(?:u32h?)?(?:x(\d{1,2}))?(t?)")
-#: Before Xe-HPC, from it on, and from Xe3P on.
+#: An access to scratch space, where spills go. The three spellings: before Xe-HPC, from Xe-HPC, and from Xe3P.
 _SCRATCH = re.compile(r"scratch|\.ss\[|t\.a32 surf\[")
 _JUMPS = ("jmpi", "goto", "while", "if", "else", "break", "cont", "brc", "brd", "halt")
 
@@ -38,19 +41,19 @@ class Instruction(NamedTuple):
     offset: int
     text: str
     kind: Kind
-    #: For each lane of a message that has an address for each. 0 for anything else.
+    #: Bytes per lane, for a message with one address per lane. Otherwise 0.
     lane_bytes: int
     in_loop: bool
 
 
 def read_listing(listing: str) -> list[Instruction]:
-    """Raises `FormatError` for text that is laid out in another way, since its counts would be wrong."""
+    """Parse one kernel's listing. An unfamiliar layout raises `FormatError`, as the counts would be wrong."""
     texts: dict[int, str] = {}
     offset = 0
     for line in listing.splitlines():
         text = " ".join(line.split())
         if label := _LABEL.fullmatch(text):
-            if label[1] != str(offset):  # a label is named after its offset, which proves the sizes below
+            if label[1] != str(offset):  # labels are named by offset, which checks the sizes assumed below
                 raise FormatError(f"the disassembler's label {text:.20} stands at offset {offset}")
         elif text and not text.startswith("//"):
             texts[offset] = text
@@ -66,6 +69,7 @@ def _operation(text: str) -> re.Match[str]:
 
 
 def _classify(text: str) -> tuple[Kind, int]:
+    """An instruction's kind, and its bytes per lane."""
     if "dpas" in text:
         return "dpas", 0
     if "sync.bar" in text:
@@ -77,7 +81,7 @@ def _classify(text: str) -> tuple[Kind, int]:
         return "other", 0
     action, form, memory, bits, count, transposed = message.groups()
     is_load = action == "load"
-    if is_load and re.search(r"\|M\d+\) null ", text):  # a prefetch
+    if is_load and re.search(r"\|M\d+\) null ", text):  # a load into the null register is a prefetch
         return "other", 0
     if "block2d" in form:
         return "block_load" if is_load else "block_store", 0
@@ -86,13 +90,13 @@ def _classify(text: str) -> tuple[Kind, int]:
         return "local_load" if is_load else "local_store", lane_bytes
     if action == "atomic":
         return "atomic", lane_bytes
-    if transposed and (".bti[255]" in comment or ".ovf" in comment):  # the kernel's own arguments
+    if transposed and (".bti[255]" in comment or ".ovf" in comment):  # loads the kernel's arguments
         return "other", 0
     return "load" if is_load else "store", lane_bytes
 
 
 def _in_loops(texts: Mapping[int, str]) -> set[int]:
-    """The offsets that lie on a cycle. A jump to an earlier label is not enough: the compiler reorders blocks."""
+    """The offsets on a cycle of the control-flow graph. A backward jump alone proves none, as blocks get reordered."""
     offsets = list(texts)
     successors: dict[int, list[int]] = {}
     for at, following in zip(offsets, [*offsets[1:], None], strict=False):

@@ -1,4 +1,4 @@
-"""A reader of SPIR-V. Each enum has its name and its numbers from the Khronos grammar."""
+"""Reads a SPIR-V module's entry points, capabilities and imports. Enums follow the Khronos grammar."""
 
 from __future__ import annotations
 
@@ -121,7 +121,7 @@ def _text(words: Sequence[int]) -> str:
 
 
 def _summarise(words: Sequence[int], starts: Sequence[int]) -> SpirvModule:
-    """Operands become Python's numbers only once the module is known to be sound."""
+    """Collect the module's facts. The instruction tuples are costly, so they are built last, after every check."""
     header, spans = tuple(words[:_HEADER_WORDS]), list(itertools.pairwise(starts))
     if not spans or words[spans[-1][0]] & 0xFFFF != Op.FUNCTION_END:
         raise FormatError("Truncated SPIR-V: the module does not end with a whole function")

@@ -21,7 +21,7 @@ _Lower = Annotated[str, StringConstraints(to_lower=True, strip_whitespace=True)]
 
 
 def _mode(value: Any) -> str:
-    """Any number passes here, as CUDA's register caps are modes too. The target has the last word."""
+    """Accept any number, since CUDA's register caps are modes too. The target validates it later."""
     return str(value).strip() if str(value).strip().isdecimal() else normalise_mode(value)
 
 
@@ -29,7 +29,7 @@ class TunedKernel(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     name: str
-    #: As `file_of` gives it. It says whose entry to replace; `code` says whom an entry serves.
+    #: From `file_of`. Saving replaces entries by `file`, while look-ups match them by `code`.
     file: str = ""
     signature: str
     target: _Lower
@@ -55,7 +55,10 @@ class TuningFile(BaseModel):
 
 
 def file_of(kernel: Located, tuning: Path) -> str:
-    """A kernel's file, the same in every checkout. Empty where that and its name do not tell it from others."""
+    """The kernel's file, relative to site-packages or to the tuning file, so that every checkout agrees.
+
+    Empty if file and name do not identify the kernel: the file is generated, or defines that name twice.
+    """
     file, definition = source_file(kernel), re.compile(rf"\s*def {re.escape(kernel.name)}\b")
     if not file or (os.path.isfile(file) and len(list(filter(definition.match, linecache.getlines(file)))) > 1):
         return ""
@@ -77,7 +80,7 @@ def save_tuning(new: Sequence[TunedKernel], path: Path) -> None:
         renewed.setdefault((entry.identity, compiler_name(entry.compiler)), []).append(entry)
 
     def is_replaced(old: TunedKernel) -> bool:
-        """By one from its file; or by one for its code, unless that is a copy in another file."""
+        """A new entry from the same file replaces it. So does one with the same code, if its file is gone."""
         has_file = os.path.isfile(os.path.join(_folder_of(path), old.file))
         rivals = renewed.get((old.identity, compiler_name(old.compiler)), ())
         return any((old.file and old.file == each.file) or (old.code == each.code and not has_file) for each in rivals)

@@ -48,7 +48,7 @@ def read_zebin(data: bytes) -> tuple[ZebinKernel, ...]:
 
 
 def ip_version(data: bytes) -> str | None:
-    """That of the GPU which a zebin was built for, such as `20.1.0`. Older compilers do not record it."""
+    """The IP version of the GPU that a zebin was built for, such as `20.1.0`, if the compiler recorded it."""
     if not (found := _PRODUCT_NOTE.search(data)):
         return None
     packed = int.from_bytes(found[1], "little")
@@ -56,17 +56,17 @@ def ip_version(data: bytes) -> str | None:
 
 
 def _info_section(data: bytes) -> bytes:
-    from elftools.elf.elffile import ELFFile  # here, as every start would otherwise pay for it
+    from elftools.elf.elffile import ELFFile  # imported late, to keep start-up fast
 
     try:
         elf = ELFFile(io.BytesIO(data))
         count, first, step = elf.num_sections(), elf["e_shoff"], elf["e_shentsize"]
         if count > _MAX_SECTIONS or first + count * step > len(data):
             raise ValueError("the section table runs past the end of the file")
-        # Headers only: pyelftools' section objects trust the sizes and links that they find.
+        # Parse only the headers: pyelftools' section objects would trust damaged sizes and links.
         size = elf.structs.Elf_Shdr.sizeof()
         headers = [elf.structs.Elf_Shdr.parse(data[at : at + size]) for at in range(first, first + count * step, step)]
-    except Exception as error:  # pyelftools lets several kinds through
+    except Exception as error:  # pyelftools raises many types on bad input
         raise FormatError(f"Damaged zebin: {error}") from None
     for header in headers:
         if header["sh_type"] == _SECTION_ZE_INFO:
@@ -102,7 +102,7 @@ def _kernel(entry: Any) -> ZebinKernel:
         for buffer in entry.get("per_thread_memory_buffers", ())
         if buffer["type"] == "scratch" and buffer.get("slot", "0") == "0"
     )
-    # A compiler that reports sizes exactly leaves out those that are zero.
+    # Sizes of zero are omitted, so either key shows that this compiler records exact sizes.
     exact = "spill_size" in environment or "private_size" in environment
     return ZebinKernel(
         name=entry["name"],

@@ -1,7 +1,7 @@
-"""The active runtimes of the process, and which of them serves a thread.
+"""The process's active runtimes, and which of them each thread uses.
 
-A thread that has activated is served by its own, and any other by the latest. They share patches of Triton, so they
-are undone in the reverse of their order, whichever is closed first.
+A thread that called `activate` uses its own runtime, and any other thread uses the most recent one. Each activation
+patches Triton on top of the one before, so patches are undone in reverse order even if runtimes close in another.
 """
 
 from __future__ import annotations
@@ -15,16 +15,19 @@ from xpu_core._model.locks import ProcessLock
 
 @dataclass(eq=False)
 class Activation:
+    """One call of `activate`."""
+
     runtime: Any
     thread: threading.Thread = field(default_factory=threading.current_thread)
+    #: False while it is being set up, when only its own thread may use it.
     is_ready: bool = False
     is_closed: bool = False
-    #: What it does with Triton's compilations and calls.
+    #: Its replacements for `triton.compile` and `JITFunction.run`, set by `_triton.patches`.
     route: Any = None
     calls: Any = None
 
     def serves(self, thread: threading.Thread) -> bool:
-        """What a thread has left open when it ends holds for all."""
+        """Whether it applies to `thread`. Once its own thread has ended without closing it, it applies to all."""
         return self.thread is thread or not self.thread.is_alive()
 
 
@@ -33,6 +36,7 @@ lock = ProcessLock()
 
 
 def current() -> Activation | None:
+    """The activation that the calling thread uses."""
     if len(found := stack[:]) == 1 and found[0].is_ready:
         return found[0]
     thread = threading.current_thread()
@@ -43,7 +47,10 @@ def current() -> Activation | None:
 
 
 def enclosing() -> Activation | None:
-    """The one that a new activation is inside. Those of two threads that run side by side are not inside each other."""
+    """The activation that a new one would nest in and inherit settings from.
+
+    That is this thread's or the main thread's. Activations of two worker threads are independent of each other.
+    """
     threads = threading.current_thread(), threading.main_thread()
     found = [each for each in stack if not each.is_closed and any(map(each.serves, threads))]
     return current() if any(each.thread is threads[0] for each in found) else found[-1] if found else None

@@ -1,4 +1,4 @@
-"""Launch arguments as the bytes that a driver binds."""
+"""Validates launch arguments and packs them into the bytes that a driver passes to the kernel."""
 
 from __future__ import annotations
 
@@ -73,6 +73,7 @@ def _integer(value: Any, size_bytes: int, low: int, high: int) -> bytes:
 
 
 def _float(number: float, size_bytes: int) -> bytes:
+    """A number that is too large for the type becomes infinity, as in a C cast."""
     try:
         return struct.pack(_FLOAT_FORMATS[size_bytes], number)
     except OverflowError:

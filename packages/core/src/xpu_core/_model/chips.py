@@ -1,4 +1,4 @@
-"""Intel's GPU families and the names that people give them. A driver's or a compiler's answer wins over this table."""
+"""Intel's GPU families and their names. Where a driver or a compiler can be asked, its answer overrides this table."""
 
 from __future__ import annotations
 
@@ -10,16 +10,18 @@ from xpu_core._model.targets import Target
 
 @dataclass(frozen=True)
 class Chip:
+    """One GPU family: its typical limits, and the ways to recognise it."""
+
     target: Target
-    #: The first two numbers of each of its IP versions.
+    #: The first two numbers of each of its IP versions, Intel's numbering of GPU designs.
     ip_versions: tuple[tuple[int, int], ...]
-    #: A pattern for its code name and its products, as `_squeezed` spells them.
+    #: A regular expression for its code name and its products, matched against `_bare_name`.
     products: str
-    #: Ranges of PCI ids, for drivers that are too old to tell an IP version.
+    #: Ranges of PCI device ids, for when no IP version is known.
     pci_ids: tuple[tuple[int, int], ...] = ()
     #: What Intel's Triton calls it, where that is not the target's name.
     triton_name: str = ""
-    #: The name that a driver gives its usual product, and that product's own memory. An integrated GPU has none.
+    #: The driver's name for the family's typical product, and its memory: 0 for an integrated GPU.
     product: str = "Intel(R) Graphics"
     memory_gib: int = 0
 
@@ -42,7 +44,7 @@ _XE3P = replace(
     local_memory_bytes=384 * 1024,
     features=_XE2.features | {"dpas_fp8", "dpas_scaled", "fp8", "fp4", "prefetch_256"},
 )
-_PLAIN = replace(_XE2, features=frozenset())
+_NO_OPTIONAL_FEATURES = replace(_XE2, features=frozenset())
 _CHIPS = (
     Chip(
         replace(_XE2, name="pvc", cores=64),
@@ -101,16 +103,16 @@ KNOWN_TARGETS = {chip.target.name: chip.target for chip in _CHIPS}
 _BY_IP_VERSION = {version: chip.target for chip in _CHIPS for version in chip.ip_versions}
 
 
-def _squeezed(name: str) -> str:
-    """`Intel(R) Arc(TM) B580 Graphics` is `b580`."""
+def _bare_name(name: str) -> str:
+    """Drop brand words and punctuation: `Intel(R) Arc(TM) B580 Graphics` becomes `b580`."""
     return re.sub(r"\(r\)|\(tm\)|intel|arc|data.?center|gpu|graphics|processor|[\W_]", "", name.lower())
 
 
 def target_name(name: str) -> str:
-    """The family's name for a product or a code name. Any other name stays, in lower case and with no spaces."""
-    squeezed = _squeezed(name)
+    """The family of a product or a code name. Any other name is only put in lower case, with hyphens for spaces."""
+    bare = _bare_name(name)
     for chip in _CHIPS:
-        if squeezed == _squeezed(chip.target.name) or re.fullmatch(chip.products, squeezed):
+        if bare == _bare_name(chip.target.name) or re.fullmatch(chip.products, bare):
             return chip.target.name
     return "-".join(name.lower().split())
 
@@ -140,9 +142,9 @@ def describe_target(name: str) -> Target:
         if version in _BY_IP_VERSION:
             return _BY_IP_VERSION[version]
         before = max((known for known in _BY_IP_VERSION if known < version), default=None)
-        return replace(_BY_IP_VERSION[before] if before else _PLAIN, name=name, ocloc_name="")
+        return replace(_BY_IP_VERSION[before] if before else _NO_OPTIONAL_FEATURES, name=name, ocloc_name="")
     if re.fullmatch(r"0x[0-9a-f]+", name):
         known = (chip.target for chip in _CHIPS for first, last in chip.pci_ids if first <= int(name, 16) <= last)
-        return next(known, replace(_PLAIN, name=name))
-    family = KNOWN_TARGETS.get(re.split("[-_]", name)[0], _PLAIN)
+        return next(known, replace(_NO_OPTIONAL_FEATURES, name=name))
+    family = KNOWN_TARGETS.get(re.split("[-_]", name)[0], _NO_OPTIONAL_FEATURES)
     return KNOWN_TARGETS.get(name) or replace(family, name=name, ocloc_name="")

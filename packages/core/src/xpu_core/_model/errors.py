@@ -9,14 +9,14 @@ _MAX_LINE, _MAX_MESSAGE = 1200, 16000
 
 
 def printable(text: str) -> str:
-    """With no control character left for a terminal to obey, and no byte that UTF-8 cannot hold."""
+    """Escape control characters, which a terminal would act on, and characters that UTF-8 cannot encode."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
 def _shortened(text: str, limit: int) -> str:
-    """The cause is at the start of a message, and the remedy at its end."""
+    """Cut from the middle, since a message has its cause at the start and its remedy at the end."""
     return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
 
 
@@ -82,11 +82,10 @@ class CheckError(LaunchError):
 
 
 class BuildError(XpuCoreError):
-    """A compiler refused a kernel, crashed or ran out of time.
+    """A compiler rejected a kernel, crashed or ran out of time.
 
-    A driver gives the cause and the log. Core fills in `kernel`, `stage` and `reproducer`.
-    `crashed` is true where the compiler died. `stopped` is true where something else ended it: the time limit, Ctrl-C
-    or a kill.
+    A driver supplies `cause` and `log`; core fills in `kernel`, `stage` and `reproducer`. `crashed` is true if the
+    compiler died by itself, and `stopped` if the time limit, Ctrl-C or a kill ended it.
     """
 
     _LOG_LINES_SHOWN = 30

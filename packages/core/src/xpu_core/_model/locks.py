@@ -1,4 +1,7 @@
-"""What a forked child can use, whatever its parent's other threads were doing."""
+"""A lock and a cached property that are safe across `fork`.
+
+A child inherits its parent's locks but not the threads that hold them, so an ordinary lock could stay held forever.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ Value = TypeVar("Value")
 
 
 class ProcessLock:
-    """`with lock():` takes a reentrant lock that belongs to this process, so a child gets one that nobody holds."""
+    """`with lock():` takes a reentrant lock. Each process has its own, so a forked child starts with a free one."""
 
     def __init__(self) -> None:
         self._locks: dict[int, threading.RLock] = {}
@@ -21,7 +24,7 @@ class ProcessLock:
 
 
 class cached_property(Generic[Value]):
-    """Before Python 3.12, that of functools holds one lock for all instances while it computes."""
+    """Like `functools.cached_property`, without the lock that it shares among all instances before Python 3.12."""
 
     def __init__(self, compute: Callable[[Any], Value]) -> None:
         self._compute, self.__doc__ = compute, compute.__doc__

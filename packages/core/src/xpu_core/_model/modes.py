@@ -1,4 +1,4 @@
-"""Register modes as users spell them."""
+"""The spellings of `grf_mode` that users and the versions of Triton have."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _MODES = {
 
 
 def normalise_mode(value: object) -> str:
-    """The one spelling of a register mode: `128`, `256`, `512`, `auto` or `default`."""
+    """The canonical spelling of a register mode: `128`, `256`, `512`, `auto` or `default`."""
     mode = _MODES.get(str(value).strip().lower())
     if mode is None:
         raise ConfigError(f"Unknown grf_mode {value!r}. Use one of: {', '.join(_MODES)}")

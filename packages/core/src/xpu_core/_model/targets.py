@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from xpu_core._model.modes import normalise_mode
 
@@ -20,6 +21,14 @@ class Target:
     for reports and tuning files, so it is the same on every machine that has that compiler.
     """
 
+    #: The OpenCL extension by which a driver announces each of these features.
+    EXTENSIONS: ClassVar[dict[str, str]] = {
+        "dpas": "cl_intel_subgroup_matrix_multiply_accumulate",
+        "dpas_tf32": "cl_intel_subgroup_matrix_multiply_accumulate_tf32",
+        "block_io": "cl_intel_subgroup_2d_block_io",
+        "bf16": "cl_intel_bfloat16_conversions",
+    }
+
     name: str
     kind: str = "intel"  # or "cpu", "cuda"
     cores: int
@@ -35,7 +44,7 @@ class Target:
     device_id: int = 0
     compiler: str = ""
     compiler_version: str = ""
-    #: As the Level Zero driver gives it, such as `1.15.39122`. With none, Triton keeps to what old drivers can build.
+    #: The Level Zero driver's version, such as `1.15.39122`. If empty, Triton avoids newer instructions.
     driver_version: str = ""
     clock_mhz: int = 0
     #: What Intel's offline compiler calls it, where that is not `name`.
@@ -75,7 +84,7 @@ class Target:
 
 
 class RegisterFile:
-    """A GPU whose register file has a few sizes, each with its number of threads."""
+    """How a GPU trades registers for threads: it has a few register counts, and each allows so many threads."""
 
     is_gpu = True
     modes_are_caps = False
@@ -90,7 +99,7 @@ class RegisterFile:
         return False
 
     def auto_size(self) -> int:
-        """The size that limits the warps in mode `auto`."""
+        """The register count to assume for mode `auto` when limiting warps."""
         return 256
 
     def threads_per_engine(self, registers: int) -> int:
@@ -106,7 +115,7 @@ class RegisterFile:
         mode, target = normalise_mode(mode), self.target
         if mode == "default" and self.is_variable():
             mode = "auto"
-        # The compiler's own choice ignores warps, and a launch with too many for its registers would fail.
+        # In mode `auto` the compiler ignores the warp count, and could pick too many registers for it to launch.
         if mode == "default" or (mode == "auto" and num_warps > target.max_warps(mode, min(target.sub_group_sizes))):
             return target.grf_modes[0]
         return mode
@@ -127,7 +136,7 @@ class _CpuRegisters(RegisterFile):
         return self.target.max_work_group_size // lanes
 
     def resolve_mode(self, mode: object, num_warps: int) -> str:
-        normalise_mode(mode)  # a wrong one is refused here too
+        normalise_mode(mode)  # the CPU ignores the mode, but a misspelt one is still an error
         return self.target.grf_modes[0]
 
 

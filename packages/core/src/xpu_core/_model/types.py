@@ -35,7 +35,7 @@ class Device:
 
 @dataclass(frozen=True)
 class Unavailable:
-    """A driver's account of something that it cannot offer, and how to get it."""
+    """A device or a compiler that a driver cannot offer, with the reason and the remedy."""
 
     what: str
     reason: str
@@ -115,7 +115,7 @@ class Build:
     registers: int
     spill_bytes: int
     occupancy: float
-    #: The time that the native build took when it ran, also where this one came from the cache.
+    #: How long the native build took. For a cached build, that is the time of the original.
     build_seconds: float
 
     @property
@@ -148,10 +148,10 @@ class Builder(Protocol):
 
     @property
     def live_bytes(self) -> int:
-        """An estimate of the data that a program holds across a reduction. It runs high, and needs no native build."""
+        """An upper estimate of the bytes that a program keeps live across a reduction. It needs no native build."""
 
     def variant(self, mode: str | int, num_warps: int | None = None, sub_group_size: int | None = None) -> Variant:
-        """What would be built: `default` resolved, and the rest filled in. Raises `LimitError` if it cannot run."""
+        """The variant that these arguments stand for, with defaults filled in. Raises `LimitError` if it cannot run."""
 
     def __call__(self, mode: str | int, num_warps: int | None = None, sub_group_size: int | None = None) -> Build:
         """Build a variant. Raises `LimitError` if the target cannot hold it, and `BuildError` if a compiler fails."""

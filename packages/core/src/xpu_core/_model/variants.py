@@ -22,7 +22,8 @@ class Variant(NamedTuple):
 def check_variant(kernel: str, variant: Variant, target: Target, *, lanes_may_shrink: bool = False) -> None:
     """Raise `LimitError` unless the target can run the variant.
 
-    Before Triton has seen the kernel, pass `lanes_may_shrink`: it gives 16 lanes to a kernel that uses DPAS.
+    Triton lowers the sub-group size to 16 for a kernel that uses DPAS, which makes room for more warps. Pass
+    `lanes_may_shrink` to allow for that before the kernel has been compiled.
     """
     mode, num_warps, lanes = variant
     if mode not in (*target.grf_modes, "auto"):

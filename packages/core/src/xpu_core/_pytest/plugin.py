@@ -18,7 +18,7 @@ from xpu_core._report.options import (
     finding_kinds,
 )
 
-#: The setting for each option that is one.
+#: The options that stand for a `Config` field.
 _SETTINGS = {
     "xpu_target": "target",
     "xpu_policy": "policy",
@@ -49,7 +49,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """A conftest may import kernels, and `triton.autotune` asks for the driver at that moment."""
+    """Activate before conftest files load: they may import kernels, and `triton.autotune` needs a driver then."""
     options = early_config.known_args_namespace
     if any(getattr(options, name, None) is not None for name in _OPTIONS):
         from xpu_core._pytest.session import start

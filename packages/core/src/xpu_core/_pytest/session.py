@@ -1,4 +1,4 @@
-"""A pytest run with xpu-core active."""
+"""The hooks of a pytest session with xpu-core active: gates for each test, and a report at the end."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def start(config: pytest.Config, options: argparse.Namespace, settings: Mapping[
 
 
 class _Saver:
-    """Keeps the files up to date, for a run that a kernel crashes."""
+    """An xpu-core plugin that saves the reports after each kernel, so that they survive a crash of pytest."""
 
     def __init__(self, outputs: Outputs) -> None:
         self._outputs, self._pid = outputs, os.getpid()
@@ -51,11 +51,13 @@ class _Saver:
     @hookimpl
     def xpu_kernel_ready(self) -> None:
         if self.journal and os.getpid() == self._pid:
-            with contextlib.suppress(OSError, XpuCoreError):  # the last save says what is wrong
+            with contextlib.suppress(OSError, XpuCoreError):  # the final save reports errors
                 self._outputs.save_so_far(*self.journal)
 
 
 class _Session:
+    """The pytest plugin. With xdist, the controller and each worker have one."""
+
     def __init__(self, config: pytest.Config, options: argparse.Namespace, settings: Mapping[str, Any]) -> None:
         self._outputs = Outputs(options.xpu_report or (), None, options.xpu_baseline)
         self._gate = Gate(
@@ -72,8 +74,9 @@ class _Session:
             check_targets(self._gate.covered, self._runtime._gpu_names())
         self._from_workers: list[Report] = []
         self._final = self._runtime.report()
-        self._checked = 0
-        self._found_before = self._runtime._findings.copy()
+        #: How many records and findings there were when the current test began.
+        self._records_before = 0
+        self._findings_before = self._runtime._findings.copy()
         self._failures_of_run: list[str] = []
 
     def _failures(self, kernels: Sequence[KernelReport]) -> list[str]:
@@ -81,11 +84,12 @@ class _Session:
         return [printable(line) for line in (*self._gate.compiler_changes(kernels), *failures)] if failures else []
 
     def pytest_configure(self, config: pytest.Config) -> None:
-        terminal = os.dup(2)  # nothing is captured at this moment
+        terminal = os.dup(2)  # pytest is not capturing yet, so this is the real stderr
         config.add_cleanup(lambda: os.close(terminal))
         self._runtime._progress = SlowBuilds(terminal, "\n")
         if hasattr(config, "workerinput"):
             return
+        # Treat SIGTERM like Ctrl-C, so that pytest finishes the session and the report gets written.
         if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             config.add_cleanup(_default_sigterm)
@@ -101,21 +105,22 @@ class _Session:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self) -> None:
-        self._checked, self._found_before = len(self._runtime._records), self._runtime._findings.copy()
+        self._records_before, self._findings_before = len(self._runtime._records), self._runtime._findings.copy()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Generator[None, None, None]:
-        with activate():  # the test finds its kernels anew, so a shared kernel fails every test that uses it
+        with activate():  # a new runtime records kernels again, so a bad one fails every test that uses it
             yield
-        found = self._runtime._findings.copy() - self._found_before if self._runtime.config.check else ()
-        if failures := [*finding_lines(found), *self._failures(self._runtime._records[self._checked :])]:
+        found = self._runtime._findings.copy() - self._findings_before if self._runtime.config.check else ()
+        if failures := [*finding_lines(found), *self._failures(self._runtime._records[self._records_before :])]:
             pytest.fail("\n".join(dict.fromkeys(failures)), pytrace=False)
 
     def pytest_runtest_logfinish(self) -> None:
-        self._saver.xpu_kernel_ready()  # for what workers and children have built
+        self._saver.xpu_kernel_ready()  # saves what workers and children have built
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any, error: object) -> None:
+        """xdist's hook for a worker that has ended."""
         if text := getattr(node, "workeroutput", {}).get(_WORKER_KEY):
             self._from_workers.append(Report.model_validate_json(text))
         if error:
@@ -133,7 +138,7 @@ class _Session:
         if not folder:  # a worker of xdist
             for journal in children.inherited:
                 journal.end()
-            if running or not children.inherited:  # the latter on another machine
+            if running or not children.inherited:  # a remote worker has no journal
                 session.config.workeroutput[_WORKER_KEY] = own.model_dump_json()  # type: ignore[attr-defined]
             return
         own = own.model_copy(update={"unbuilt": kernels_in(python_files(session.config.rootpath))})
@@ -143,7 +148,7 @@ class _Session:
         self._saver.journal, self._final = None, merge_reports(parts)
         self._failures_of_run = self._outputs.save(parts, has_passed=not self._gate.verdict(self._final))
         if session.exitstatus == pytest.ExitCode.OK:
-            # Launched at import, while tearing down, or by a child process.
+            # These kernels ran at import, during teardown or in a child process.
             self._failures_of_run += [f"outside any test: {line}" for line in self._gate.failures(self._final.kernels)]
             self._failures_of_run += self._gate.faults(self._final)
             doubts = [] if session.config.option.collectonly else self._gate.doubts(self._final)
@@ -165,5 +170,6 @@ class _Session:
 
 
 def _default_sigterm() -> None:
+    """Restore SIGTERM's default action, unless someone has since installed another handler."""
     if signal.getsignal(signal.SIGTERM) is signal.default_int_handler:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

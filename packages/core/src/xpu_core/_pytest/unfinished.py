@@ -1,4 +1,4 @@
-"""What tests have left running. pytest gives its verdict before Python's exit would wait for it, or end it."""
+"""Threads and processes that tests leave running. They could still launch kernels after pytest's verdict."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from xpu_core._report.leftovers import LIMIT_S
 
 
 def join_threads() -> list[str]:
-    """Wait for the threads that Python would wait for, but for those of pools. Returns the names of any that go on."""
+    """Wait for non-daemon threads, except those of executor pools. Returns the names of any still running."""
     deadline = time.monotonic() + LIMIT_S
     exempt = {threading.current_thread(), threading.main_thread(), *thread_pools._threads_queues, *_pool_managers()}
     threads = [thread for thread in threading.enumerate() if not thread.daemon and thread not in exempt]
@@ -22,11 +22,11 @@ def join_threads() -> list[str]:
 
 
 def idle_workers() -> set[int]:
-    """The processes that only wait for this one to end, such as those of a `DataLoader`, or of a pool with no work."""
+    """The ids of children that need no waiting for: daemons, such as a `DataLoader`'s, and workers of idle pools."""
     daemons = {child.pid for child in multiprocessing.active_children() if child.daemon and child.pid}
     return daemons | {pid for pool in _pool_managers() if not pool.pending_work_items for pid in pool.processes}
 
 
 def _pool_managers() -> list[Any]:
-    """The thread of each `ProcessPoolExecutor`, and of joblib's copy of that."""
+    """The manager thread of each `ProcessPoolExecutor`, including joblib's copy of that class."""
     return [thread for thread in threading.enumerate() if type(thread).__name__ == "_ExecutorManagerThread"]

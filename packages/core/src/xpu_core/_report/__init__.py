@@ -1,1 +1,1 @@
-"""What was decided for each kernel: the data, and its forms for people."""
+"""The report of what was decided for each kernel: its data, its table and page, and the gates that judge it."""

@@ -1,4 +1,4 @@
-"""A stored report as the measure of a later one: which of its kernels is which, and what counts as worse."""
+"""Compares a run with a stored report: matches the kernels of the two, and finds those that got worse."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ from xpu_core._report.model import KernelReport, Report
 _Functions = dict[str, list[KernelReport]]
 
 
-class _Likeness(NamedTuple):
-    """How sure it is that two functions of one name are the same. A checkout may be anywhere, and lines move."""
+class _Similarity(NamedTuple):
+    """Evidence that two functions with one name are the same, strongest first. Paths and lines may have changed."""
 
-    #: How many parts their paths have in common, from the end.
+    #: The number of trailing path components in common.
     path: int
     code: bool
     location: bool
@@ -38,16 +38,18 @@ class Baseline:
         self.has_profiles = any(old.profile for old in kernels)
 
     def regressions(self, kernels: Sequence[KernelReport]) -> Iterator[tuple[KernelReport, str]]:
+        """Each kernel that is worse than in the baseline, with a phrase that says how."""
         for name, functions in _functions_by_name(kernels).items():
-            earlier = _pair(functions, self._functions.get(name, {}))
+            earlier = _match_functions(functions, self._functions.get(name, {}))
             for location, own in functions.items():
                 for kernel in own:
                     olds = earlier.get(location, [])
-                    found = (*_spills_more(kernel, _nearest(kernel, olds)), *_losses(kernel, olds))
-                    yield from ((kernel, text) for text in found)
+                    for text in _spill_regressions(kernel, _most_comparable(kernel, olds)):
+                        yield kernel, text
+                    yield from ((kernel, text) for text in _profile_regressions(kernel, olds))
 
     def compiler_changes(self, kernels: Iterable[KernelReport]) -> Iterator[str]:
-        """A sentence for each target whose figures are from another compiler only."""
+        """A warning for each target whose baseline was built only by other compilers than this run's."""
         for target, compiler in dict.fromkeys((kernel.target, compiler_name(kernel.compiler)) for kernel in kernels):
             olds = self._compilers.get(target, set()) - {""}
             if olds and compiler not in olds:
@@ -64,41 +66,41 @@ def _functions_by_name(kernels: Iterable[KernelReport]) -> dict[tuple[str, str],
     return found
 
 
-def _pair(news: _Functions, olds: _Functions) -> _Functions:
-    """The old kernels of each function that is not new. The likest pair off first, and are then no match for others."""
-    likeness = {(new, old): like for new in news for old in olds if (like := _likeness(news[new], olds[old]))}
+def _match_functions(news: _Functions, olds: _Functions) -> _Functions:
+    """The baseline's kernels for each current function that it has. The most similar pairs are matched first."""
+    similarity = {(new, old): score for new in news for old in olds if (score := _similarity(news[new], olds[old]))}
     paired: _Functions = {}
     taken: set[str] = set()
-    for _, pairs in itertools.groupby(sorted(likeness, key=likeness.__getitem__, reverse=True), likeness.get):
+    for _, pairs in itertools.groupby(sorted(similarity, key=similarity.__getitem__, reverse=True), similarity.get):
         for new, old in [(new, old) for new, old in pairs if new not in paired and old not in taken]:
             paired.setdefault(new, []).extend(olds[old])
             taken.add(old)
-    for (new, old), like in likeness.items():  # one function may have run from two checkouts, or in two graphs
-        if like.code and (like.path or not source_file(news[new][0])):
+    for (new, old), score in similarity.items():  # one function may have run from two checkouts, or in two graphs
+        if score.code and (score.path or not source_file(news[new][0])):
             paired.setdefault(new, olds[old])
     return paired
 
 
-def _likeness(new: Sequence[KernelReport], old: Sequence[KernelReport]) -> _Likeness | None:
-    """None where another file has other code. The file of a generated kernel says nothing."""
+def _similarity(new: Sequence[KernelReport], old: Sequence[KernelReport]) -> _Similarity | None:
+    """None if neither path nor code matches. For a generated kernel only the code counts, as its path is arbitrary."""
     (file, _, line), (old_file, _, old_line) = (each[0].location.rpartition(":") for each in (new, old))
     shares_code = not {kernel.code for kernel in new}.isdisjoint(filter(None, (kernel.code for kernel in old)))
     if not source_file(new[0]) or not source_file(old[0]):
-        return _Likeness(0, shares_code, False)
+        return _Similarity(0, shares_code, False)
     ends = [PurePath(os.path.normpath(each)).parts[::-1] for each in (file, old_file)]
     common = sum(itertools.takewhile(bool, map(operator.eq, *ends)))
-    return _Likeness(common, shares_code, line == old_line) if common or shares_code else None
+    return _Similarity(common, shares_code, line == old_line) if common or shares_code else None
 
 
-def _nearest(kernel: KernelReport, olds: Sequence[KernelReport]) -> Sequence[KernelReport]:
-    """Those of the same compiler if there are any, then of the same specialisation, then with the same code."""
+def _most_comparable(kernel: KernelReport, olds: Sequence[KernelReport]) -> Sequence[KernelReport]:
+    """Narrow `olds` to the same compiler, then signature, then code, skipping any step that would leave none."""
     olds = [old for old in olds if compiler_name(old.compiler) == compiler_name(kernel.compiler)] or olds
     same = [old for old in olds if old.signature == kernel.signature]
     return [old for old in same if old.code == kernel.code] or same or olds
 
 
-def _spills_more(kernel: KernelReport, olds: Sequence[KernelReport]) -> Iterator[str]:
-    """A larger spill than the worst, or less occupancy for the same. A new kernel must not spill."""
+def _spill_regressions(kernel: KernelReport, olds: Sequence[KernelReport]) -> Iterator[str]:
+    """A larger spill than the baseline's worst, or lower occupancy at the same spill. A new kernel must not spill."""
     spill, old_spill = kernel.spill_bytes or 0, max((old.spill_bytes or 0 for old in olds), default=0)
     old_occupancy = min((old.occupancy or 0 for old in olds), default=0)
     if spill > old_spill:
@@ -107,9 +109,9 @@ def _spills_more(kernel: KernelReport, olds: Sequence[KernelReport]) -> Iterator
         yield f"has {kernel.occupancy:.0%} occupancy, down from {old_occupancy:.0%}"
 
 
-def _losses(kernel: KernelReport, olds: Sequence[KernelReport]) -> Iterator[str]:
-    """What the profiles showed, and this one does not."""
-    profiles = [old.profile for old in _nearest(kernel, [old for old in olds if old.profile]) if old.profile]
+def _profile_regressions(kernel: KernelReport, olds: Sequence[KernelReport]) -> Iterator[str]:
+    """DPAS, 2D block loads or load width that the baseline's profiles had and this one has lost."""
+    profiles = [old.profile for old in _most_comparable(kernel, [old for old in olds if old.profile]) if old.profile]
     if not (now := kernel.profile) or not profiles:
         return
     for count, what in (("dpas", "the matrix engine (DPAS)"), ("block_load", "2D block loads")):

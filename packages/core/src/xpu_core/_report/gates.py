@@ -1,4 +1,4 @@
-"""What fails a run: a limit on spills, a finding, a regression, and a report that proves nothing."""
+"""Gates decide whether a run fails: on spills, findings or regressions, or because nothing was really checked."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from xpu_core._report.baseline import Baseline
 from xpu_core._report.model import KernelReport, Report, finding_lines
 from xpu_core._report.source_view import describe
 
-_RANKS_NAMED = 8
+_MAX_RANKS_SHOWN = 8
 
 
 class Gate:
-    """What the options of `run`, `report` and pytest ask of a report."""
+    """The pass criteria that the options of `run`, `report` and pytest set."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class Gate:
         self.covered = self._baseline.targets if self._baseline else None
 
     def verdict(self, report: Report, *, all_ranks: bool = False) -> list[str]:
-        """All that fails a whole report."""
+        """Every reason for which the report fails. Empty if it passes."""
         return [*self.failures(report.kernels), *self.faults(report), *self.doubts(report, all_ranks=all_ranks)]
 
     def failures(self, kernels: Sequence[KernelReport]) -> list[str]:
@@ -51,11 +51,11 @@ class Gate:
         return found
 
     def faults(self, report: Report) -> list[str]:
-        """What the checks have found. Where only the program itself has turned them on, they are no gate."""
+        """The checks' findings. They fail the run only if it asked for checks, not if the program turned them on."""
         return finding_lines(report.check_findings) if report.checks else []
 
     def doubts(self, report: Report, *, all_ranks: bool = False) -> list[str]:
-        """Why a report with no failures would still prove nothing. Checked launches are a gate too."""
+        """Reasons why a pass would prove nothing, such as an incomplete or empty report. These fail the run too."""
         if not (self.is_set or report.checks):
             return []
         found = [] if report.complete else ["The report is incomplete, so kernels may have gone unseen."]
@@ -66,19 +66,19 @@ class Gate:
                 "No launch was checked: no kernel ran, or the report's notes say why each was passed over. "
                 "If that is right, allow it with --allow-empty."
             )
-        if self.is_set and (blind := next((k for k in report.kernels if k.spill_bytes is None), None)):
-            found.append(f"{blind.name} ({blind.location}) has no spill figure, as it was built for {blind.target}.")
-        if self.needs_profiles and (unread := next((k for k in report.kernels if not k.profile), None)):
-            why = " ".join(unread.notes) or "Make the report with --profile."
-            found.append(f"{unread.name} ({unread.location}) has no profile for {unread.target}. {why}")
+        if self.is_set and (kernel := next((k for k in report.kernels if k.spill_bytes is None), None)):
+            found.append(f"{kernel.name} ({kernel.location}) has no spill figure, as it was built for {kernel.target}.")
+        if self.needs_profiles and (unprofiled := next((k for k in report.kernels if not k.profile), None)):
+            why = " ".join(unprofiled.notes) or "Make the report with --profile."
+            found.append(f"{unprofiled.name} ({unprofiled.location}) has no profile for {unprofiled.target}. {why}")
         ranks, count = set(report.ranks), report.world_size or 0
         if all_ranks and len(ranks) < count:
-            missing = itertools.islice((rank for rank in range(count) if rank not in ranks), _RANKS_NAMED)
+            missing = itertools.islice((rank for rank in range(count) if rank not in ranks), _MAX_RANKS_SHOWN)
             found.append(f"Of {count} ranks, no report came from {', '.join(map(str, missing))}.")
         return found
 
     def warnings(self, report: Report) -> list[str]:
-        """What to know before trusting the verdict."""
+        """Caveats that do not fail the run."""
         idle = [check for check in report.checks if check not in report.checked] if report.checked else []
         unchecked = [f"The {check} check passed over every launch. The report's notes say why." for check in idle]
         return [*self.compiler_changes(report.kernels), *unchecked]
@@ -92,7 +92,7 @@ def _name(kernel: KernelReport) -> str:
 
 
 def check_targets(covered: Sequence[str] | None, targets: Sequence[str]) -> None:
-    """Refuse a gate that would have no figures, or none to compare with."""
+    """Raise unless there is a target to measure and the baseline, if any, covers every target."""
     if not targets:
         raise ConfigError("Gates need a GPU or a target, such as --target bmg")
     if missing := [target for target in targets if covered is not None and target not in covered]:

@@ -1,6 +1,7 @@
-"""Each process of a run writes down its decisions as it makes them, so that they outlive it however it ends.
+"""Each process of a run logs its decisions as it makes them, so that they survive a crash or a kill.
 
-A journal is a folder with a file of JSON lines for each process: who it is, a report for each decision, and its end.
+A journal is a folder with one JSON Lines file per process. The first line names the process, each further line holds a
+partial report, and the last marks a clean exit. A file without that mark makes the report incomplete.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ from xpu_core._report.model import MAX_BYTES, Report, merge_reports
 
 FOLDER_PREFIX = "xpu-core-journal-"
 #: The variables with which torchrun, MPI and Slurm tell a process its rank, and how many there are.
-_RANKS = (
+_RANK_VARIABLES = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE"),
@@ -51,7 +52,7 @@ def new_folder() -> Path:
 
 
 def _rank() -> dict[str, object]:
-    for names in _RANKS:
+    for names in _RANK_VARIABLES:
         rank, count = (os.environ.get(name, "") for name in names)
         if rank.isdecimal() and count.isdecimal():
             return {"ranks": (int(rank),), "world_size": int(count)}
@@ -63,7 +64,7 @@ def _name(pid: int, command: str) -> str:
 
 
 class Journal:
-    """A process's side. A forked child gets files of its own once it has something to tell."""
+    """Writes this process's file in each of `folders`, one per enclosing run. A forked child opens its own."""
 
     def __init__(self, folders: Sequence[Path], report: Callable[[], Report], command: str) -> None:
         self._folders, self._report, self._command = folders, report, command
@@ -74,7 +75,7 @@ class Journal:
         exit_now = os._exit
 
         def end_and_exit(status: int) -> None:
-            """Forked children end this way, with no `atexit`."""
+            """Forked children leave through `os._exit`, which skips `atexit` handlers."""
             try:
                 if not status:
                     self.end()
@@ -85,7 +86,7 @@ class Journal:
         atexit.register(self.end)
 
     def begin(self) -> None:
-        """From now on, this process is missed if it dies."""
+        """Create this process's files. From now on, its death without `end` makes the report incomplete."""
         with self._lock():
             if os.getpid() not in self._files:
                 self._files[os.getpid()] = [file for folder in self._folders for file in self._open(folder)]
@@ -93,7 +94,7 @@ class Journal:
                 self._write(_Line(process=name, report=self._blank.model_copy(update=_rank())))
 
     def add(self, **parts: tuple[object, ...]) -> None:
-        """Some of a report's `kernels`, `notes`, `unbuilt`, `checked` or `check_findings`."""
+        """Log a partial report. The keywords are fields of `Report`, such as `kernels` or `notes`."""
         self._write(_Line(report=self._blank.model_copy(update=parts | _rank())))
 
     def end(self) -> None:
@@ -101,7 +102,10 @@ class Journal:
             self._write(_Line(report=self._blank.model_copy(update={"notes": self._report().notes}), ended=True))
 
     def _open(self, folder: Path) -> list[int]:
-        """The lock tells the reader that this process lives. A pool's SIGTERM leaves a stack beside the file."""
+        """Create and lock a file, or none on failure. The lock shows readers that this process is alive.
+
+        A pool worker's SIGTERM is a normal exit. `faulthandler` records it in a `.stack` file, even during native code.
+        """
         path, flags = folder / f"{time.time_ns()}-{uuid.uuid4().hex}.jsonl", os.O_WRONLY | os.O_CREAT | os.O_APPEND
         try:
             file, stack = (os.open(each, flags, 0o600) for each in (path, path.with_suffix(".stack")))
@@ -119,7 +123,7 @@ class Journal:
             for file in list(self._files[os.getpid()]):
                 try:
                     os.write(file, line.model_dump_json().encode() + b"\n")
-                except OSError as error:  # it then never ends, so the report is known to be incomplete
+                except OSError as error:  # the file gets no end mark, so the report is marked incomplete
                     self._files[os.getpid()].remove(file)
                     print(f"xpu-core: the journal cannot be written: {error.strerror}", file=sys.stderr)
 
@@ -127,11 +131,12 @@ class Journal:
 def read_journal(
     folder: Path, *, own: Report | None = None, leftovers: Mapping[int, str] | None = None
 ) -> list[Report]:
-    """A report for each process, oldest first. `leftovers` has the command lines of those that are known to live on.
+    """A report for each process, oldest first. `leftovers` maps the ids of live processes to their commands.
 
-    Closing a file drops the locks that a process has on it. So one that has a journal here gives its report as `own`.
+    A process that writes to this journal must pass its report as `own`. Reading its own file would release its lock, as
+    POSIX drops a process's locks when it closes any descriptor of the file.
     """
-    reports, unheard = [own] if own else [], dict(leftovers or {})
+    reports, unreported = [own] if own else [], dict(leftovers or {})
     for path in sorted(folder.glob("*.jsonl"))[own is not None :]:
         is_alive = _is_locked(path)
         lines = []
@@ -142,12 +147,14 @@ def read_journal(
                 raise FormatError(f"{path} is damaged, or is not a part of a journal of this xpu-core") from None
         if parts := [line.report for line in lines if line.report]:
             report = merge_reports(parts)
-            if not any(line.ended for line in lines) and not _was_dismissed(path.with_suffix(".stack")):
+            if not any(line.ended for line in lines) and not _was_ended_by_pool(path.with_suffix(".stack")):
                 fate = "had not ended" if is_alive else "died before it reported all its kernels"
                 report = report.incomplete(f"process {lines[0].process} {fate}")
-                unheard = {pid: text for pid, text in unheard.items() if not lines[0].process.startswith(f"{pid} ")}
+                unreported = {
+                    pid: text for pid, text in unreported.items() if not lines[0].process.startswith(f"{pid} ")
+                }
             reports.append(report)
-    for pid, command in unheard.items() if reports else ():
+    for pid, command in unreported.items() if reports else ():
         reports[0] = reports[0].incomplete(f"process {_name(pid, command)} had not ended")
     return reports
 
@@ -162,10 +169,10 @@ def _is_locked(path: Path) -> bool:
 
 
 def _is_pool_worker() -> bool:
-    """A `multiprocessing.Pool` ends its workers with SIGTERM, also those that are starting or already leaving."""
+    """`multiprocessing.Pool` routinely ends its workers with SIGTERM, even while they start or exit."""
     processes = sys.modules.get("multiprocessing.process")
     return processes is not None and "PoolWorker" in processes.current_process().name
 
 
-def _was_dismissed(stack: Path) -> bool:
+def _was_ended_by_pool(stack: Path) -> bool:
     return stack.exists() and stack.stat().st_size > 0

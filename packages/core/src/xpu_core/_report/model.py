@@ -58,13 +58,13 @@ class KernelReport(BaseModel):
     num_warps: int
     sub_group_size: int = 32
     spill_bytes: int | None
-    #: The spill with nothing changed. None too where the kernel does not build like that.
+    #: The spill of the kernel as written. Also None if it does not build that way.
     default_spill_bytes: int | None
     local_memory_bytes: int = 0
     occupancy: float | None = None
     #: Native builds for the target that this process really ran.
     builds: int
-    #: Further ones for the CPU device, where that runs a kernel that was tuned for a GPU.
+    #: Extra builds for the CPU device, when that runs a kernel that was tuned for a GPU.
     device_builds: int = 0
     build_seconds: float = 0
     decided_by: str = ""
@@ -72,12 +72,12 @@ class KernelReport(BaseModel):
     advice: str = ""
     notes: _Texts = ()
     trials: Annotated[tuple[TrialReport, ...], FailFast()] = ()
-    #: A trial's compiler died or was stopped, so a later run may decide better. It is neither cached nor saved.
+    #: The compiler died or was stopped in a trial, so a later run may decide better. Not cached or saved.
     provisional: bool = False
     #: A hash of the kernel's IR, and the native compiler's version.
     code: str = ""
     compiler: str = ""
-    #: With the `profile` setting. Where one could not be made, a note says why.
+    #: Set if the `profile` setting is on. If profiling failed, a note says why.
     profile: Profile | None = None
 
 
@@ -119,7 +119,7 @@ class Report(BaseModel):
     checks: _Texts = ()
     #: Those checks that saw at least one launch. None where the report does not say.
     checked: tuple[str, ...] | None = Field(default=None, max_length=64)
-    #: What they found, whatever became of the error.
+    #: What the checks found, even if the program caught the error.
     check_findings: Annotated[tuple[CheckFinding, ...], FailFast()] = ()
     #: False if a process was stopped or died. A note says which.
     complete: bool = True
@@ -128,7 +128,7 @@ class Report(BaseModel):
     world_size: int | None = None
 
     def incomplete(self, reason: str) -> Report:
-        """The same report, marked so."""
+        """A copy that is marked incomplete, with a note that gives the reason."""
         notes = (*self.notes, f"This report is incomplete: {printable(reason)}.")
         return self.model_copy(update={"complete": False, "notes": notes})
 
@@ -170,7 +170,7 @@ def check_report_path(path: Path) -> Path:
 
 
 def merge_kernels(kernels: Iterable[KernelReport]) -> tuple[KernelReport, ...]:
-    """One record for each decision, with the builds of its repeats added up."""
+    """Drop repeated records of one decision, adding up their build counts."""
     merged: dict[tuple[object, ...], KernelReport] = {}
     for kernel in kernels:
         place = source_file(kernel) and kernel.location
@@ -184,6 +184,7 @@ def merge_kernels(kernels: Iterable[KernelReport]) -> tuple[KernelReport, ...]:
 
 
 def merge_reports(reports: Iterable[Report]) -> Report:
+    """Combine the reports of several processes or runs. `device` and `target` are the first one's."""
     first, *_ = reports = list(reports)
     kernels = merge_kernels(kernel for report in reports for kernel in report.kernels)
     notes = tuple(dict.fromkeys(note for report in reports for note in report.notes))
@@ -201,7 +202,7 @@ def merge_reports(reports: Iterable[Report]) -> Report:
 
 
 def _without_built(candidates: Iterable[UnbuiltKernel], built: Sequence[KernelReport]) -> tuple[UnbuiltKernel, ...]:
-    """A function that was given to a kernel as an argument was built with it."""
+    """Drop the candidates that were built, directly or as a function argument of another kernel."""
     files: dict[str, set[str]] = {}
     for kernel in built:
         files.setdefault(kernel.name, set()).add(kernel.location.rpartition(":")[0])
@@ -214,7 +215,7 @@ def _without_built(candidates: Iterable[UnbuiltKernel], built: Sequence[KernelRe
 
 
 def _is_same_file(ran: str, own: str) -> bool:
-    """What ran may be an installed copy of the project's file, or that of another machine."""
+    """Whether the file that `ran` is the project's file `own`, an installed copy of it, or another machine's."""
     if tail := installed_path(ran):
         return own.endswith(f"/{tail}")
     if os.path.exists(ran) and os.path.exists(own):
@@ -223,7 +224,7 @@ def _is_same_file(ran: str, own: str) -> bool:
 
 
 def finding_lines(findings: Iterable[CheckFinding]) -> list[str]:
-    """The first message for each access, however many launches it has failed in."""
+    """One message for each faulty access, however many launches it failed in."""
     first: dict[tuple[str, ...], str] = {}
     for found in findings:
         first.setdefault((found.check, found.kernel, found.location, found.argument), f"{found.message}.")
@@ -231,6 +232,7 @@ def finding_lines(findings: Iterable[CheckFinding]) -> list[str]:
 
 
 def summary(report: Report) -> str:
+    """The report's closing line: the counts of kernels, builds and spills."""
     tuned = [kernel for kernel in report.kernels if kernel.spill_bytes is not None]
     builds = sum(kernel.builds for kernel in report.kernels)
     counts = f"{_count(len(report.kernels), 'kernel')}, {_count(builds, 'build')}"

@@ -1,4 +1,4 @@
-"""What the command line and the pytest plugin share in reading their options."""
+"""Help texts and value parsers that the command line and the pytest plugin share."""
 
 from __future__ import annotations
 

@@ -48,7 +48,7 @@ def render_page(report: Any, summary: str, compilers: list[str], faults: list[st
 
 
 def _source_view(profile: Profile) -> str:
-    """What the script builds the view from. A browser is slow to lay out the views of many kernels at once."""
+    """The JSON from which page.js builds a source view on demand. Laying out all views at once would be slow."""
     shown = [at for at, total in enumerate(cells(profile)) if total]
     most = max((line.counts.get("instructions", 0) for line in profile.lines), default=0) or 1
     found = {(finding.location, finding.caller) for finding in profile.findings}

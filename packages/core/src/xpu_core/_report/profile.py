@@ -24,17 +24,19 @@ class Finding(BaseModel):
 
     @property
     def rank(self) -> tuple[bool, int]:
-        """Lowest first."""
+        """A sort key that puts spills in loops first, then higher scores."""
         return not (self.kind == "spill" and self.in_loop), -self.score
 
 
 class Counts(BaseModel):
+    """Instruction counts, for one line or for a whole kernel."""
+
     model_config = ConfigDict(frozen=True)
 
-    #: Of `instructions`, and among them `spill`, `fill`, `load`, `store`, `atomic`, `block_load`, `block_store`,
-    #: `local_load`, `local_store`, `barrier` and `dpas`. One that is 0 is left out.
+    #: The total as `instructions`, and the subtotals `spill`, `fill`, `load`, `store`, `atomic`, `block_load`,
+    #: `block_store`, `local_load`, `local_store`, `barrier` and `dpas`. Zeros are left out.
     counts: dict[str, int] = {}
-    #: The bytes for each lane with which the bulk of the data is loaded, and stored. None with no such message.
+    #: The bytes per lane of the loads, and of the stores, that move most of the data. None if there are none.
     load_width: int | None = None
     store_width: int | None = None
     #: Whether any of the instructions lies in a loop.
@@ -54,6 +56,6 @@ class Profile(Counts):
     lines: Annotated[tuple[Line, ...], FailFast()] = ()
     #: The model's operators that Inductor fused into this kernel.
     ops: Annotated[tuple[str, ...], FailFast()] = ()
-    #: Base64 of zlib of a line for each instruction: its index in `lines`, its offset, `*` in a loop, and its text,
-    #: with tabs between them.
+    #: The machine code, zlib-compressed and in base64. Each instruction is a line of tab-separated fields: its index in
+    #: `lines`, its offset, `*` if it is in a loop, and its text.
     listing: str = ""

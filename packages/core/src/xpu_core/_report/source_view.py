@@ -25,6 +25,7 @@ COLUMNS = {
 
 
 def short(location: str) -> str:
+    """A location relative to site-packages or to the working directory."""
     location = location.rpartition("/site-packages/")[2]
     with contextlib.suppress(FileNotFoundError):  # the program has deleted the working folder
         return location.removeprefix(f"{os.getcwd()}/")
@@ -37,14 +38,14 @@ def describe(finding: Finding) -> str:
 
 
 def cells(counts: Counts) -> list[str]:
-    """For each column. Loads and stores have their bytes a lane after an `x`."""
+    """The text of each of `COLUMNS`. Loads and stores include their bytes per lane, as in `4x16B`."""
     widths = {"Loads": counts.load_width, "Stores": counts.store_width}
     totals = {title: sum(counts.counts.get(key, 0) for key in keys) for title, keys in COLUMNS.items()}
     return [f"{total or ''}{f'x{widths[title]}B' if widths.get(title) else ''}" for title, total in totals.items()]
 
 
 def annotated_source(profile: Profile) -> Iterator[str]:
-    """Columns that are empty throughout are left out. `*` marks a loop, and `>` a helper's line."""
+    """The source as rows of a table of counts, without empty columns. `*` marks a loop, and `>` a helper's line."""
     if profile.ops:
         yield f"From: {', '.join(profile.ops)}"
     rows = [[*COLUMNS, "Loop", "Line", "Source"], [*cells(profile), "*" * profile.in_loop, "all", ""]]
@@ -58,7 +59,7 @@ def annotated_source(profile: Profile) -> Iterator[str]:
 
 
 def ranked(profiles: Iterable[tuple[str, Profile | None]]) -> list[tuple[str, Finding]]:
-    """Each finding with its kernel's name, likely costliest first. One that recurs is named once."""
+    """Each distinct finding with its kernel's name, the likely costliest first."""
     findings = [(name, finding) for name, profile in profiles if profile for finding in profile.findings]
     first: dict[tuple[str, ...], tuple[str, Finding]] = {}
     for name, finding in sorted(findings, key=lambda pair: pair[1].rank):

@@ -19,14 +19,14 @@ _TOP_FINDINGS = 10
 
 
 def plain(text: object, style: str = "") -> Text:
-    """Text that is never read as markup, with no control character left for the terminal to obey."""
+    """Text that rich does not parse as markup, with control characters escaped."""
     return Text(printable(str(text)), style)
 
 
 def render_table(report: Report, *, details: bool = False) -> Group:
-    """A row for each kernel, then the account of those that were changed or need a look, or with `details` of all.
+    """A row for each kernel, then an explanation of those that were changed or spill, or with `details` of all.
 
-    Print it with `crop=False`, so that long lines of source stay whole.
+    Print it with `crop=False`, so that long source lines are not cut.
     """
     numbers = ("GRF", "Warps", "Spill\nbefore", "Spill\nafter", "Local\nbytes", "Occu-\npancy", "Builds")
     table = Table(
@@ -39,12 +39,12 @@ def render_table(report: Report, *, details: bool = False) -> Group:
         collapse_padding=True,
         show_edge=False,
     )
-    accounts = []
-    namesakes = Counter(name for name, _ in {(k.name, k.location) for k in report.kernels if source_file(k)})
+    explanations = []
+    name_counts = Counter(name for name, _ in {(k.name, k.location) for k in report.kernels if source_file(k)})
     for number, kernel in enumerate(report.kernels, 1):
         table.add_row(
             str(number),
-            plain(kernel.name + f"\n{short(kernel.location)}" * (namesakes[kernel.name] > 1)),
+            plain(kernel.name + f"\n{short(kernel.location)}" * (name_counts[kernel.name] > 1)),
             plain(kernel.target),
             figure(kernel.grf),
             f"{kernel.num_warps}x{kernel.sub_group_size}",
@@ -55,15 +55,17 @@ def render_table(report: Report, *, details: bool = False) -> Group:
             str(kernel.builds),
         )
         if details or kernel.spill_bytes or kernel.notes or len(kernel.trials) > 1:
-            accounts.append(_account(number, kernel, details))
+            explanations.append(_explanation(number, kernel, details))
         if details and kernel.profile:
             source = "\n".join(f"   {line}" for line in annotated_source(kernel.profile))
-            accounts.append(Text(printable(source), no_wrap=True, overflow="ignore"))
+            explanations.append(Text(printable(source), no_wrap=True, overflow="ignore"))
     unbuilt = [f"  {kernel.name}  {short(kernel.location)}" for kernel in report.unbuilt]
     unbuilt = [f"Kernels of the project that were not built ({len(unbuilt)}):", *unbuilt] if unbuilt else []
     faults = finding_lines(report.check_findings)
     closing = [plain(line) for line in (*unbuilt, *compilers(report), *report.notes, *faults, summary(report))]
-    return Group(table, *accounts, *_findings(report, details), Text(), *closing) if report.kernels else Group(*closing)
+    if not report.kernels:
+        return Group(*closing)
+    return Group(table, *explanations, *_findings(report, details), Text(), *closing)
 
 
 def _findings(report: Report, details: bool) -> list[Text]:
@@ -76,7 +78,7 @@ def _findings(report: Report, details: bool) -> list[Text]:
     return [plain(f"\n{heading}", "bold"), *lines, plain(CAVEAT, "dim")]
 
 
-def _account(number: int, kernel: KernelReport, details: bool) -> Text:
+def _explanation(number: int, kernel: KernelReport, details: bool) -> Text:
     lines = [f"{kernel.decided_by}: {kernel.reason}", *kernel.notes]
     if details:
         lines = [kernel.signature, *map(_trial, kernel.trials), *lines]

@@ -1,4 +1,4 @@
-"""A project's `@triton.jit` kernels, read from its source, so that those in modules that nothing imports count too."""
+"""Finds a project's `@triton.jit` kernels by parsing its source, so that a report can list those that never ran."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from pathlib import Path
 from xpu_core._model.errors import printable
 from xpu_core._report.model import UnbuiltKernel
 
-_OTHERS_FOLDERS = ("site-packages", "dist-packages", "node_modules", "build", "__pycache__")
+_FOREIGN_FOLDERS = ("site-packages", "dist-packages", "node_modules", "build", "__pycache__")
 
 
 def is_own(folder: Path) -> bool:
     """Whether a folder inside a project holds the project's own code."""
     is_environment = (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists()
-    return not (folder.name.startswith(".") or folder.name in _OTHERS_FOLDERS or is_environment)
+    return not (folder.name.startswith(".") or folder.name in _FOREIGN_FOLDERS or is_environment)
 
 
 def python_files(root: Path) -> Iterator[Path]:
@@ -26,7 +26,10 @@ def python_files(root: Path) -> Iterator[Path]:
 
 
 def kernels_in(files: Iterable[Path]) -> tuple[UnbuiltKernel, ...]:
-    """A function that another calls is a helper, and is left out. Merging reports drops those that were built."""
+    """The kernels in these files, less the helpers that other kernels call.
+
+    `merge_reports` drops those that were built.
+    """
     kernels, called_elsewhere = [], set()
     for path in files:
         functions = list(_jit_functions(path))

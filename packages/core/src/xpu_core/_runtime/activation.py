@@ -21,7 +21,7 @@ def activate(config: Config | None = None, /, *, plugins: Iterable[object] = (),
     which are asked before installed ones. Inside another activation, its arguments are the defaults, and its report
     gets this one's kernels too.
     """
-    join_run()  # in a child of `python -S` or `env -i`, nothing has done so yet
+    join_run()  # needed under `python -S` or `env -i`, where start-up could not do it
     if config is not None:
         settings = config.model_dump(exclude_unset=True) | settings
     return _activate(settings, tuple(plugins), implicit=False)
@@ -45,15 +45,16 @@ def _activate(settings: dict[str, Any], plugins: tuple[object, ...], *, implicit
 
 
 def active() -> Runtime | None:
-    """The runtime in charge, if there is one."""
+    """The runtime that the calling thread uses, if there is one."""
     activation = activations.current() if activations.stack else None
     return activation.runtime if activation else None
 
 
 def ensure_active(torch_type: str) -> Runtime:
-    """The runtime for tensors of a device type, `cpu` or `xpu`. It is activated if none is.
+    """The runtime for tensors of a device type, `cpu` or `xpu`. Activates one if none is active.
 
-    Where only this function has activated, it follows the tensors from one device type to the other.
+    A runtime that this function activated switches device type to follow the tensors. One that the user activated for
+    another type raises `ArgumentError`.
     """
     runtime = active()
     if runtime is not None and _serves(runtime, torch_type):
@@ -73,7 +74,7 @@ def ensure_active(torch_type: str) -> Runtime:
             return runtime
         remedy = "Move them, or choose the device with activate(device=...)"
         if runtime.implicit and torch_type in automatic:
-            if runtime._outer is not None:  # that one is for the other type
+            if runtime._outer is not None:  # we switched away from the outer one, so switch back
                 runtime.close()
                 return ensure_active(torch_type)
             try:

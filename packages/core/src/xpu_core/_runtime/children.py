@@ -1,4 +1,7 @@
-"""A run's settings reach the Python processes that it starts, and their decisions reach its journal."""
+"""Passes a run's settings to the Python processes that it starts, and collects their decisions in its journal.
+
+The parent calls `share`, which sets an environment variable. In a child, `_xpu_core_startup` then calls `inherit`.
+"""
 
 from __future__ import annotations
 
@@ -22,17 +25,20 @@ from xpu_core._runtime.activation import activate
 from xpu_core._runtime.progress import SlowBuilds
 from xpu_core._runtime.runtime import Runtime
 
-_has_looked = threading.Event()
-#: The journal of the activation that this process has from its parent, if it has one.
+_inherit_was_called = threading.Event()
+#: Holds this process's journal if it inherited an activation, and is empty otherwise.
 inherited: list[Journal] = []
 
 
 def share(runtime: Runtime, folder: Path) -> Callable[[], None]:
-    """Write the runtime's decisions to a journal, and have children do as it does. Returns what stops the latter."""
+    """Log the runtime's decisions to a journal, and make children inherit its settings.
+
+    Returns an undo for the latter.
+    """
     config, outer = runtime.config, os.environ.get(VARIABLE)
     _keep_journal(runtime, [folder])
     folders = [*(json.loads(outer.partition(" ")[2])["folders"] if outer else ()), str(folder)]
-    # Activations inside this one get them too, as a program that changes its folder would lose those of its project.
+    # Pin the resolved settings for nested activations, which would miss pyproject.toml after a `chdir`.
     runtime._settings = settings = config.model_dump(exclude_unset=True)
     # A program that only imports PyTorch needs nothing: `torch.compile` imports Triton.
     triggers = ["triton", "xpu_core._runtime.activation", *(name for name in runtime._awaited if name != "torch")]
@@ -44,20 +50,21 @@ def share(runtime: Runtime, folder: Path) -> Callable[[], None]:
 
 
 def inherit(parent: str) -> None:
+    """Activate with the parent run's settings and join its journal. `parent` is the JSON part of the variable."""
     with activations.lock():
-        if _has_looked.is_set():
+        if _inherit_was_called.is_set():
             return
-        _has_looked.set()
+        _inherit_was_called.set()
         if parent := parent or _variable_of_run().partition(" ")[2]:
-            told = json.loads(parent)
-            runtime = activate(**told["settings"])
-            activations.stack[-1].thread = threading.main_thread()  # for all threads, whichever has imported
+            shared = json.loads(parent)
+            runtime = activate(**shared["settings"])
+            activations.stack[-1].thread = threading.main_thread()  # applies to all threads, whichever one imported
             runtime._progress = SlowBuilds()
-            inherited.append(_keep_journal(runtime, [Path(folder) for folder in told["folders"]]))
+            inherited.append(_keep_journal(runtime, [Path(folder) for folder in shared["folders"]]))
 
 
 def _variable_of_run() -> str:
-    """A process that has lost the variable finds it beside the journal that an ancestor of the same user has open."""
+    """The variable's value. If the environment was cleared, read the copy in a journal that an ancestor has open."""
     ancestors: list[psutil.Process] = []
     with contextlib.suppress(psutil.Error, OSError):  # a sandbox may hide them
         ancestors = [] if VARIABLE in os.environ else psutil.Process().parents()
@@ -72,13 +79,13 @@ def _variable_of_run() -> str:
 
 def _keep_journal(runtime: Runtime, folders: Sequence[Path]) -> Journal:
     runtime._journal = Journal(folders, runtime.report, " ".join(sys.argv))
-    _follow_own_environments()
+    _pass_variable_to_subprocesses()
     return runtime._journal
 
 
 @functools.cache
-def _follow_own_environments() -> None:
-    """A child that is given an `env` gets the run's variable with it. One that has it empty is left alone."""
+def _pass_variable_to_subprocesses() -> None:
+    """Add the run's variable to any explicit `env` of `Popen`. Setting it to an empty string there opts out."""
     stock = subprocess.Popen.__init__
 
     @functools.wraps(stock)

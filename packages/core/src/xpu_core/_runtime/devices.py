@@ -19,7 +19,7 @@ NO_DRIVER = Unavailable(
 
 
 def lacks_a_driver(services: Services) -> bool:
-    """Whether `NO_DRIVER` is of any help."""
+    """Whether one of our driver packages is missing, so that the advice in `NO_DRIVER` applies."""
     return not {"cpu", "l0"} <= services.plugins.versions.keys()
 
 

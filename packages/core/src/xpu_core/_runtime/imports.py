@@ -1,4 +1,4 @@
-"""Acting on a module as soon as somebody else imports it."""
+"""Runs a callback when a module gets imported, without importing it ourselves."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class _Finder:
     def find_spec(self, fullname: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if fullname != self._name or not self.waiting:
             return None
-        self.waiting = False  # so that the search below passes over this finder
+        self.waiting = False  # so that `find_spec` does not come back here
         try:
             spec = importlib.util.find_spec(fullname)
         finally:
@@ -51,7 +51,7 @@ class _Finder:
 
 
 class _Loader:
-    """Stands in for a loader until it has run, and leaves no trace in the module."""
+    """Wraps a module's loader to run a callback after it. It puts the real loader back before the module runs."""
 
     def __init__(self, loader: Any, then: Callable[[], None]) -> None:
         self._loader, self._then = loader, then

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def debug_logging() -> Iterator[None]:
-    """Let the `xpu_core` logger through, to standard error unless the program has handlers of its own."""
+    """Enable the `xpu_core` logger's debug messages. They go to standard error unless the program set up handlers."""
     logger = logging.getLogger("xpu_core")
     handler, level = logging.StreamHandler(), logger.level
     handler.setFormatter(logging.Formatter("xpu-core: %(message)s"))

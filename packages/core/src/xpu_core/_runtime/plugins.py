@@ -1,4 +1,4 @@
-"""Loading the plugins and the config, each of which needs the other."""
+"""Loads the plugins and the config. The config says which plugins to load, and plugins extend the config."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def load_plugins(settings: Mapping[str, Any], extra: Iterable[object] = ()) -> t
     disabled = load_config(settings).disable_plugins
     of_devices = {name: module for kind in reversed(KINDS.values()) for name, module in kind.plugins.items()}
     plugins = Plugins(of_devices | _policies.PLUGINS, disabled, extra)
-    policies = list({**_policies.PLUGINS, **plugins.policies})  # a built-in one that is switched off can be named
+    policies = list({**_policies.PLUGINS, **plugins.policies})  # a disabled built-in policy is still a valid name
     return plugins, load_config(settings, plugins.config_sections(), disabled, policies)
 
 

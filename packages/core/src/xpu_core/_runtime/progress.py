@@ -1,4 +1,4 @@
-"""Which kernels are being built, and a line for each that takes long, where there is no terminal for a spinner."""
+"""Tracks the kernels that are being built, and prints a line for slow ones where there is no spinner."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _FIRST_S, _REPEAT_S = 5.0, 30.0
 
 
 class Activity:
-    """One kernel's builds. It is on display while any thread is inside it."""
+    """A context manager around one kernel's builds. It is displayed while at least one thread is inside it."""
 
     def __init__(self, what: str, display: Display) -> None:
         self.what, self._display = what, display
@@ -41,7 +41,7 @@ Display = Callable[[Activity], AbstractContextManager[None]]
 
 
 class SlowBuilds:
-    """With `patient`, for a program that asked for no output, the first line comes as late as the others."""
+    """A `Display` that prints a line after 5 s and then every 30 s. With `patient`, the first also waits 30 s."""
 
     def __init__(self, descriptor: int = 2, prefix: str = "", *, patient: bool = False) -> None:
         self._descriptor, self._prefix, self._patient = descriptor, prefix, patient
@@ -59,6 +59,6 @@ class SlowBuilds:
         began, wait = time.monotonic(), _REPEAT_S if self._patient else _FIRST_S
         while not ended.wait(wait):
             line = f"xpu-core: still building {activity}, for {time.monotonic() - began:.0f} s\n"
-            with contextlib.suppress(OSError):  # nobody reads any more
+            with contextlib.suppress(OSError):  # the reader has closed the pipe
                 os.write(self._descriptor, (self._prefix + line).encode())
             wait = _REPEAT_S

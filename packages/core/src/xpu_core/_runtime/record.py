@@ -17,7 +17,7 @@ _log = logging.getLogger("xpu_core")
 def make_record(
     trials: Trials, decision: Decision, device_builds: int, note: str, ops: Sequence[str] | None
 ) -> KernelReport:
-    """`ops` is None where no profile is wanted."""
+    """The report's record of a decision. `ops` names the fused operators for the profile; None skips profiling."""
     kernel, target, artifact = trials.source.kernel, trials.target, trials.artifact(decision.variant)
     chosen = trials.report(decision.variant)
     notes = [*decision.notes, *filter(None, [note]), *artifact.notes]

@@ -1,4 +1,4 @@
-"""A `Target` as the capability dictionary that Intel's Triton reads, under every name that a key has had."""
+"""Turns a `Target` into the capability dictionary that Intel's Triton reads, with every version's key names."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from xpu_core._model.chips import triton_name
 from xpu_core._model.targets import Target
 
 _MMA = "has_subgroup_matrix_multiply_accumulate"
-#: What follows from the driver's version, such as predicated loads and bfloat16 arithmetic, is left to Triton.
+#: Triton's keys for each feature. It derives others, such as predicated loads, from the driver's version.
 _FEATURE_KEYS = {
     "dpas": (_MMA,),
     "dpas_tf32": (f"{_MMA}_tensor_float32",),
@@ -24,25 +24,22 @@ _FEATURE_KEYS = {
     "fp4": ("has_f4_conversions",),
     "atomics_16": ("has_16bit_atomics",),
 }
-#: Intel's own driver leaves these off, and a Triton that has their switch may lack the SPIR-V extension behind it.
-_BEYOND_STOCK = frozenset({"dpas_fp8", "dpas_scaled", "prefetch_256", "fp8", "fp4", "atomics_16"})
-#: The features that a user decides with `TRITON_INTEL_DEVICE_EXTENSIONS`, and the names that Triton looks for there.
-_EXTENSIONS = {
-    "dpas": "cl_intel_subgroup_matrix_multiply_accumulate",
-    "block_io": "cl_intel_subgroup_2d_block_io",
-    "bf16": "cl_intel_bfloat16_conversions",
-}
+#: Intel's own Triton driver leaves these off. A Triton may accept their keys but lack the SPIR-V extension for them.
+_EXPERIMENTAL = frozenset({"dpas_fp8", "dpas_scaled", "prefetch_256", "fp8", "fp4", "atomics_16"})
+#: The features that `TRITON_INTEL_DEVICE_EXTENSIONS` overrides when it is set.
+_OVERRIDABLE = frozenset({"dpas", "block_io", "bf16"})
 
 
 def describe_arch(target: Target) -> dict[str, Any]:
-    """It has no `device_id`, with which newer Tritons would compile C++ to question the driver."""
+    """The dictionary. It omits `device_id`, which would make newer Tritons compile C++ to query the driver."""
     features, arch, version = target.features, triton_name(target.name), target.driver_version
-    if "bf16" not in features:  # for a current driver Triton writes bfloat16 types, which Intel's compiler then refuses
+    # Pose as an old driver. For a new one Triton emits bfloat16 types, which the compiler rejects on such a chip.
+    if "bf16" not in features:
         version = ""
     if target.is_gpu:
         arch = os.environ.get("TRITON_INTEL_DEVICE_ARCH") or arch
         if named := os.environ.get("TRITON_INTEL_DEVICE_EXTENSIONS", "").split():
-            features = features - _EXTENSIONS.keys() | {name for name in _EXTENSIONS if _EXTENSIONS[name] in named}
+            features = features - _OVERRIDABLE | {name for name in _OVERRIDABLE if Target.EXTENSIONS[name] in named}
     return {
         "name": target.name,
         "arch": arch,
@@ -53,7 +50,7 @@ def describe_arch(target: Target) -> dict[str, Any]:
         "sub_group_sizes": list(target.sub_group_sizes),
         "has_fp64": target.has_fp64,
         "core_clock_rate": target.clock_mhz * 1000,
-        # Triton 3.7.0 takes a version with no "+N", as Debian's driver has, for that of an old driver.
+        # Triton 3.7.0 treats a version with no "+N" suffix as old, and Debian's current driver reports none.
         "driver_version": version if "+" in version or not version else f"{version}+0",
         "__intel_already_queried_extensions__": True,
         **{key: feature in features for feature, keys in _FEATURE_KEYS.items() for key in keys},
@@ -61,9 +58,10 @@ def describe_arch(target: Target) -> dict[str, Any]:
 
 
 def with_stock_features(target: Target) -> Target:
-    return dataclasses.replace(target, features=target.features - _BEYOND_STOCK)
+    """The target with only the features that Intel's own Triton driver would enable."""
+    return dataclasses.replace(target, features=target.features - _EXPERIMENTAL)
 
 
 def features_of(capability: Mapping[str, Any]) -> dict[str, bool]:
-    """The features on which PyTorch's or Triton's dictionary has an answer."""
+    """The inverse: each feature that PyTorch's or Triton's capability dictionary mentions, and whether it is on."""
     return {name: bool(capability[key]) for name, keys in _FEATURE_KEYS.items() for key in keys if key in capability}

@@ -1,4 +1,4 @@
-"""The SPIR-V of a kernel that does nothing. Each enum has its name and its numbers from the Khronos grammar."""
+"""The SPIR-V of a kernel that does nothing, for probing the compiler. Enums follow the Khronos grammar."""
 
 import struct
 from enum import IntEnum

@@ -1,4 +1,4 @@
-"""A target's limits and features, as the driver and the compiler tell them."""
+"""Fills in a target's limits and features from what the driver and the compiler report."""
 
 from __future__ import annotations
 
@@ -11,19 +11,13 @@ from xpu_core import Target
 from xpu_core_l0._build.stack import mentions
 from xpu_core_l0._ze.device import Gpu
 
-_EXTENSIONS = {
-    "dpas": "cl_intel_subgroup_matrix_multiply_accumulate",
-    "dpas_tf32": "cl_intel_subgroup_matrix_multiply_accumulate_tf32",
-    "block_io": "cl_intel_subgroup_2d_block_io",
-    "bf16": "cl_intel_bfloat16_conversions",
-}
-#: Old compilers cannot build these for a GPU that has them.
-_LATECOMERS = {"dpas_tf32", "block_io"}
+#: Compiler support for these came after the hardware did.
+_NEED_RECENT_COMPILER = {"dpas_tf32", "block_io"}
 _mentions = functools.cache(lambda runtime, identity, text: mentions(runtime, text))
 
 
 def with_limits(target: Target, gpu: Gpu, threads: Sequence[Sequence[int]] = ()) -> Target:
-    """`threads` is the compiler's table of threads by registers, for a GPU that has many register sizes."""
+    """Copy the GPU's limits into the target. `threads` has (registers, threads) pairs, if the register count varies."""
     # Xe-LP and older have one register size, and 7 threads.
     fixed = ((128, gpu.threads_per_engine),) if gpu.threads_per_engine < 8 else target.threads_by_registers
     return replace(
@@ -40,12 +34,16 @@ def with_limits(target: Target, gpu: Gpu, threads: Sequence[Sequence[int]] = ())
 
 
 def with_extensions(target: Target, extensions: frozenset[str] | None, runtime: Path) -> Target:
-    """Without ocloc's list, a late feature stays if the runtime has the name of its extension among its strings."""
+    """Set the features from ocloc's list of extensions.
+
+    With no list, the family's features stay, except that a recent one needs its extension's name to appear in the
+    `runtime` library.
+    """
     if extensions is None:
-        asked = target.features & _LATECOMERS
-        known = {name: _mentions(runtime, target.compiler, _EXTENSIONS[name]) for name in asked}
+        asked = target.features & _NEED_RECENT_COMPILER
+        known = {name: _mentions(runtime, target.compiler, Target.EXTENSIONS[name]) for name in asked}
         return replace(target, features=_updated(target.features, known))
-    known = {name: extension in extensions for name, extension in _EXTENSIONS.items()}
+    known = {name: extension in extensions for name, extension in Target.EXTENSIONS.items()}
     return replace(target, features=_updated(target.features, known), has_fp64="cl_khr_fp64" in extensions)
 
 

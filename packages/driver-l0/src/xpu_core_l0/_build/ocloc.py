@@ -1,4 +1,4 @@
-"""Questions to Intel's offline compiler about a GPU. It answers them in milliseconds, without loading the compiler."""
+"""Queries to ocloc, Intel's offline compiler. Each takes milliseconds, since it does not load the compiler itself."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def command(stack: Stack) -> list[str]:
 
 
 def refusal(stack: Stack, target: str) -> str:
-    """Why this ocloc cannot build for the target, or nothing."""
+    """Why this stack's ocloc cannot build for the target. Empty if it can."""
     if not stack.ocloc():
         return "Intel's offline compiler, ocloc, is not installed"
     code, output = _ask(stack, "ids", device_name(target))
@@ -37,18 +37,18 @@ def refusal(stack: Stack, target: str) -> str:
 
 
 def ip_version(stack: Stack, target: str) -> str:
-    """That of a target which this ocloc knows."""
+    """The IP version of a target that this ocloc knows."""
     return _ask(stack, "ids", device_name(target))[1].split()[-1]
 
 
 def extensions(stack: Stack, target: str) -> frozenset[str] | None:
-    """The GPU's OpenCL extensions, or None from an ocloc that is absent or too old to tell."""
+    """The GPU's OpenCL extensions, or None if ocloc is absent or lacks this query."""
     code, output = _ask(stack, "query", "CL_DEVICE_EXTENSIONS", "-device", device_name(target))
     return frozenset(output.split()) if code == 0 and "cl_khr_" in output else None
 
 
 def driver_version(stack: Stack) -> str:
-    """That of the Level Zero driver of the same release, as far as Triton reads it: the build number decides."""
+    """A Level Zero driver version for this release. Only the build number is real, and Triton compares only that."""
     code, output = _ask(stack, "query", "OCL_DRIVER_VERSION")
     found = re.search(r"\d+\.\d+\.0*(\d+)", output)
     return f"1.6.{found[1]}" if code == 0 and found else ""
@@ -61,6 +61,7 @@ def _ask(stack: Stack, *arguments: str) -> tuple[int | None, str]:
 
 @functools.cache
 def _answer(stack: Stack, version: str, arguments: tuple[str, ...]) -> tuple[int | None, str]:
+    """`version` is only a cache key, so that a replaced ocloc is asked again."""
     with scratch_folder() as folder:  # a query also writes a file
         return run(stack, arguments, folder, _TIMEOUT_S)
 
@@ -73,7 +74,7 @@ def scratch_folder() -> tempfile.TemporaryDirectory[str]:
 
 
 def run(stack: Stack, arguments: tuple[str, ...], folder: str, timeout_s: float) -> tuple[int | None, str]:
-    """Its exit code and its output, or None and why it did not run to its end."""
+    """Run ocloc in `folder`. Returns its exit code and output, or None and the reason why it did not finish."""
     environment = {key: value for key, value in {**os.environ, **stack.environment()}.items() if value is not None}
     try:
         done = subprocess.run(

@@ -8,7 +8,7 @@ from xpu_core import Target
 
 
 def environment(target: Target) -> dict[str, str]:
-    """These are process-wide, so they go to workers only."""
+    """The driver's debug variables. They affect the whole process, so only workers get them."""
     cores_per_slice = 8 if target.cores >= 64 else min(target.cores, 4)
     return {
         "NEOReadDebugKeys": "1",

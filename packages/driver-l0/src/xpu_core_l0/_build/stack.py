@@ -1,4 +1,7 @@
-"""Finds the copies of Intel's compute runtime on this machine, without loading any."""
+"""Finds the copies of Intel's compute runtime on this machine, without loading any.
+
+A *stack* is one copy: the graphics compiler (IGC), the Level Zero driver and the offline compiler, ocloc.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ DRIVER = "libze_intel_gpu.so.1"
 OCLOC_LIBRARY = "libocloc.so"
 COMPILER = ("libigc.so.2", "libigc.so.1")
 INSTALL = "Run: xpu-core compiler install"
-#: An installed compiler keeps the C library that it was built for apart, in a folder with this prefix and its version.
+#: An installed stack brings the C library that it needs, in a folder named with this prefix and the version.
 GLIBC_PREFIX = "glibc-"
 _LINKER = "ld-linux-x86-64.so.2"
 _LIBRARY_FOLDERS = ("usr/local/lib", "usr/lib/x86_64-linux-gnu", "usr/lib64", "usr/lib", "lib")
@@ -30,7 +33,7 @@ _PROGRAM_FOLDERS = ("usr/local/bin", "usr/bin", "bin")
 
 @dataclass(frozen=True)
 class Stack:
-    """The system's runtime, or one unpacked under `root` with the system's behind it."""
+    """The system's stack, or one unpacked under `root`. Libraries that `root` lacks come from the system."""
 
     root: Path | None = None
     name: str = field(default="system", compare=False)
@@ -48,7 +51,8 @@ class Stack:
         return None
 
     def ocloc(self) -> Path | None:
-        # Newer packages install it as ocloc-VERSION, and leave the plain name to a script that unpacking skips.
+        # Newer packages install `ocloc-VERSION`. The plain name is a link made by an install script, which we do not
+        # run.
         for folder in self._own(_PROGRAM_FOLDERS):
             for path in sorted(folder.glob("ocloc*")):
                 return path
@@ -60,18 +64,18 @@ class Stack:
         return version(self.library(DRIVER, OCLOC_LIBRARY) or compiler, compiler) if compiler else "no compiler"
 
     def environment(self) -> dict[str, str | None]:
-        """What a program needs in order to load this stack's libraries, together with `linker()`."""
+        """The variables that a program needs to load this stack's libraries, unless `linker()` takes care of that."""
         return {"LD_LIBRARY_PATH": self._search_path()} if self.root and not self.linker() else {}
 
     def linker(self) -> list[str]:
-        """The words to put before a program, where this stack needs a newer C library than the system has."""
+        """The command prefix that runs a program on the stack's own C library. Empty if the system's is new enough."""
         found = next((folder / _LINKER for folder in self._folders() if (folder / _LINKER).exists()), None)
         return [str(found), "--library-path", self._search_path()] if found else []
 
     def python(self) -> list[str]:
-        """A command that starts this interpreter with the stack's C library, or nothing where the system's serves."""
+        """The command that starts this interpreter through `linker()`. Empty if none is needed."""
         linker = self.linker()
-        # The real path lets the interpreter find its own libraries, and the other its virtual environment.
+        # The real path lets the interpreter find its libraries, and `--argv0` lets it find its virtual environment.
         return [*linker, "--argv0", sys.executable, os.path.realpath(sys.executable)] if linker else []
 
     def _search_path(self) -> str:
@@ -80,7 +84,7 @@ class Stack:
     def _folders(self) -> list[Path]:
         running = _numbers(os.confstr("CS_GNU_LIBC_VERSION") or "")
         copies = self.root.glob(f"{GLIBC_PREFIX}*") if self.root else ()
-        # An equal version counts, since this very process may be running on the copy.
+        # An equal version counts too: this process may itself be running on that copy.
         newer = [f"{copy.name}/usr/lib/x86_64-linux-gnu" for copy in copies if _numbers(copy.name) >= running]
         return self._own((*newer, *_LIBRARY_FOLDERS))
 
@@ -93,12 +97,12 @@ def store_folder() -> Path:
 
 
 def installed() -> list[Stack]:
-    """Those from `xpu-core compiler install`."""
+    """The stacks that `xpu-core compiler install` has unpacked."""
     return [Stack(root, root.name) for root in sorted(store_folder().glob("[!.]*")) if root.is_dir()]
 
 
 def available(settings: Settings) -> list[Stack]:
-    """Each copy of the compiler once: the one in `stack_dir`, then from newest to oldest."""
+    """One stack for each distinct compiler: that of `stack_dir` first, then from newest to oldest."""
     named = settings.stack_dir and settings.stack_dir.expanduser().absolute()
     if named and not named.is_dir():
         raise ConfigError(f"l0.stack_dir is {settings.stack_dir}, which is not a folder. Correct it or leave it out")
@@ -113,7 +117,7 @@ def available(settings: Settings) -> list[Stack]:
 
 
 def allowed(settings: Settings) -> list[Stack]:
-    """Those that may build, in the order in which they are asked."""
+    """The stacks that the settings allow to build, in order of preference."""
     stacks = available(settings)
     if settings.compiler is None:
         return stacks
@@ -136,9 +140,9 @@ def fingerprint(*files: Path) -> str:
 
 
 def version(runtime: Path, compiler: Path) -> str:
-    """Text that is the same on every machine with these releases. Reports and tuning files store it.
+    """A name for the releases that is the same on every machine. Reports and tuning files store it.
 
-    Some builds of the compiler have only their interface's version in the file's name. Their size tells them apart.
+    Some builds of the compiler have only an interface version in their file name, so the file size is added.
     """
     number = "".join(re.findall(r"\.so\.([\d.]*\d)", compiler.name))
     if number == "1.0.1" or number.count(".") < 2:
@@ -148,6 +152,7 @@ def version(runtime: Path, compiler: Path) -> str:
 
 
 def mentions(file: Path, text: str) -> bool:
+    """Whether a binary file contains the text."""
     with file.open("rb") as stream:
         if not os.fstat(stream.fileno()).st_size:
             return False

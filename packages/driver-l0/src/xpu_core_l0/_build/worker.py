@@ -33,7 +33,10 @@ _BUILT_IN_PREFIXES = ("_Z", "__spirv_", "__builtin_", "__imf_", "__devicelib_")
 
 
 def describe(request: Mapping[str, Any], data: bytes) -> Reply:
-    """What the driver says of a GPU. Where it has many register sizes, the compiler tells the threads for each."""
+    """The driver's description of a GPU, and the threads for each register count if that varies.
+
+    No API gives the latter, so it is read from builds of an empty kernel at each count.
+    """
     context, gpu = _open(request["family"], request["device_id"])
     threads = []
     for size in gpu.register_sizes if gpu.variable_registers else ():
@@ -53,7 +56,7 @@ def with_level_zero(request: Mapping[str, Any], spirv: bytes) -> Reply:
         ):
             return _reply(request["name"], module.native_binary(), module.log, kernel.properties().spillMemSize)
     except loader.ZeError as error:
-        if "Internal Compiler Error" in error.log:  # it has caught its own crash, and its state is not to be trusted
+        if "Internal Compiler Error" in error.log:  # the compiler caught its own crash, so do not reuse this process
             print(error.log, flush=True)
             os.abort()
         raise BuildError(str(error), log=error.log) from None
@@ -81,7 +84,7 @@ def with_ocloc(request: Mapping[str, Any], spirv: bytes) -> Reply:
 
 
 def _unresolved_functions(binary: bytes) -> list[str]:
-    """ocloc reports success for these, and the kernel fails only when a driver loads it."""
+    """The built-in functions that are left undefined. ocloc reports success, but no driver could load the kernel."""
     tables = [table for table in ELFFile(io.BytesIO(binary)).iter_sections() if isinstance(table, SymbolTableSection)]
     undefined = [
         symbol.name for table in tables for symbol in table.iter_symbols() if symbol["st_shndx"] == "SHN_UNDEF"
@@ -99,6 +102,7 @@ def _reply(name: str, binary: bytes, log: str, spill_bytes: int | None) -> Reply
 
 @functools.cache
 def _open(family: str, device_id: int | None) -> tuple[Context, device.Gpu]:
+    """A context on the GPU with this PCI id, or with None on the simulated GPU."""
     remedy = "Run `xpu-core doctor`" if device_id is not None else 'Set l0.builder to "ocloc"'
     try:
         found = device.list_gpus()

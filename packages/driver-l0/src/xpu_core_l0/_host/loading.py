@@ -1,7 +1,7 @@
-"""Loads the launcher and the shim: the package's own binaries where they fit, else ones that are compiled and cached.
+"""Loads the C launcher and the SYCL shim: the package's binaries if they are usable, else ones compiled on demand.
 
-An installer cannot be relied on to build them. It may hide the environment from the build, reuse a wheel that it made
-for another, or bring PyTorch and its libsycl later.
+Installing cannot always build them: pip may isolate the build from the environment, reuse a wheel that was built for
+another, or install PyTorch and its libsycl afterwards.
 """
 
 from __future__ import annotations
@@ -31,12 +31,13 @@ def load(workers: Workers) -> ctypes.CDLL:
     """Make `xpu_core_l0._native` importable, and return the shim for the libsycl that PyTorch has loaded."""
     major, library = _loaded_sycl()
     if _MODULE not in sys.modules:
-        sys.modules[_MODULE] = _part("the native launcher", recipes.LAUNCHER, _import, workers, {}, "")
+        sys.modules[_MODULE] = _load_or_compile("the native launcher", recipes.LAUNCHER, _import, workers, {}, "")
     what, request = f"the shim for libsycl.so.{major}", {"major": major, "library": str(library)}
-    return _part(what, recipes.shim_name(major), ctypes.CDLL, workers, request, fingerprint(library))
+    return _load_or_compile(what, recipes.shim_name(major), ctypes.CDLL, workers, request, fingerprint(library))
 
 
 def _loaded_sycl() -> tuple[int, Path]:
+    """The major version and the path of the libsycl in this process."""
     maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
     loaded = {int(major): Path(path) for path, major in re.findall(r" (/.*/libsycl\.so\.(\d+)[\d.]*)", maps)}
     if not loaded:
@@ -52,7 +53,7 @@ def _loaded_sycl() -> tuple[int, Path]:
     return major, library
 
 
-def _part(
+def _load_or_compile(
     what: str, name: str, load_file: Callable[[str], _Loaded], workers: Workers, request: Mapping[str, Any], key: str
 ) -> _Loaded:
     own, digest = _PACKAGE / name, recipes.source_digest()
@@ -76,12 +77,13 @@ def _part(
 
 
 def _in_memory(name: str, binary: bytes) -> str:
-    """A path for the dynamic linker that needs no folder in which code may be written and run."""
+    """Put a library in a memory file and return its path, so that no writable and executable folder is needed."""
     # The Pythons of conda and uv lack os.memfd_create.
     descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), 1)  # MFD_CLOEXEC
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    with open(descriptor, "wb", closefd=False) as file:  # the linker knows a library by its path, so none is reused
+    # Never closed: the dynamic linker identifies libraries by path, so the descriptor must not be reused.
+    with open(descriptor, "wb", closefd=False) as file:
         file.write(binary)
     return f"/proc/self/fd/{descriptor}"
 

@@ -1,4 +1,4 @@
-"""Compiles the launcher and the SYCL shim. The package's build runs this file too, so it imports none of ours."""
+"""Compiles the launcher and the SYCL shim. hatch_build.py also runs this file, so it imports nothing of ours."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _FLAGS = ("-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-s")
 
 
 class CompileError(Exception):
-    """`cause` is the reason, a full stop and the remedy."""
+    """`cause` holds the reason and the remedy, as two sentences."""
 
     def __init__(self, reason: str, remedy: str) -> None:
         self.cause = f"{reason}. {remedy}"
@@ -34,7 +34,7 @@ def shim_name(major: int) -> str:
 
 
 def source_digest() -> str:
-    """Each binary holds this text, which shows whether it was made from these sources."""
+    """A hash of the sources. It is compiled into each binary, so that a stale one can be detected."""
     sources = ("arguments.h", "launcher.c", "sycl_shim.cpp")
     return hashlib.sha256(b"".join((_SOURCES / name).read_bytes() for name in sources)).hexdigest()
 
@@ -53,7 +53,7 @@ def launcher() -> bytes:
 
 
 def shim(major: int, library: Path) -> bytes:
-    """For that copy of libsycl, with the headers beside it, or else any of its major version."""
+    """Compile the shim against `library`, with the headers beside it or else any of the same major version."""
     compiler = _compiler("CXX", "C++", "g++")
     root = next((root for root in (*library.parents[1:3], *sycl_roots(major)) if _major_of(root) == major), None)
     if root is None:
@@ -95,5 +95,5 @@ def _compile(compiler: list[str], *arguments: str | Path) -> bytes:
         if done.returncode or not output.exists():
             lines = done.stderr.strip().splitlines() or [f"exit code {done.returncode}"]
             first = next((line for line in lines if "error" in line), lines[-1])
-            raise CompileError(f"{compiler[0]} failed ({first.strip()})", "Mend that")
+            raise CompileError(f"{compiler[0]} failed ({first.strip()})", "Fix that error")
         return output.read_bytes()

@@ -1,4 +1,4 @@
-"""Debian's archive, through an apt that keeps all its state in a folder of ours.
+"""Downloads packages from Debian's archive, with an apt whose state is all in a scratch folder.
 
 apt checks the archive's signature and each package's hash, and uses the machine's proxies and credentials.
 """
@@ -19,10 +19,11 @@ from xpu_core import ConfigError, MissingComponentError
 SUITE = "testing"
 KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 RUNTIME, COMPILER = "libze-intel-gpu1", "libigc2"
-#: apt adds what these depend on. The driver loads the compiler's two libraries without depending on them.
+#: apt adds their dependencies. The compiler's two libraries are listed because the driver loads them without declaring
+#: it.
 _PACKAGES = (RUNTIME, COMPILER, "libigdfcl2", "intel-ocloc", "libze1", "libze-dev")
 _OWN_PACKAGES = "or install your distribution's packages of Intel's compute runtime, with Level Zero and ocloc"
-#: The machine's hooks would clean or refresh files of the system, and its settings could switch the checks off.
+#: Clear the machine's apt hooks, which would change system files, and any setting that turns off signature checks.
 _SETTINGS = """
 #clear APT::Update::Pre-Invoke; #clear APT::Update::Post-Invoke; #clear APT::Update::Post-Invoke-Success;
 #clear APT::Architectures; #clear APT::Default-Release; #clear APT::Install::Pre-Invoke; #clear AptCli::Hooks;
@@ -30,7 +31,7 @@ APT::Architecture "amd64"; APT::Get::AllowUnauthenticated "false"; APT::Update::
 Acquire { AllowInsecureRepositories "false"; AllowWeakRepositories "false"; Languages "none"; Retries "2"; };
 Debug::NoLocking "true";
 """.replace("; #", ";\n#")
-_PLACES = {
+_APT_PATHS = {
     "Etc::SourceList": "none",
     "Etc::SourceParts": "sources",
     "Etc::Preferences": "none",
@@ -59,7 +60,7 @@ def check_machine(keyring: Path) -> None:
 
 
 def machine_mirrors() -> list[str]:
-    """The addresses from which this machine takes Debian itself."""
+    """The mirrors of Debian's main archive among this machine's apt sources."""
     try:
         system = platform.freedesktop_os_release()
     except OSError:
@@ -81,7 +82,7 @@ class Archive:
         if not re.fullmatch(r"[a-z][a-z+]*:/[!-~]+", mirror):
             raise ConfigError(f"The mirror {mirror!r} is not a URL. Give that of the folder with `dists` and `pool`")
         self._folder = folder
-        #: Without any password.
+        #: The mirror's URL for messages, with any password removed.
         self.name = re.sub(r"//[^/]*@", "//", mirror)
         for name in ("sources", "nothing", "lists/partial", "archives/partial"):
             (folder / name).mkdir(parents=True, exist_ok=True)
@@ -92,8 +93,11 @@ class Archive:
             raise ConfigError(f"apt cannot read {keyring}, whose path has a space or a comma. Copy it to another place")
         source = f"Types: deb\nURIs: {mirror}\nSuites: {SUITE}\nComponents: main\nSigned-By: {signed_by}\n"
         (folder / "sources" / "debian.sources").write_text(source + "Targets: Packages\n")
-        self._options = [f"-c={folder / 'apt.conf'}", *(f"-oDir::{key}={folder / to}" for key, to in _PLACES.items())]
-        if os.geteuid() == 0:  # apt's own user could not enter our folder
+        self._options = [
+            f"-c={folder / 'apt.conf'}",
+            *(f"-oDir::{key}={folder / to}" for key, to in _APT_PATHS.items()),
+        ]
+        if os.geteuid() == 0:  # apt's sandbox user could not enter our private folder
             self._options.append("-oAPT::Sandbox::User=root")
 
     def update(self) -> None:

@@ -1,4 +1,4 @@
-"""The actions of `xpu-core compiler`. Core has the grammar, and finds this module by its entry point."""
+"""The actions of `xpu-core compiler`. Core parses the arguments, and finds this module by its entry point."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from xpu_core_l0._settings import SECTION, Settings
 
 
 def run(options: argparse.Namespace, config: Config, targets: Sequence[str]) -> Iterator[str]:
-    """Do what is asked, and give the lines to show."""
+    """Carry out the action, and yield the lines to print."""
     if options.action == "install":
         keyring = options.keyring or archive.KEYRING
         archive.check_machine(keyring)
@@ -31,7 +31,7 @@ def run(options: argparse.Namespace, config: Config, targets: Sequence[str]) -> 
 
 
 def _listing(settings: Settings, targets: Sequence[str]) -> Iterator[str]:
-    serving = {name: next(compilers.knowing(name, settings), None) for name in targets}
+    serving = {name: next(compilers.supporting(name, settings), None) for name in targets}
     for stack in available(settings):
         yield f"{stack.name}\n  {stack.version()}\n  in {stack.root or stack.compiler}"
         yield f"  serves {', '.join(name for name in targets if serving[name] == stack) or 'no target'}"

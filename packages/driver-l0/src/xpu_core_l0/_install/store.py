@@ -1,4 +1,4 @@
-"""The folder of installed compilers. One appears under its name only when it is whole, and leaves in one step."""
+"""The folder of installed compilers. Each is added or removed by one rename, so none is ever seen half there."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def _first_usable(mirrors: Sequence[str], keyring: Path, folder: Path) -> archiv
 
 @contextlib.contextmanager
 def _scratch() -> Iterator[Path]:
-    """An empty folder, for one process at a time. What a killed one left there goes first."""
+    """An empty work folder, under a lock. Anything that a killed process left in it is deleted first."""
     scratch = store_folder() / ".partial"
     try:
         store_folder().mkdir(parents=True, exist_ok=True)

@@ -93,12 +93,12 @@ def describe(handle: int) -> Gpu:
 
 
 def list_gpus() -> list[tuple[int, Gpu]]:
-    """Each Intel GPU that `ZE_AFFINITY_MASK` lets through, after the handle of its driver."""
+    """A (driver handle, GPU) pair for each Intel GPU that `ZE_AFFINITY_MASK` lets through."""
     return [(driver, describe(handle)) for driver, handle, _ in _intel_gpus()]
 
 
 def _intel_gpus() -> Iterator[tuple[int, int, int]]:
-    """Driver, device and PCI id."""
+    """The driver handle, device handle and PCI id of each."""
     loader.call("zeInit", api.Flag.INIT_FLAG_GPU_ONLY)
     for driver in loader.handles("zeDriverGet"):
         for handle in loader.handles("zeDeviceGet", driver):

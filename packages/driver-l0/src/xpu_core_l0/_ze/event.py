@@ -1,4 +1,4 @@
-"""Events that hold the GPU's time."""
+"""Events that record the GPU's timestamp."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class TimestampEvent(Owned):
         loader.call("zeEventHostReset", self.handle)
 
     def ticks(self) -> int:
-        """When the command that signals the event ended. Raises if it has not."""
+        """The time at which the command that signals this event ended. Raises if it has not ended."""
         result = api.KernelTimestampResult()
         loader.call("zeEventQueryKernelTimestamp", self.handle, result)
         return int(getattr(result, "global").kernelEnd)
@@ -42,5 +42,5 @@ class TimestampEvent(Owned):
 
 
 def elapsed_seconds(start_ticks: int, end_ticks: int, gpu: Gpu) -> float:
-    """The counter is narrow enough to wrap within minutes."""
+    """Subtracts modulo the counter's width, since it wraps within minutes."""
     return (end_ticks - start_ticks) % (1 << gpu.timestamp_bits) * gpu.timer_tick_ns / 1e9

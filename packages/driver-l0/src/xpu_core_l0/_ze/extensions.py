@@ -27,12 +27,12 @@ def register_sizes(device: int) -> tuple[int, ...]:
 def has_16_bit_atomics(device: int) -> bool:
     """Whether both float16 and bfloat16 have an atomic add. Triton has one switch for the two."""
     half = _module_properties(device, api.FloatAtomicExtProperties()).fp16Flags
-    brain = _module_properties(device, _Bfloat16Atomics()).flags
-    return bool(half & brain & api.Flag.DEVICE_FP_ATOMIC_EXT_FLAG_GLOBAL_ADD)
+    bfloat = _module_properties(device, _Bfloat16Atomics()).flags
+    return bool(half & bfloat & api.Flag.DEVICE_FP_ATOMIC_EXT_FLAG_GLOBAL_ADD)
 
 
 def driver_version(driver: int) -> str:
-    """As SYCL and PyTorch give it."""
+    """The version string that SYCL and PyTorch would report."""
     function = c_void_p()
     try:
         loader.call("zeDriverGetExtensionFunctionAddress", driver, b"zeIntelGetDriverVersionString", function)

@@ -9,7 +9,7 @@ from xpu_core_l0._ze.handle import Owned
 
 
 class Module(Owned):
-    """Native code on one device, loaded as it is or built from SPIR-V. Building can kill the process."""
+    """Native code on one device, loaded or built from SPIR-V. A build can crash the process, so do it in a worker."""
 
     DESTROY = "zeModuleDestroy"
 
@@ -41,7 +41,7 @@ class Kernel(Owned):
         try:
             super().__init__(loader.create("zeKernelCreate", module.handle, api.KernelDesc(pKernelName=name.encode())))
         except loader.ZeError as error:
-            # The log is what names an unresolved symbol.
+            # Only the module's build log names an unresolved symbol.
             raise loader.ZeError(error.call, error.code, module.log) from None
 
     def properties(self) -> api.KernelProperties:

@@ -1,4 +1,4 @@
-"""What is known of Dynamo: the guards that tie a graph to its settings, its list of backends, and one of its faults."""
+"""Dynamo's internals: guards that tie a graph to our settings, its backend registry, and a workaround."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _STOCK = "xpu-core is not active"
 def guard_graph(holds: Callable[[], bool]) -> None:
     """Let the graph that is being compiled run only while `holds()`."""
     if require("torch._guards:TracingContext").try_get() is None:
-        return  # the backend was called by hand
+        return  # the backend was called directly, not by Dynamo
 
     def xpu_core_settings(builder: Any, guard: Any) -> None:
         _add(builder.guard_manager, holds, _OURS)
@@ -27,7 +27,7 @@ def guard_graph(holds: Callable[[], bool]) -> None:
 
 
 def suspend_stock_graphs(suspended: Callable[[], bool]) -> None:
-    """Keep the graphs that plain Inductor has compiled so far from running while `suspended()`."""
+    """Add a guard to each graph that plain Inductor has already compiled, which fails while `suspended()`."""
     frames = sys.modules.get("torch._dynamo.convert_frame")
     if not hasattr(frames, "input_codes"):
         return
@@ -41,10 +41,11 @@ def suspend_stock_graphs(suspended: Callable[[], bool]) -> None:
 
 @contextlib.contextmanager
 def keeping_scalar_updates(graph: Any) -> Iterator[None]:
-    """Around a compilation, so that an update in place of a float64 scalar on the CPU is not lost.
+    """Work around Dynamo losing an in-place update of a float64 scalar tensor on the CPU.
 
-    Dynamo takes such a tensor for a Python float. Told to start again with that float as a constant, it deletes each
-    operation that returns the tensor and whose result is unused. While a float is listed, nobody tells it to.
+    Dynamo treats such a tensor as a Python float. When asked to restart with that float specialised, it deletes each
+    operation that returns the tensor with the result unused. A float that is already listed in `force_specializations`
+    triggers no restart, so it is listed for the length of the compilation.
     """
     listed = require("torch._dynamo.symbolic_convert:TensorifyState.force_specializations")
     results = (node.meta.get("example_value") for node in graph.graph.nodes if node.op != "placeholder")
@@ -58,7 +59,7 @@ def keeping_scalar_updates(graph: Any) -> Iterator[None]:
 
 
 def let_threads_register(name: str, backend: Callable[..., Any]) -> None:
-    """Each thread that waits for a backend's first import then registers it, and Dynamo refuses a name that it has."""
+    """Let several threads register our backend. Each does so after its first import, and Dynamo rejects repeats."""
 
     class Backends(dict[str, Any]):
         def __contains__(self, key: object) -> bool:
@@ -76,13 +77,13 @@ def let_threads_register(name: str, backend: Callable[..., Any]) -> None:
 
 
 def _is_inductors(entry: Any) -> bool:
-    backend = getattr(entry, "backend", None)  # where Dynamo does not tell, any graph may be
+    backend = getattr(entry, "backend", None)  # if Dynamo does not record it, assume Inductor
     return backend is None or getattr(backend, "compiler_name", None) == "inductor"
 
 
 def _add(manager: Any, holds: Callable[[], bool], text: str) -> None:
     manager._xpu_core_guarded = True
-    with contextlib.suppress(TypeError):  # a binding whose signature cannot be read: it gained a third parameter
+    with contextlib.suppress(TypeError):  # later versions take a third argument, and have no signature to inspect
         manager.root.add_lambda_guard(lambda frame: holds(), [text])
         return
     manager.root.add_lambda_guard(lambda frame: holds(), [text], None)

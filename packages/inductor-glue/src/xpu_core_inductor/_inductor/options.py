@@ -9,7 +9,7 @@ from typing import Any
 from xpu_core import ConfigError, Runtime
 from xpu_core_inductor._inductor.probe import require
 
-#: Tried in turn on a graph with a kernel that spills whatever its blocks.
+#: Ever less fusion, tried in turn when a kernel spills at every block size.
 LESS_FUSION: tuple[dict[str, Any], ...] = (
     {"max_fusion_size": 8, "triton.persistent_reductions": False, "triton.mix_order_reduction": False},
     {
@@ -30,7 +30,7 @@ def current() -> dict[str, Any]:
 
 
 def checked(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
-    """What a mode and options stand for, after the checks that plain `torch.compile` makes."""
+    """The Inductor config that `mode` and `options` stand for, validated as plain `torch.compile` would."""
     wrapper = require("torch:_TorchCompileInductorWrapper", "mode", "options", "dynamic")
     try:
         return dict(wrapper(mode, dict(options), None).config)
@@ -45,20 +45,20 @@ def known(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def bypassing_option(asked: Mapping[str, Any]) -> str | None:
-    """An option that is in effect, and with which kernels would not be launched through xpu-core."""
+    """The name of an option in effect that would launch kernels without xpu-core, if there is one."""
     effective = current() | dict(asked)
     return next((name for name in _REFUSED if effective.get(name)), None)
 
 
 def for_runtime(runtime: Runtime, asked: Mapping[str, Any]) -> dict[str, Any]:
-    """The options of one compilation: our defaults, then the user's, then those that we cannot do without."""
+    """The options of one compilation. The user's override our defaults, and those that we require override both."""
     effective = current() | dict(asked)
     if refused := bypassing_option(asked):
         raise ConfigError(f"Inductor's option {refused} bypasses xpu-core's launcher. Turn it off for this backend")
     if os.environ.get("TRITON_INTERPRET") == "1":
         raise ConfigError("TRITON_INTERPRET=1 leaves no kernel to build. Unset it: the CPU device runs kernels too")
     defaults: dict[str, Any] = {"autotune_num_choices_displayed": 0, "max_autotune_report_choices_stats": False}
-    # Inductor's workers know nothing of the runtime; ours take their place.
+    # Inductor's compile workers would have no runtime, so ours do the parallel builds.
     needed: dict[str, Any] = {"compile_threads": 1, "autotune_in_subproc": False}
     on_cpu = runtime.device.kind == "cpu"
     if on_cpu:
@@ -67,7 +67,7 @@ def for_runtime(runtime: Runtime, asked: Mapping[str, Any]) -> dict[str, Any]:
     if on_cpu and runtime.target is None:
         defaults["triton.persistent_reductions"] = False  # a loop builds and runs faster than an unrolled row
     if on_cpu or not can_time(runtime):
-        # No template beats the CPU's own libraries, so each is built only where the user leaves nothing else.
+        # Triton templates cannot be timed here, or lose to the CPU's libraries. Use one only if ATen is excluded.
         for name in ("max_autotune_gemm_backends", "max_autotune_conv_backends"):
             needed[name] = "ATEN" if "ATEN" in effective[name].upper() else "TRITON"
         # The scripts that Inductor writes to time a fusion are for GPUs only.
@@ -76,7 +76,7 @@ def for_runtime(runtime: Runtime, asked: Mapping[str, Any]) -> dict[str, Any]:
     if not can_time(runtime):
         needed["coordinate_descent_tuning"] = False
     elif runtime.target is not None:
-        defaults["triton.spill_threshold"] = 1 << 30  # a config that spills is loaded only in order to be timed
+        defaults["triton.spill_threshold"] = 1 << 30  # let Inductor time configs that spill, instead of skipping them
     return known(defaults) | dict(asked) | known(needed)
 
 

@@ -1,6 +1,6 @@
-"""Every change to PyTorch for which it has no extension point, and its undoing.
+"""The patches to PyTorch, where it has no extension point. Each is a context manager that undoes itself.
 
-`routing` and `triton_on_cpu` last as long as an activation. `compiling` lasts while one of our graphs is compiled.
+`routing` and `triton_on_cpu` last as long as an activation. `compiling` lasts while one of our graphs compiles.
 """
 
 from __future__ import annotations
@@ -28,9 +28,9 @@ _INTEL_OPTIONS = {"grf_mode": str, "threads_per_warp": int, "warp_size": int}
 
 
 class Compiler(Protocol):
-    """What takes the place of Inductor's compile workers."""
+    """Our replacement for Inductor's compile workers."""
 
-    #: Is written into each kernel, and so comes back with one that Inductor has cached.
+    #: Written into each kernel's source, so that it also comes back with a kernel from Inductor's cache.
     label: str
 
     def adopt(self, autotuner: Any) -> Any:
@@ -67,7 +67,7 @@ def routing(compile_plain: Callable[..., Any]) -> Iterator[None]:
 
 
 class _CpuCompiler:
-    """Gives the active driver's backend to an Inductor that asks which launch options the target `cpu` has."""
+    """Returns the active driver's backend when Inductor asks for the launch options of Triton's `cpu` target."""
 
     def __new__(cls, target: Any) -> Any:
         import triton
@@ -81,7 +81,7 @@ class _CpuCompiler:
 
 @contextlib.contextmanager
 def triton_on_cpu() -> Iterator[None]:
-    """List a Triton backend named `cpu`, with the active driver. PyTorch allows Triton on CPU tensors only then."""
+    """Register a Triton backend named `cpu`, without which PyTorch refuses Triton kernels on CPU tensors."""
     import triton
     from triton.backends import backends
 
@@ -110,7 +110,7 @@ def compiling(compiler: Compiler, runtime: Runtime, key: str) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         undo.enter_context(require("torch._dynamo.convert_frame:compile_lock"))  # the changes are process-wide
         replacements = {
-            # It is written into each kernel's source, whose hash names its module and its autotuning results.
+            # This hash goes into each kernel's source, and so into the keys of its module and its autotuning results.
             "torch.utils._triton:triton_hash_with_backend": lambda: f"{key.upper()}-{compiler.label}",
             f"{_HEURISTICS}:cached_autotune": _adopting(compiler),
             f"{_ASYNC_COMPILE}.triton": lambda self, name, source, device_str=None: compiler.start(name, source),
@@ -120,7 +120,7 @@ def compiling(compiler: Compiler, runtime: Runtime, key: str) -> Iterator[None]:
         }
         if runtime.device.kind == "cpu":
             undo.enter_context(triton_on_cpu())
-            replacements["torch._inductor.runtime.hints:DeviceProperties.create"] = _describing(runtime)
+            replacements["torch._inductor.runtime.hints:DeviceProperties.create"] = _with_target_cores(runtime)
         for path, value in replacements.items():
             undo.enter_context(replaced(path, value))
         undo.enter_context(repairs.applied())
@@ -134,7 +134,7 @@ def _tag(key: str) -> str:
 
 
 def _adopting(compiler: Compiler) -> Callable[..., Any]:
-    """Inductor's heuristics name their autotuner's class themselves, so it is taken over once it is made."""
+    """Pass each autotuner to `compiler` once it is built, since Inductor's heuristics hard-code its class."""
     stock = stock_of(f"{_HEURISTICS}:cached_autotune", "configs", "triton_meta")
 
     @in_place_of(stock)
@@ -146,7 +146,7 @@ def _adopting(compiler: Compiler) -> Callable[..., Any]:
 
 
 def _waiting(compiler: Compiler) -> Callable[..., None]:
-    """`AsyncCompile` builds in its own process pool, which no runtime reaches, and waits only for its own futures."""
+    """Make `AsyncCompile.wait` also wait for our builds."""
     stock = stock_of(f"{_ASYNC_COMPILE}.wait", "scope")
 
     @in_place_of(stock)
@@ -158,7 +158,7 @@ def _waiting(compiler: Compiler) -> Callable[..., None]:
 
 
 class _EarlyStart:
-    """The code generator offers each kernel as soon as it is written, if it believes that workers are ready."""
+    """Poses as a ready process pool, so that the code generator hands over each kernel as soon as it is written."""
 
     def __init__(self, compiler: Compiler) -> None:
         self.triton = compiler.start
@@ -168,7 +168,7 @@ class _EarlyStart:
 
 
 def _keeping_intel_options() -> Callable[..., Any]:
-    """Inductor drops a keyword such as `grf_mode` from the launch of a user's kernel, but keeps one in a config."""
+    """Move launch keywords such as `grf_mode` into a user kernel's configs, since Inductor would drop them."""
     import triton
 
     stock = stock_of(_DEFINE_USER_KERNEL, "kernel", "configs", "kwargs")
@@ -185,7 +185,7 @@ def _keeping_intel_options() -> Callable[..., Any]:
     return define
 
 
-def _describing(runtime: Runtime) -> object:
+def _with_target_cores(runtime: Runtime) -> object:
     """Inductor splits reductions by the number of cores, so on the CPU device it is told the target's."""
     stock = stock_of("torch._inductor.runtime.hints:DeviceProperties.create", "device")
     cores = runtime.target.cores if runtime.target else runtime.device.compute_units

@@ -1,4 +1,4 @@
-"""Finding a private part of PyTorch, or failing with its name."""
+"""Looks up PyTorch's private names, and raises a clear error if this version lacks one."""
 
 from __future__ import annotations
 

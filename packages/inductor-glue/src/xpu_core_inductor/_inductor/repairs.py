@@ -21,7 +21,7 @@ ALIASES = "xpu_core_aliases"
 _META = "inductor_meta={"
 _CAST = "torch._inductor.codegen.triton:TritonOverrides.to_dtype"
 _TWO_STEPS = "torch._inductor.lowering:use_two_step_variance"
-#: From here on a number rounds to the infinity of float8_e5m2, whose code follows.
+#: The smallest magnitude that rounds to infinity in float8_e5m2, and the bits of that infinity.
 _E5M2_OVERFLOW, _E5M2_INFINITY = 61440.0, 0x7C
 
 
@@ -29,10 +29,10 @@ _E5M2_OVERFLOW, _E5M2_INFINITY = 61440.0, 0x7C
 def applied() -> Iterator[None]:
     """For the length of a compilation, under Dynamo's lock."""
     replacements = {
-        **{path: _naming_aliases(path) for path in _WRITE_KERNEL},
+        **{path: _recording_aliases(path) for path in _WRITE_KERNEL},
         **_without_narrow_atomics(),
         _CAST: staticmethod(_overflowing_to_infinity()),
-        _TWO_STEPS: _with_no_mean_of_nothing(),
+        _TWO_STEPS: _two_steps_for_empty_tensors(),
     }
     with contextlib.ExitStack() as undo:
         for path, value in replacements.items():
@@ -41,10 +41,11 @@ def applied() -> Iterator[None]:
         yield
 
 
-def _naming_aliases(path: str) -> Callable[..., str]:
-    """Inductor passes a buffer that a kernel updates as two arguments, and then sees no need for a barrier between.
+def _recording_aliases(path: str) -> Callable[..., str]:
+    """Record in `inductor_meta` which of a kernel's parameters are the same buffer, so that core adds barriers.
 
-    Its own `mutated_arg_names` does not tell which of them belong together.
+    Inductor passes a buffer that a kernel reads and updates as two arguments, and puts no barrier between the accesses.
+    Its own `mutated_arg_names` does not say which arguments belong together.
     """
     stock = stock_of(path)
 
@@ -64,9 +65,9 @@ def _naming_aliases(path: str) -> Callable[..., str]:
 
 
 def _without_narrow_atomics() -> dict[str, Any]:
-    """Of the types under 32 bits, only float16 has atomics on every Triton of Intel's. PyTorch scatters the others.
+    """Fall back to ATen for scatters of types under 32 bits, except float16: not every Intel Triton has their atomics.
 
-    Inductor knows that of bfloat16 alone, and only where `torch.xpu` is available: pytorch/pytorch#97016.
+    Inductor does this only for bfloat16, and only where `torch.xpu` is available: pytorch/pytorch#97016.
     """
     import torch
 
@@ -81,7 +82,7 @@ def _without_narrow_atomics() -> dict[str, Any]:
 
     @in_place_of(stock_scatter)
     def use_scatter_fallback(*args: Any, **kwargs: Any) -> Any:
-        """It asks about atomics only for a GPU's tensors."""
+        """Pose as a GPU, since the original checks for atomics only then."""
         given = inspect.signature(stock_scatter).bind(*args, **kwargs).arguments
         return stock_scatter(**given | {"src_device_type": "xpu"})
 
@@ -110,7 +111,7 @@ def _overflowing_to_infinity() -> Callable[..., str]:
     return to_dtype
 
 
-def _with_no_mean_of_nothing() -> Callable[..., bool]:
+def _two_steps_for_empty_tensors() -> Callable[..., bool]:
     """Welford's reduction gives an empty tensor the mean 0. The sum over the count gives NaN, as PyTorch does."""
     stock = stock_of(_TWO_STEPS, "x")
 
@@ -123,9 +124,9 @@ def _with_no_mean_of_nothing() -> Callable[..., bool]:
 
 @contextlib.contextmanager
 def _products_in_their_own_dtype() -> Iterator[None]:
-    """A thin matrix product becomes a sum, which makes int64 of any integer type.
+    """Keep the dtype of integer matrix products. Inductor lowers a thin one to a sum, which promotes to int64.
 
-    The tables are changed in place, as Inductor's cache keys name the function that picks one.
+    The tables are patched in place, because Inductor's cache keys include the function that selects a table.
     """
     import torch
 

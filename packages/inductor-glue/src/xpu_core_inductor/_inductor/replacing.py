@@ -1,4 +1,4 @@
-"""Putting a function of ours in the place of one of PyTorch's, for a while."""
+"""Temporarily replaces PyTorch's functions. In this package, *stock* means PyTorch's original."""
 
 from __future__ import annotations
 
@@ -28,12 +28,14 @@ def replaced(path: str, value: object) -> Iterator[None]:
 
 
 def stock_of(path: str, *parameters: str) -> Any:
-    """PyTorch's own function, also where an outer block has replaced it."""
+    """PyTorch's original function, even if an enclosing block has already replaced it."""
     current = require(path, *parameters)
     return getattr(current, MARK, current)
 
 
 def in_place_of(stock: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Decorate a replacement, so that it has the original's name and `stock_of` can find the original."""
+
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         setattr(functools.update_wrapper(function, stock), MARK, stock)
         return function

@@ -1,4 +1,4 @@
-"""The two sides of a self-test, forward and backward: their errors against float64, and their times."""
+"""Compares a self-test's op with PyTorch's, forward and backward: their errors against float64, and their times."""
 
 from __future__ import annotations
 
@@ -15,15 +15,18 @@ from xpu_core._model.errors import XpuCoreError
 from xpu_core._plugins.hookspecs import SelfTest
 
 DTYPES = (torch.float32, torch.bfloat16)
-#: A slow GPU makes fewer calls in a round.
-_ROUNDS, _ROUND_MS, _MOST_CALLS = 5, 50, 20
+#: A timing round lasts about `_ROUND_MS`, and has at most `_MAX_CALLS` calls.
+_ROUNDS, _ROUND_MS, _MAX_CALLS = 5, 50, 20
 
 
 def compare(test: SelfTest, device: torch.device, dtype: torch.dtype) -> float:
-    """The largest error, as a share of what is allowed: twice PyTorch's, and a unit of rounding. Raises above 1."""
-    arguments = _placed(test.arguments(False), torch.device("cpu"), dtype)
-    exact = _results(test.pytorch, _placed(arguments, torch.device("cpu"), torch.float64))
-    theirs, ours = (_results(side, _placed(arguments, device, dtype)) for side in (test.pytorch, test.ours))
+    """The largest error as a fraction of the allowance: twice PyTorch's error plus one rounding unit.
+
+    Raises above 1.
+    """
+    arguments = _copies(test.arguments(False), torch.device("cpu"), dtype)
+    exact = _results(test.pytorch, _copies(arguments, torch.device("cpu"), torch.float64))
+    theirs, ours = (_results(side, _copies(arguments, device, dtype)) for side in (test.pytorch, test.ours))
     shares = [0.0]
     for what, truth in exact.items():
         own, other = ours[what], theirs[what]
@@ -39,16 +42,16 @@ def compare(test: SelfTest, device: torch.device, dtype: torch.dtype) -> float:
 
 
 def time(test: SelfTest, device: torch.device) -> tuple[float, float]:
-    """The median milliseconds of ours and of PyTorch's in bfloat16, taken in turns."""
-    arguments = _placed(test.arguments(True), device, torch.bfloat16)
+    """The median milliseconds of our op and of PyTorch's, in bfloat16, measured in alternation."""
+    arguments = _copies(test.arguments(True), device, torch.bfloat16)
     timers = [_timer(side, arguments) for side in (test.ours, test.pytorch)]
-    calls = min(math.ceil(_ROUND_MS / max(timer(1) for timer in timers)), _MOST_CALLS)
+    calls = min(math.ceil(_ROUND_MS / max(timer(1) for timer in timers)), _MAX_CALLS)
     ours, pytorch = zip(*([timer(calls) for timer in timers] for _ in range(_ROUNDS)), strict=True)
     return statistics.median(ours), statistics.median(pytorch)
 
 
 def _timer(side: Callable[..., Any], arguments: Sequence[Tensor]) -> Callable[[int], float]:
-    """Gives the milliseconds of a call, from so many in a row. It has built its kernels."""
+    """A warmed-up function that runs forward and backward `calls` times, and returns the milliseconds per call."""
     incoming = [torch.randn_like(output) for output in _outputs(side, arguments)]
     leaves = list(_leaves(arguments).values())
 
@@ -64,8 +67,8 @@ def _timer(side: Callable[..., Any], arguments: Sequence[Tensor]) -> Callable[[i
     return timer
 
 
-def _placed(arguments: Sequence[Tensor], device: torch.device, dtype: torch.dtype) -> list[Tensor]:
-    """Copies, so that neither side sees what the other has overwritten."""
+def _copies(arguments: Sequence[Tensor], device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    """Fresh copies on the device, so that neither side sees what the other overwrote."""
     return [
         each.detach()
         .to(device, dtype if each.is_floating_point() else None, copy=True)
@@ -84,7 +87,7 @@ def _outputs(side: Callable[..., Any], arguments: Sequence[Tensor]) -> list[Tens
 
 
 def _results(side: Callable[..., Any], arguments: Sequence[Tensor]) -> dict[str, Tensor]:
-    """On the host. The incoming gradients are small integers, which every dtype holds, and never 0."""
+    """Outputs and gradients, on the CPU. Incoming gradients are small odd integers: nonzero, and exact in any dtype."""
     outputs, leaves, random = _outputs(side, arguments), _leaves(arguments), torch.Generator().manual_seed(0)
     incoming = [(2 * torch.randint(-4, 4, each.shape, generator=random) + 1).to(each) for each in outputs]
     results = {f"result {at}": each for at, each in enumerate(outputs)}

@@ -1,4 +1,4 @@
-"""Runs the self-tests in processes of their own, so that a crash, a hang or a lost device ends one test alone."""
+"""Runs the self-tests in worker processes, so that a crash, a hang or a lost device fails only one test."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ from xpu_core._model.errors import BuildError
 from xpu_core._report.table import plain
 
 _WORKER, _DOCTOR = "xpu_core._cli.self_tests.worker", "xpu_core._cli.doctor"
-#: Most of a first run goes into builds. Each process holds PyTorch, and a context on the GPU.
-_MOST_PROCESSES = 4
+#: Builds dominate a first run and parallelise well, but each process holds PyTorch and a GPU context.
+_MAX_PROCESSES = 4
 _LOG_CHARACTERS = 8000
 
 
 class _Processes:
-    """One whose test has failed is not used again, as a GPU's errors stay."""
+    """A pool of workers. One whose test failed is killed, because a GPU context does not recover from errors."""
 
     def __init__(self, timeout_s: float, cores_each: int) -> None:
         self._timeout_s = timeout_s
@@ -76,9 +76,9 @@ class _Processes:
 
 
 def examine_with_self_tests() -> list[Finding]:
-    """The doctor's own findings, the machine, then each self-test."""
+    """The findings of plain `doctor`, then a description of the machine, then one finding per self-test."""
     config, cores = load_config({}), len(os.sched_getaffinity(0))
-    count = min(config.workers, _MOST_PROCESSES, cores)
+    count = min(config.workers, _MAX_PROCESSES, cores)
     with (
         make_console(stderr=True).status("Looking at the machine") as status,
         ThreadPoolExecutor(count) as threads,
@@ -103,7 +103,7 @@ def examine_with_self_tests() -> list[Finding]:
 
 def _examine(processes: _Processes, device: str) -> Iterator[Finding]:
     process = processes.start(_DOCTOR)
-    answer = processes.call(process, "doctor", "examine_apart", {"device": device})
+    answer = processes.call(process, "doctor", "examine_in_worker", {"device": device})
     process.kill()
     yield from (Finding(**each) for each in answer.facts["findings"]) if answer.status == "ok" else [answer]
 
@@ -115,6 +115,6 @@ def _joined(tested: Finding, timed: Finding) -> Finding:
 
 
 def _without_home(facts: Mapping[str, Any]) -> dict[str, Any]:
-    """This goes into bug reports, and a home folder has its owner's name."""
+    """Replace the home folder with `~`, since this goes into bug reports and the path has the user's name."""
     home = re.escape(json.dumps(str(Path.home()))[1:-1])
     return dict(json.loads(re.sub(rf"{home}(?=/)", "~", json.dumps(facts))))

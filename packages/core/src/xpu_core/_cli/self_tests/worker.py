@@ -1,4 +1,4 @@
-"""The inside of a self-test's process. Each function answers with a finding's `status`, `detail` and facts."""
+"""The functions that a self-test worker runs. Each replies with a finding's `status`, `detail` and extra facts."""
 
 from __future__ import annotations
 
@@ -29,11 +29,11 @@ _PACKAGES = re.compile(r"torch$|.*triton|xpu.core|transformers|intel|numpy", re.
 _VARIABLES = re.compile(
     r"(XPU_CORE|ZEL?|SYCL|UR|ONEAPI|IGC|NEO|TRITON|TORCH\w*|PYTORCH|CUDA)_(?!\w*(TOKEN|KEY|SECRET|PASS))"
 )
-_OF_A_KERNEL = {"name", "signature", "grf", "num_warps", "spill_bytes", "compiler", "notes"}
+_KERNEL_FIELDS = {"name", "signature", "grf", "num_warps", "spill_bytes", "compiler", "notes"}
 
 
-def _answering(work: Callable[[Mapping[str, Any], _Facts], str]) -> Callable[..., tuple[_Facts, bytes]]:
-    """`work` returns the detail. The facts that it has noted are kept if it fails."""
+def _worker_function(work: Callable[[Mapping[str, Any], _Facts], str]) -> Callable[..., tuple[_Facts, bytes]]:
+    """Adapt `work`, which fills in facts and returns the detail. An exception becomes a `broken` finding."""
 
     @functools.wraps(work)
     def answer(request: Mapping[str, Any], data: bytes) -> tuple[_Facts, bytes]:
@@ -57,7 +57,7 @@ def _activate(device: str) -> Runtime:
     return activate(device=device, build_only=False, emulate_xpu=False)
 
 
-@_answering
+@_worker_function
 def describe(request: Mapping[str, Any], facts: _Facts) -> str:
     packages = {each.name: each.version for each in importlib.metadata.distributions()}
     facts |= {
@@ -67,7 +67,7 @@ def describe(request: Mapping[str, Any], facts: _Facts) -> str:
         "variables": {name: text for name, text in os.environ.items() if _VARIABLES.match(name) and "@" not in text},
         "setting": load_config({}).device,
     }
-    if facts["setting"] == "auto":  # the machine's GPU, also of a kind that an activation takes only when asked
+    if facts["setting"] == "auto":  # use the machine's GPU, even CUDA, which `auto` would skip
         facts["setting"] = kind.setting if (kind := KINDS.get(_gpu_type())) else "auto"
     with _activate(facts["setting"]) as runtime:
         device, plugins = runtime.device, runtime._services.plugins
@@ -96,11 +96,11 @@ def _running(request: Mapping[str, Any], facts: _Facts) -> Iterator[tuple[Any, t
             yield test, torch.device(runtime.device.torch_type)
         finally:
             report = runtime.report()
-            facts |= {"kernels": [kernel.model_dump(include=_OF_A_KERNEL) for kernel in report.kernels]}
+            facts |= {"kernels": [kernel.model_dump(include=_KERNEL_FIELDS) for kernel in report.kernels]}
             facts["notes"] = report.notes
 
 
-@_answering
+@_worker_function
 def compare(request: Mapping[str, Any], facts: _Facts) -> str:
     began = clock.monotonic()
     with _running(request, facts) as (test, device):
@@ -114,7 +114,7 @@ def compare(request: Mapping[str, Any], facts: _Facts) -> str:
     return "equals PyTorch, forward and backward"
 
 
-@_answering
+@_worker_function
 def time(request: Mapping[str, Any], facts: _Facts) -> str:
     with _running(request, {}) as (test, device):
         try:
