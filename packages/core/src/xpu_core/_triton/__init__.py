@@ -1,1 +1,1 @@
-"""All that xpu-core knows about Triton and its versions. It probes features, and never compares version numbers."""
+"""The adapter to Triton: all use of its internals is here. It probes for features instead of comparing versions."""

@@ -1,4 +1,4 @@
-"""Intel's compiler backend, made from a `Target` with no device, no host compiler and one set of option names."""
+"""A subclass of Intel's Triton backend that is configured from a `Target`, so it needs no GPU and no C++ compiler."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from xpu_core._triton.capabilities import describe_arch
 from xpu_core._triton.compatibility import understood
 
 SUB_GROUP_OPTIONS = ("threads_per_warp", "warp_size")
-_OLD_WORDS = {"128": "small", "256": "large"}
+_MODE_NAMES_BEFORE_3_6 = {"128": "small", "256": "large"}
 _GRF_FLAG = re.compile(r"\S*-GRF-\S*")
 
 stock_compile = compiler.compile
@@ -42,7 +42,7 @@ def flags_without_mode(flags: str) -> str:
 
 
 def with_both_sub_group_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """A sub-group size that is given under one of its names, under both."""
+    """Copy the sub-group size to both of its option names, `threads_per_warp` and `warp_size`."""
     lanes = next((options[name] for name in SUB_GROUP_OPTIONS if options.get(name)), None)
     return {**options, **dict.fromkeys(SUB_GROUP_OPTIONS if lanes else (), lanes)}
 
@@ -52,15 +52,16 @@ def gpu_target(arch: Mapping[str, Any]) -> Any:
 
 
 def mode_for_triton(mode: str) -> str:
-    """A register mode in the installed Triton's own dialect."""
+    """A register mode as the installed Triton spells it."""
     if not spirv_depends_on_mode():
-        return _OLD_WORDS.get(mode, mode)
-    return "256" if mode == "512" and not _knows_512() else mode  # the driver gets the mode from us, not from Triton
+        return _MODE_NAMES_BEFORE_3_6.get(mode, mode)
+    # harmless: we pass the real mode to the native compiler ourselves.
+    return "256" if mode == "512" and not _knows_512() else mode
 
 
 @functools.cache
 def spirv_depends_on_mode() -> bool:
-    """Whether `grf_mode` may reach Triton's passes. That came after the modes became numbers, with a text default."""
+    """Whether `grf_mode` may affect Triton's passes. It cannot before 3.6, where the option defaults to a tuple."""
     with understood((Exception,)):
         return isinstance(_default_options().__dataclass_fields__["grf_mode"].default, str)
 
@@ -76,7 +77,7 @@ def _default_options() -> Any:
 
 @contextlib.contextmanager
 def intels_own_backend() -> Iterator[None]:
-    """In this thread, whoever asks Triton for Intel's backend gets the original."""
+    """Within the block, this thread gets Intel's original backend from Triton instead of our subclass."""
     token = _left_to_intel.set(True)
     try:
         yield
@@ -91,7 +92,7 @@ def backend_class() -> Any:
 
     class Forwarding(type(original)):  # type: ignore[misc]
         def __setattr__(cls, name: str, value: object) -> None:
-            """Proton sets its passes on whichever class is registered, and they must outlast a runtime."""
+            """Proton sets its passes on the registered class. Store them on Intel's, so that they outlast a runtime."""
             setattr(original, name, value) if name == "instrumentation" else super().__setattr__(name, value)
 
     class Backend(original, metaclass=Forwarding):  # type: ignore[misc, valid-type]
@@ -101,7 +102,7 @@ def backend_class() -> Any:
         def __init__(self, target: Any) -> None:
             self.target = target
             self.binary_ext = "spv"
-            self.device_arch = ""  # with a name, parse_target would let ocloc overrule the dictionary
+            self.device_arch = ""  # if it were set, parse_target would ask ocloc and override our dictionary
             with understood():
                 self.properties = self.parse_target(target.arch)
             self.device_arch = target.arch.get("arch", "unknown")
@@ -115,7 +116,7 @@ def backend_class() -> Any:
             given["grf_mode"] = "default" if mode is None or isinstance(mode, tuple) else normalise_mode(mode)
             options = super().parse_options(given)
             lanes = getattr(options, SUB_GROUP_OPTIONS[0], None) or getattr(options, SUB_GROUP_OPTIONS[1])
-            # Triton accepts as a launch keyword whatever the options object has.
+            # Triton accepts a launch keyword if the options object has it, so give it both names.
             vars(options).update(dict.fromkeys(SUB_GROUP_OPTIONS, lanes), generate_native_code=False)
             return options
 
@@ -129,7 +130,7 @@ def backend_class() -> Any:
 
 @functools.cache
 def _for_chip(name: str) -> Any:
-    """Our backend, over the one that this Triton has for the chip, if it has one."""
+    """Our backend, combined with the chip-specific subclass that newer Tritons have for some chips."""
     try:
         own = importlib.import_module(f"triton.backends.intel.arch.{name}").XPUBackendImpl
     except ImportError:
@@ -138,6 +139,6 @@ def _for_chip(name: str) -> Any:
 
 
 def call_with_known(function: Any, **arguments: Any) -> Any:
-    """Call with those keyword arguments that this Triton's `function` declares."""
+    """Call `function` with only the keyword arguments that it declares in this Triton."""
     declared = inspect.signature(function).parameters
     return function(**{name: value for name, value in arguments.items() if name in declared})

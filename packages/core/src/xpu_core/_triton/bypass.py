@@ -1,4 +1,4 @@
-"""Kernels that are left to Triton on an Intel GPU: Intel's own backend builds them, and its driver launches them."""
+"""The fallback on an Intel GPU for kernels that xpu-core cannot serve: Intel's backend and driver handle them."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from xpu_core._triton.stock import intel_driver
 
 class Bypass:
     def reason_for_all(self) -> str | None:
+        """Why every kernel must be left to Triton, if that is so."""
         variable = debug_hooks.variable_for_stock()
         return variable and f"{variable} is set"
 
@@ -50,13 +51,13 @@ def _is_foreign(target: Any) -> bool:
 
 
 def _record_of(kernel: Any, target: Target, origin: str, reason: str, *, here: bool) -> KernelReport:
-    """The kernel's entry in the report. Without native code to read, one that is for this device is loaded."""
+    """The kernel's entry in the report. If it has no zebin to read, it is loaded to learn its registers and spills."""
     registers = spill_bytes = None
     if "zebin" in kernel.asm:
         native, *_ = (found for found in read_zebin(kernel.asm["zebin"]) if found.name == kernel.name)
         registers, spill_bytes = native.registers, native.spill_bytes
     elif here:
-        with contextlib.suppress(Exception):  # its first launch raises this, as it does without us
+        with contextlib.suppress(Exception):  # the first launch will raise it, as without xpu-core
             kernel._init_handles()
             registers, spill_bytes = kernel.n_regs or None, kernel.n_spills
     return KernelReport(

@@ -1,4 +1,4 @@
-"""The error for a Triton that this xpu-core does not understand."""
+"""Turns failures in code that relies on Triton's internals into one clear error about an unsupported Triton."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from xpu_core._model.errors import MissingComponentError
 from xpu_core._triton.installation import distributions, intel_triton_problem
 
-#: What Python raises where a name, a key or a signature is not the expected one.
+#: The exceptions that a changed name, key or signature in Triton would cause.
 SURPRISES = (AttributeError, ImportError, LookupError, TypeError)
 
 
 class UnknownTritonError(MissingComponentError):
-    """On an Intel GPU, the kernel is then left to Triton."""
+    """This Triton's internals are not as expected. On an Intel GPU, the kernel is then left to Triton."""
 
 
 def unknown_triton(what: str) -> UnknownTritonError:
@@ -28,7 +28,7 @@ def unknown_triton(what: str) -> UnknownTritonError:
 
 @contextlib.contextmanager
 def understood(surprises: tuple[type[Exception], ...] = SURPRISES) -> Iterator[None]:
-    """Around code that relies on Triton's insides."""
+    """Convert these exceptions to `UnknownTritonError`. Our own errors and Triton's pass through."""
     try:
         yield
     except surprises as error:
@@ -39,7 +39,7 @@ def understood(surprises: tuple[type[Exception], ...] = SURPRISES) -> Iterator[N
 
 @contextlib.contextmanager
 def importing_intel_triton() -> Iterator[None]:
-    """Around the first import of code that needs Intel's Triton."""
+    """Wrap the first import of code that needs Intel's Triton, so that a broken install is explained."""
     if problem := intel_triton_problem():
         raise MissingComponentError(str(problem))
     with understood():

@@ -1,4 +1,4 @@
-"""The `CompiledKernel` that Triton and its callers get from us."""
+"""Our subclass of Triton's `CompiledKernel`, and build errors in the types that Triton's autotuner expects."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def _metadata_type(fields: tuple[str, ...]) -> Any:
 class CompiledKernel(compiler.CompiledKernel):  # type: ignore[misc]
     """Already built and loaded. `n_spills` is in bytes, as with Intel's driver, and 0 where there is no target."""
 
-    __getattribute__ = object.__getattribute__  # the base class loads lazily from here, at a cost to each access
+    __getattribute__ = object.__getattribute__  # the base class overrides this to load lazily, which slows every access
     run: Any = None
 
     def __init__(self, source: Source, stream: Callable[[], int]) -> None:
@@ -41,7 +41,7 @@ class CompiledKernel(compiler.CompiledKernel):  # type: ignore[misc]
         self._stream = stream
 
     def describe(self, lowered: Lowered, target: Target, tuned: Build | None) -> None:
-        """Show the program that runs, and the registers and spills of the build for the GPU."""
+        """Fill in Triton's attributes from the program that runs, and registers and spills from the `tuned` build."""
         values = {name: tuple(value) if isinstance(value, list) else value for name, value in lowered.metadata.items()}
         flags = (tuned or lowered).program.build_flags
         values |= {
@@ -64,15 +64,15 @@ class CompiledKernel(compiler.CompiledKernel):  # type: ignore[misc]
         return compiler.AsmDict({**self._lowered.texts(), "spv": self.kernel, **native})  # type: ignore[no-any-return]
 
     def _init_handles(self) -> None:
-        """Loading is done by the time that anyone gets this object."""
+        """Nothing to do: the kernel is already loaded."""
 
     def __del__(self) -> None:
-        """Newer base classes unload through Triton's driver, which has not loaded this kernel."""
+        """Overrides newer base classes, which would unload through Triton's driver a kernel that it never loaded."""
         if self.metadata_group:
             self.tell("kernel_unload_hook")
 
     def tell(self, hook: str) -> None:
-        """Call one of Triton's hooks on loading, if it is set."""
+        """Call one of Triton's load and unload hooks, if it is set."""
         if call := knob(f"runtime.{hook}"):
             loaded = None if hook == "kernel_load_start_hook" else id(self)
             call(loaded, loaded, self.name, self.metadata_group, self.hash)
@@ -102,12 +102,12 @@ class _BuildRefused(BuildError, getattr(errors, "IntelGPUError", errors.TritonEr
 
 
 def skippable(error: LimitError | BuildError) -> Exception:
-    """The same error, also as the type that Triton raises, for which autotuners pass over a config."""
+    """A copy of the error that is also an instance of Triton's own type, so that autotuners skip the config."""
     kind: type[Exception] = _KernelTooLarge
     if isinstance(error, BuildError):
         if not overflows_scratch(error) and (error.stopped or not str(error.stage).startswith("native")):
             return error
         kind = _BuildTooLarge if overflows_scratch(error) else _BuildRefused
-    twin = kind(*error.args)
-    twin.__dict__.update(vars(error))
-    return twin
+    converted = kind(*error.args)
+    converted.__dict__.update(vars(error))
+    return converted

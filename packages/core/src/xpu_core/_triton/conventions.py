@@ -1,4 +1,4 @@
-"""How callers hand a launch to a compiled kernel, and how that maps to the parameters of its SPIR-V."""
+"""Triton's calling conventions for a compiled kernel, and how their arguments map to its SPIR-V parameters."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from xpu_core._model.types import Param
 from xpu_core._triton import descriptors
 from xpu_core._triton.compatibility import unknown_triton
 
-# Grid (3), stream, function, metadata, launch metadata, enter hook, exit hook.
+# The arguments before the kernel's own: grid (3), stream, function, metadata, launch metadata, enter hook, exit hook.
 _LEADING = 9
 # Until April 2024: grid (3), warps, CTAs, cluster (3), local memory, stream, function, enter hook, exit hook, metadata.
 _OLD_LEADING = 14
@@ -22,9 +22,10 @@ _TYPE_NAMES = {"u1": "i1", "int1": "i1", "f16": "fp16", "f32": "fp32", "f64": "f
 
 
 class _Leaf(NamedTuple):
-    """A scalar or a pointer. `path` is the index of its argument, then indices into nested tuples.
+    """One scalar or pointer that is passed at run time.
 
-    `field` is the Python that reads it from there, if that is a tensor descriptor.
+    `path` is the index of its argument, then indices into nested tuples. If that leads to a tensor descriptor, `field`
+    is the Python suffix that reads the value from it.
     """
 
     path: tuple[int, ...]
@@ -86,14 +87,14 @@ class Signature:
         return [parts[path] for path in sorted(parts)]
 
     def expressions(self) -> list[str]:
-        """Python for each value that a launcher takes, where the kernel's arguments are `a0`, `a1` and so on."""
+        """A Python expression for each value that a launcher takes, in terms of the kernel's arguments `a0`, `a1`..."""
         return [leaf.expression(f"a{leaf.path[0]}") for leaf in self._leaves]
 
     def pointers(self) -> list[str]:
         return [leaf.name for leaf in self._leaves if leaf.type[0] == "*"]
 
     def nest(self, values: Sequence[Any], make: Callable[[str, Sequence[Any]], Any]) -> list[Any]:
-        """The kernel's arguments from a launcher's values. `make` gets the type and the values of each but tuples."""
+        """Rebuild the kernel's arguments from a launcher's flat values. `make(type, values)` builds each non-tuple."""
 
         def argument(path: tuple[int, ...], kind: Any) -> Any:
             if path in self.constants:
@@ -107,7 +108,10 @@ class Signature:
         return [argument((index,), self._types.get((index,), "constexpr")) for index in range(len(self.names))]
 
     def params(self, entry: EntryPoint, local_memory_bytes: int) -> tuple[Param, ...]:
-        """Widths and hidden parameters are read from the SPIR-V, since each Triton has its own."""
+        """The launcher's parameters.
+
+        Widths and hidden parameters vary with Triton, so they are read from the SPIR-V.
+        """
         if len(entry.params) < len(self._leaves):
             raise unknown_triton(f"its SPIR-V has {len(entry.params)} parameters for {len(self._leaves)} arguments")
         params = []
@@ -126,7 +130,7 @@ class Signature:
 
     @cached_property
     def _layouts(self) -> dict[int, Callable[[tuple[Any, ...]], Any]]:
-        """By the number of values passed: a function from `run`'s arguments to the launcher's.
+        """For each possible count of kernel arguments, a function from `run`'s arguments to the launcher's.
 
         Callers pass all arguments, or all but those declared constexpr, or only those that are not compiled in.
         """
@@ -169,7 +173,10 @@ class Signature:
 
 
 def _picker(leaves: list[_Leaf], places: list[int]) -> Callable[[tuple[Any, ...]], Any]:
-    """A function from `run`'s arguments to the grid, the stream and the leaves, whose arguments are at `places`."""
+    """A function that extracts the grid, the stream and each leaf from `run`'s arguments.
+
+    `places` are the leaves' indices.
+    """
     if not any(leaf.expression("") for leaf in leaves):
         return operator.itemgetter(0, 1, 2, 3, *places)
     values = ", ".join(leaf.expression(f"args[{place}]") for leaf, place in zip(leaves, places, strict=True))
@@ -185,6 +192,7 @@ def _picker(leaves: list[_Leaf], places: list[int]) -> Callable[[tuple[Any, ...]
 
 
 def _constant(value: Any) -> str:
+    """A compile-time value as text that is the same in every process."""
     value = value.value if type(value).__name__ == "constexpr" else value
     if isinstance(value, tuple):
         return f"({', '.join(map(_constant, value))})"

@@ -1,7 +1,7 @@
-"""Triton's own means to watch or change a compilation: dumps, overrides and hooks.
+"""Detects Triton's own dumps, overrides and hooks, which work only inside its `compile`, in this process.
 
-They work only in Triton's own `compile`, in this process. Observers see the chosen variant go through it once. With an
-editor, every build starts there.
+Some only *observe* a compilation, so the chosen variant is passed through `compile` once for them. Others *edit* the
+IR, and then every build must start there.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ _OBSERVING_KNOBS = (
     "runtime.kernel_unload_hook",
 )
 _EDITING_KNOBS = ("compilation.override", "compilation.use_ir_loc", "runtime.add_stages_inspection_hook")
-#: These are served by Intel's own `ocloc` stage and launcher.
+#: These variables are implemented by Intel's own `ocloc` stage and launcher, so the kernel must be left to those.
 _STOCK_VARIABLES = (
     "TRITON_INTEL_ENABLE_IGC_SHADER_DUMP",
     "TRITON_XPU_DUMP_SPIRV_KERNEL_ARGS",
@@ -43,7 +43,7 @@ _STOCK_VARIABLES = (
 
 
 def knob(path: str) -> Any:
-    """The value of `triton.knobs.GROUP.NAME`, or None where it is absent or a chain with no hooks."""
+    """The value of `triton.knobs.GROUP.NAME`, or None if this Triton lacks it or it is an empty hook chain."""
     group, name = path.split(".")
     value = getattr(getattr(_knobs, group, None), name, None)
     return value if getattr(value, "calls", True) else None
@@ -54,7 +54,7 @@ def is_observed() -> bool:
 
 
 def editor(options: Mapping[str, Any], backend: Any) -> str | None:
-    """What may change the IR between Triton's stages, if anything."""
+    """The name of an option, variable or knob in effect that may change the IR between Triton's stages, if any."""
     if options.get("instrumentation_mode") or getattr(backend, "instrumentation", None):
         return "instrumentation"
     if options.get("ir_override"):

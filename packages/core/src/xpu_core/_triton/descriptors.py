@@ -1,4 +1,4 @@
-"""Tensor descriptors that are made on the host. Without descriptor hardware, each becomes several parameters."""
+"""Host-side tensor descriptors. Without TMA hardware, Triton expands each into several kernel parameters."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from xpu_core._triton.compatibility import unknown_triton
 
-#: The one-bit parameters, by the descriptor's field. Each came with a version of Triton.
+#: The boolean parameters: the descriptor's field, and the expression that reads it. Older Tritons lack these fields.
 _FLAGS = {"padding": '.padding == "nan"', "round_f32_to_tf32": ".round_f32_to_tf32"}
 
 
@@ -17,7 +17,7 @@ def is_descriptor(kind: str) -> bool:
 
 
 def expand(kind: str) -> Iterator[tuple[str, str]]:
-    """For each parameter in order: the Python that reads its value from the descriptor, and its type."""
+    """For each parameter in order: the Python suffix that reads its value from the descriptor, and its type."""
     from triton.tools.tensor_descriptor import TensorDescriptor
 
     found = re.match(r"tensordesc<(\w+)\[([\d, ]+)\]", kind)

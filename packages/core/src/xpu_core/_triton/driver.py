@@ -1,4 +1,4 @@
-"""The driver that Triton sees while a runtime is active."""
+"""Our implementation of Triton's driver interface, which is the active driver while a runtime is active."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ GPU_CACHE_FLUSH_BYTES = 256 << 20
 
 
 class HostEvent:
-    """A timing event for the CPU device, where a launch has ended when it returns."""
+    """A timing event for the CPU device, where launches are synchronous."""
 
     def __init__(self, enable_timing: bool = True) -> None:
         self._seconds = 0.0
@@ -60,7 +60,7 @@ class _Utils:
 
 
 class _IntelUtils(_Utils):
-    """Intel's own, which are compiled on first use, answer what they can."""
+    """Defers to Intel's own `utils`, which it compiles on first use, wherever those are available."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(intel_utils(), _public(name))
@@ -73,6 +73,7 @@ class _IntelUtils(_Utils):
 
 
 def _public(name: str) -> str:
+    """Stops `__getattr__` from starting Intel's driver for private names, which `copy` and others probe for."""
     if name.startswith("_"):
         raise AttributeError(f"xpu-core's driver for Triton has no {name}")
     return name
@@ -115,6 +116,8 @@ class Driver(DriverBase):  # type: ignore[misc]
 
 
 class HostDriver(Driver):
+    """The driver for the CPU device."""
+
     _benchmark_cache_bytes = 1 << 20
     get_current_stream = staticmethod(lambda index: 0)
 
@@ -134,7 +137,7 @@ class HostDriver(Driver):
 
 
 class IntelGpuDriver(Driver):
-    """Intel's own driver answers what this one does not."""
+    """The driver for an Intel GPU. Attributes that it lacks come from Intel's own Triton driver."""
 
     _benchmark_cache_bytes = GPU_CACHE_FLUSH_BYTES
 
@@ -150,9 +153,9 @@ class IntelGpuDriver(Driver):
         return getattr(intel_driver(), _public(name))
 
     def get_current_target(self) -> Any:
-        told = self.get_device_interface().get_device_capability(self.get_current_device())
+        capability = self.get_device_interface().get_device_capability(self.get_current_device())
         # Libraries read PyTorch's name and ids here.
-        return gpu_target(told | describe_arch(self.current_target()) | {"name": told["name"]})
+        return gpu_target(capability | describe_arch(self.current_target()) | {"name": capability["name"]})
 
     def get_active_torch_device(self) -> Any:
         import torch

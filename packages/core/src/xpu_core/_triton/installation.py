@@ -1,4 +1,7 @@
-"""Which Triton is installed. Several distributions write the folder `triton`, and the last one wins."""
+"""Finds out which Triton is installed, without importing it.
+
+Several distributions install into the same `triton` folder, so installing one can silently damage another.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ from packaging.version import Version
 from xpu_core._build.keys import code_of
 from xpu_core._triton.pairing import INTEL, OLDEST_TRITON, PYPI_BETA, XPU_INDEX, Offer, is_newer, is_older, paired
 
-#: A line of a RECORD. A package that only adds a backend overwrites nothing.
+#: Matches a RECORD line for one of Triton's own files. A package that only adds a backend has none.
 _TRITONS_FILE = re.compile(r"^triton/(?!backends/\w+/|language/extra/\w+/)", re.MULTILINE)
 _CLASH = "{} are both installed, and overwrite each other's files."
 _TOO_OLD = "{} is too old: xpu-core needs Triton 3.3 or later, which goes with PyTorch 2.7 or later."
@@ -39,7 +42,7 @@ def distributions() -> dict[str, str]:
 
 
 def _has_tritons_files(name: str, distribution: importlib.metadata.Distribution) -> bool:
-    """Intel and vLLM ship a `triton` that is only metadata, for the packages that require that name."""
+    """False for the metadata-only `triton` that Intel and vLLM ship to satisfy requirements on that name."""
     record = distribution.read_text("RECORD")
     if record is not None:
         return bool(_TRITONS_FILE.search(record))
@@ -49,19 +52,19 @@ def _has_tritons_files(name: str, distribution: importlib.metadata.Distribution)
 
 @dataclass(frozen=True)
 class Problem:
-    """What is wrong with the installed Triton. The first of `offers` that can be had repairs it."""
+    """What is wrong with the installed Triton. Installing the first of `offers` that is available repairs it."""
 
     text: str
     offers: tuple[Offer, ...]
-    #: The distributions that must go first.
+    #: The distributions to uninstall first.
     unwanted: tuple[str, ...] = ()
 
     def repair(self, offer: Offer) -> list[tuple[str, ...]]:
         """The arguments of each call of pip."""
         index = ("--index-url", offer.index_url) if offer.index_url else ()
         install = ("install", "--no-deps", "--force-reinstall", offer.requirement, *index)
-        can_be_had = ("install", "--dry-run", *install[1:])  # nothing is removed that cannot be replaced
-        return [can_be_had, ("uninstall", "--yes", *self.unwanted), install] if self.unwanted else [install]
+        dry_run = ("install", "--dry-run", *install[1:])  # uninstall only if the replacement is available
+        return [dry_run, ("uninstall", "--yes", *self.unwanted), install] if self.unwanted else [install]
 
     def __str__(self) -> str:
         commands = " && ".join(shlex.join(("pip", *arguments)) for arguments in self.repair(self.offers[0]))
@@ -85,7 +88,7 @@ def intel_triton_problem() -> Problem | None:
     else:
         text = "Intel's Triton is not installed."
     pair = paired()
-    # One that is ahead of PyTorch's was chosen. Of two, one is a leftover.
+    # A version newer than PyTorch's pair was installed on purpose, so keep it, unless there are two to choose from.
     ahead = [Offer(f"{name}=={version}", XPU_INDEX) for name, version in intel.items() if is_newer(version, pair)]
     return Problem(text, (*(ahead if len(intel) == 1 else ()), pair, PYPI_BETA), tuple(installed))
 
@@ -100,7 +103,7 @@ def outdated_triton() -> Problem | None:
 
 
 def cuda_triton_problem() -> Problem | None:
-    """A clash on a machine where CUDA works. There, the Triton to keep is the one that PyTorch brought."""
+    """Why Triton cannot be used for CUDA. In a clash, the one to keep is the stock Triton that PyTorch brought."""
     installed = distributions()
     others = [Offer(f"{name}=={version}") for name, version in installed.items() if name not in INTEL]
     if 0 < len(others) < len(installed):
@@ -119,6 +122,6 @@ def _names(installed: dict[str, str]) -> str:
 
 
 def triton_code() -> str:
-    """Changes when Triton's compiler does."""
+    """A hash of Triton's compiler, for cache keys."""
     compiler = ("__init__.py", "_C/libtriton*", "compiler/*.py", "language/**/*.py")
     return code_of("triton", *compiler, "backends/*/*.py", "backends/intel/lib/*")

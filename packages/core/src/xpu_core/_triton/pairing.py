@@ -1,4 +1,4 @@
-"""Which of Intel's Tritons goes with the installed PyTorch, and where it is."""
+"""Which version of Intel's Triton goes with the installed PyTorch, and which index has it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from packaging.version import Version
 INTEL = ("triton-xpu", "pytorch-triton-xpu")
 XPU_INDEX = "https://download.pytorch.org/whl/xpu"
 _NIGHTLY_INDEX = "https://download.pytorch.org/whl/nightly/xpu"
-#: What PyTorch's xpu build of each release requires, for its other builds, which do not say.
+#: The Triton that each release's xpu build requires. Used for PyTorch's other builds, whose metadata does not say.
 _PAIRS: dict[tuple[int, ...], str] = {
     (2, 7, 0): "pytorch-triton-xpu==3.3.0",
     (2, 7): "pytorch-triton-xpu==3.3.1",
@@ -30,7 +30,7 @@ OLDEST_TORCH, OLDEST_TRITON = (2, 7, 0), (3, 3)
 
 
 class Offer(NamedTuple):
-    """A requirement, and the index that has it. None is the installer's own, which is PyPI unless it is set up."""
+    """A requirement, and the index that has it. None means the installer's default index."""
 
     requirement: str
     index_url: str | None = None
@@ -40,6 +40,7 @@ PYPI_BETA = Offer("triton-xpu>=3.3.0b1")
 
 
 def paired() -> Offer:
+    """The Intel Triton for the installed PyTorch: the one that it requires, else from the table, else the newest."""
     try:
         torch = importlib.metadata.distribution("torch")
     except importlib.metadata.PackageNotFoundError:
@@ -52,7 +53,7 @@ def paired() -> Offer:
         if tritons.get(name):
             return Offer(f"{name}{tritons[name]}", _NIGHTLY_INDEX if version.is_devrelease else XPU_INDEX)
     known = _PAIRS.get(version.release[:3]) or _PAIRS.get(version.release[:2])
-    if not known and tritons.get("triton"):  # Intel's follows stock Triton's first two numbers
+    if not known and tritons.get("triton"):  # Intel's shares its major and minor version with stock Triton
         stock = _lowest(f"triton{tritons['triton']}")
         known = f"triton-xpu=={stock.major}.{stock.minor}.*"
     return Offer(known or _NEWEST, XPU_INDEX)

@@ -1,4 +1,4 @@
-"""Every change that xpu-core makes to Triton, and its undoing. Each says what in Triton calls for it."""
+"""The patches to Triton while a runtime is active. Each is a context manager that undoes itself."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _silencing = threading.Lock()
 
 @contextlib.contextmanager
 def with_intel_backend(compile_: Compile, driver: Driver) -> Iterator[None]:
-    """Intel's backend and driver compile C++ and need a GPU before they answer anything, so ours take their place."""
+    """Install our backend and driver. Intel's need a GPU and compile C++ before they answer anything."""
     spirv_depends_on_mode()  # refuses a backend that xpu-core does not understand
     is_plain = jit.has_plain_specialisation(backend_class())
 
@@ -59,7 +59,7 @@ def with_intel_backend(compile_: Compile, driver: Driver) -> Iterator[None]:
 
 @contextlib.contextmanager
 def with_cuda_backend(compile_: Compile) -> Iterator[None]:
-    """Triton's backend and driver stay, and files of IR are left to them."""
+    """Route CUDA kernels to `compile_`. Triton's backend and driver stay, and still compile IR files."""
 
     def is_ours(src: Any, target: Any) -> bool:
         return isinstance(src, compiler.ASTSource) and (not target or target.backend == "cuda")
@@ -69,16 +69,16 @@ def with_cuda_backend(compile_: Compile) -> Iterator[None]:
 
 
 def with_host_events() -> contextlib.AbstractContextManager[None]:
-    """Intel's `do_bench` takes its events from `torch.xpu`, where other Tritons ask the driver."""
+    """Let `do_bench` time the CPU device. Intel's version takes its events from `torch.xpu`, not from the driver."""
     has_own = hasattr(triton.testing, "Event")
     return replaced(triton.testing, "Event", HostEvent) if has_own else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
 def without_prints(backend: ModuleType) -> Iterator[None]:
-    """NVIDIA's backend prints a kernel's whole PTX when ptxas refuses it, as it may a trial's cap.
+    """Silence NVIDIA's backend in this thread. It prints a whole PTX when ptxas rejects a trial's register cap.
 
-    Redirecting standard output would silence the user's other threads, so the module gets a `print` of its own.
+    Redirecting standard output would silence the user's other threads, so the module gets its own `print` instead.
     """
 
     def print_unless_silenced(*values: object, **options: Any) -> None:
@@ -109,7 +109,7 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _routing(is_ours: Callable[[Any, Any], bool], compile_: Compile) -> Iterator[None]:
-    """Triton has no hook that can answer a compilation with another variant, so `compile` itself is replaced."""
+    """Replace `triton.compile`, since none of Triton's hooks can substitute another variant of a kernel."""
     with contextlib.ExitStack() as undo:
         for module in (triton, triton.compiler, compiler):
             undo.enter_context(replaced(module, "compile", _compile))
@@ -121,7 +121,7 @@ def _routing(is_ours: Callable[[Any, Any], bool], compile_: Compile) -> Iterator
 
 @functools.wraps(stock_compile)
 def _compile(src: Any, target: Any = None, options: Any = None, **private: Any) -> Any:
-    """Callers may keep this function after the runtime has closed, so it looks for the runtime each time."""
+    """Looks up the runtime on each call, because callers may keep this function after the runtime has closed."""
     if (activation := activations.current()) and activation.route:
         is_ours, compile_ = activation.route
         if is_ours(src, target):
@@ -131,9 +131,9 @@ def _compile(src: Any, target: Any = None, options: Any = None, **private: Any) 
 
 @functools.wraps(_stock_parse)
 def _parse(function: Any) -> Any:
-    """One thread parses a kernel at a time. Trial builds do so on threads, while Inductor defines the next kernel.
+    """`JITFunction.parse` under a lock, since trial builds parse on threads while Inductor defines the next kernel.
 
-    In some releases of Python 3.11 and 3.12, two parses at once end in a SystemError: python/cpython#106905.
+    In some releases of Python 3.11 and 3.12, two concurrent parses raise SystemError: python/cpython#106905.
     """
     with _parse_lock():
         return _stock_parse(function)
@@ -141,20 +141,21 @@ def _parse(function: Any) -> Any:
 
 @functools.wraps(_stock_run)
 def _run_by_thread(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`JITFunction.run` while threads have different runtimes."""
     activation = activations.current()
     return (activation.calls if activation else _stock_run)(function, *args, **kwargs)
 
 
 class _JitState:
-    """Keeps the kernels of one runtime apart from those of any other driver.
+    """Gives each `JITFunction` empty caches under this runtime, and restores its earlier ones afterwards.
 
-    A `JITFunction` caches its kernels and its backend by device index alone, so they would outlive a change of driver.
+    Triton keys those caches by device index alone, so it would otherwise reuse kernels from another driver or runtime.
     """
 
     def __init__(self, new_warm_calls: Callable[[], WarmCalls | None]) -> None:
         self._new_warm_calls = new_warm_calls
         self._lock = ProcessLock()
-        self._twins: dict[int, tuple[Any, Any]] = {}
+        self._copies: dict[int, tuple[Any, Any]] = {}
         self._adopted: dict[int, tuple[weakref.ref[Any], dict[str, Any]]] = {}
 
     @contextlib.contextmanager
@@ -168,23 +169,23 @@ class _JitState:
                 return _stock_run(function, *args, grid=grid, warmup=warmup, **kwargs)
             return warm.repeat(function, grid, args, kwargs) or warm.run(function, grid, args, kwargs)
 
-        def run_twin(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return run(self._twin_of(function), *args, **kwargs)
+        def run_copy(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return run(self._copy_of(function), *args, **kwargs)
 
         *others, own = activations.stack
         is_alone = all(other.thread is own.thread for other in others)
-        own.calls = run if is_alone else run_twin
+        own.calls = run if is_alone else run_copy
         with replaced(JITFunction, "run", run if is_alone else _run_by_thread):
             try:
                 yield
             finally:
                 self._release_all()
 
-    def _twin_of(self, function: Any) -> Any:
-        """A copy with caches of its own, where another thread's runtime is using the function's."""
-        if id(function) not in self._twins:
-            self._twins.setdefault(id(function), (function, copy.copy(function)))
-        return self._twins[id(function)][1]
+    def _copy_of(self, function: Any) -> Any:
+        """A copy of the function with its own caches, for when another thread's runtime is using the original's."""
+        if id(function) not in self._copies:
+            self._copies.setdefault(id(function), (function, copy.copy(function)))
+        return self._copies[id(function)][1]
 
     def _adopt(self, function: Any) -> None:
         """Set aside what the function compiled under another driver."""

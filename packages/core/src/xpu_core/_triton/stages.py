@@ -1,4 +1,4 @@
-"""Triton's stages from IR to SPIR-V. This runs in a worker: they print diagnostics, and can abort."""
+"""Runs Triton's stages from Triton IR to SPIR-V. They print diagnostics and can abort, so this runs in a worker."""
 
 from __future__ import annotations
 
@@ -30,14 +30,14 @@ _WARPS = re.compile(r'"\w+\.num-warps" = (\d+)')
 def new_context(backend: Any) -> Any:
     context = ir.context()
     if hasattr(context, "disable_multithreading"):  # later contexts start no threads
-        context.disable_multithreading()  # they would not survive a fork
+        context.disable_multithreading()  # its threads would not survive a fork
     ir.load_dialects(context)
     backend.load_dialects(context)
     return context
 
 
 def lower(request: dict[str, Any], source: bytes) -> tuple[dict[str, Any], bytes]:
-    """What `summarise` gives, or under `surprise` the error with which this Triton's Python failed."""
+    """The worker function. Returns what `summarise` does, or under `surprise` an error from an unfamiliar Triton."""
     try:
         return _lower(request, source.decode())
     except SURPRISES as error:
@@ -90,4 +90,5 @@ def summarise(metadata: Mapping[str, Any], texts: Mapping[str, str], spirv: byte
 
 
 def _tuples(value: Any) -> Any:
+    """Restore the tuples that JSON turned into lists."""
     return tuple(map(_tuples, value)) if isinstance(value, list) else value

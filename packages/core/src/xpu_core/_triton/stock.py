@@ -1,4 +1,4 @@
-"""Loading and launching with Intel's own Triton driver, which compiles C++ on first use."""
+"""Loads and launches through Intel's own Triton driver, for `launcher="triton"`. It compiles C++ on first use."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _lock = ProcessLock()
 
 
 class KernelMetadata(NamedTuple):
-    """What any version of Triton's launcher reads."""
+    """The metadata fields that any version of Triton's launcher reads."""
 
     name: str
     num_warps: int
@@ -47,7 +47,7 @@ class KernelMetadata(NamedTuple):
 
 
 class Loaded(NamedTuple):
-    """The handles free themselves when they are dropped."""
+    """A loaded kernel. Its handles are freed when they are garbage-collected."""
 
     module: Any
     function: Any
@@ -89,7 +89,7 @@ def load_parameters(kernel_class: type = CompiledKernel) -> tuple[str, ...]:
 
 
 def load(program: Program, binary: bytes, mode: str, device: Device) -> Loaded:
-    """Load SPIR-V or native code. Any mode but `default` keeps the driver from building again by its own rule."""
+    """Load SPIR-V or native code. Any mode but `default` stops the driver from rebuilding a kernel that spills."""
     form, is_spirv = load_parameters(), binary.startswith(MAGIC)
     values = {
         "name": program.name,
@@ -144,7 +144,10 @@ class StockLauncher:
 
 @contextlib.contextmanager
 def _native_variable(native: bool) -> Iterator[None]:
-    """Before Triton 3.4, only this variable tells the loader what it is given. Python's view of it stays as it was."""
+    """Before Triton 3.4, only this variable tells the loader that its input is native code.
+
+    `os.environ` is untouched.
+    """
     with _lock():
         os.putenv(_NATIVE_VARIABLE, str(int(native)))
         try:

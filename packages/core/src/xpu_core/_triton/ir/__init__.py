@@ -1,1 +1,1 @@
-"""Analyses and rewrites of the compiler's IR, as text: the one form that is open to Python on every Triton."""
+"""Analyses and rewrites of Triton's IR. They work on its text, the only form that every Triton exposes to Python."""

@@ -1,4 +1,4 @@
-"""Where each access of a function goes: the arguments that it may point into, and its offset."""
+"""Abstract interpretation of a function, to find the buffers and the offset that each memory access may touch."""
 
 from __future__ import annotations
 
@@ -17,8 +17,15 @@ ACCESSES = {
     **dict.fromkeys(("tt.store", "tt.descriptor_store", "tt.descriptor_scatter", "tt.call"), "store"),
     **dict.fromkeys(("tt.atomic_rmw", "tt.atomic_cas", "tt.descriptor_reduce"), "atomic"),
 }
-_ENDS = ("scf.yield", "scf.condition", "tt.return", "tt.reduce.return", "tt.scan.return", "tt.map_elementwise.return")
-#: These keep the set of their operand's elements.
+_TERMINATORS = (
+    "scf.yield",
+    "scf.condition",
+    "tt.return",
+    "tt.reduce.return",
+    "tt.scan.return",
+    "tt.map_elementwise.return",
+)
+#: These only rearrange, repeat or widen their operand's elements, so its range of offsets carries over.
 _SAME_ELEMENTS = {"arith.extsi", *(f"tt.{name}" for name in "splat broadcast expand_dims reshape trans".split())}  # noqa: SIM905
 _WITHOUT_EFFECTS = _SAME_ELEMENTS | {
     f"tt.{name}"
@@ -33,15 +40,16 @@ _INTEGER = re.compile(r" (?:dense<)?(-?\d+)>? : (?:tensor<[\dx]+)?i\d+")
 
 
 class Values:
-    """Follows values through a function, to learn the address of each access."""
+    """Evaluates a function on abstract `Value`s. The result is `addresses`, with an entry for each access."""
 
     def __init__(self, function: Operation) -> None:
         self.addresses: dict[Operation, Value] = {}
+        #: The symbol for each loop's iteration number.
         self.counters: dict[Operation, Symbol] = {}
-        #: For each operation, those whose results it takes. None stands for an argument.
+        #: For each operation, the operations that define its operands. None stands for a block argument.
         self.producers: dict[Operation, list[Operation | None]] = {}
         self.used: set[Operation | None] = set()
-        self._makers: dict[str, Operation | None] = {}
+        self._definitions: dict[str, Operation | None] = {}
         self._scope: ChainMap[str, Value] = ChainMap()
         self._loops: frozenset[Symbol] = frozenset()
         self._symbols: dict[tuple[object, ...], Symbol] = {}
@@ -57,28 +65,28 @@ class Values:
         self._region(function.regions[0], arguments)
 
     def _region(self, region: Sequence[Block], arguments: Sequence[Value]) -> list[Value]:
-        """The operands of its last operation."""
+        """Evaluate a region, and return the values that it yields."""
         if len(arguments) != len(region[0].arguments):
             raise UnreadableError("a region whose arguments do not match")
         self._scope = self._scope.new_child(dict(zip(region[0].arguments, arguments, strict=True)))
         last: list[Value] = []
         for block in region:
-            self._makers |= dict.fromkeys(block.arguments)
+            self._definitions |= dict.fromkeys(block.arguments)
             for name, kind in block.arguments.items() if block is not region[0] else ():
                 self._scope[name] = Value(frozenset([ANYWHERE] * ("!tt." in kind)), None, self._loops)
             for operation in block.operations:
                 # Blocks need not be printed in the order in which they run, so a name may still be unknown.
                 unknown = Value(frozenset([ANYWHERE]), None, self._loops)
                 last = [self._scope.get(name, unknown) for name in operation.operands]
-                self.producers[operation] = [self._makers.get(name) for name in operation.operands]
+                self.producers[operation] = [self._definitions.get(name) for name in operation.operands]
                 self.used.update(self.producers[operation])
                 results = self._operation(operation, last)
-                self._makers |= dict.fromkeys(operation.results, operation)
+                self._definitions |= dict.fromkeys(operation.results, operation)
                 if len(results) != len(operation.results):
                     raise UnreadableError(f"a {operation.name} whose results do not match")
                 self._scope.update(zip(operation.results, results, strict=True))
         self._scope = self._scope.parents
-        return last if region[-1].operations and region[-1].operations[-1].name in _ENDS else []
+        return last if region[-1].operations and region[-1].operations[-1].name in _TERMINATORS else []
 
     def _operation(self, operation: Operation, operands: list[Value]) -> list[Value]:
         name = operation.name
@@ -97,7 +105,7 @@ class Values:
             self.addresses[operation] = address if address.buffers else Value(frozenset([ANYWHERE]))
             loaded = frozenset([ANYWHERE] * ("ptr<!tt.ptr" in operation.text))
             return [Value(loaded, self._scalar(operation, self._loops), self._loops) for _ in operation.results]
-        if name in (*BARRIERS, *_ENDS, "cf.br", "cf.cond_br", "tt.print"):
+        if name in (*BARRIERS, *_TERMINATORS, "cf.br", "cf.cond_br", "tt.print"):
             return []
         if name not in _WITHOUT_EFFECTS and not name.startswith(_DIALECTS_WITHOUT_EFFECTS):
             raise UnreadableError(f"the operation {name}")
@@ -133,12 +141,13 @@ class Values:
         return None
 
     def _scalar(self, operation: Operation, loops: frozenset[Symbol]) -> Affine | None:
-        """A symbol for the result, if that is one number or address."""
+        """A new symbol for a scalar result. None for a tensor."""
         if "tensor" in operation.text:
             return None
         return Affine({self._symbols.setdefault((operation, loops), Symbol(loops)): 1})
 
     def _joined(self, values: Iterable[Value], keep_buffers: Iterable[Value] | None = None) -> Value:
+        """A value with no known offset that depends on all `values`. It has their buffers, or `keep_buffers`'."""
         values = list(values)
         buffers = frozenset().union(*(value.buffers for value in (values if keep_buffers is None else keep_buffers)))
         return Value(buffers, None, frozenset().union(*(value.loops for value in values)))
@@ -154,24 +163,25 @@ class Values:
             regular = start and step and step.constant and start + Affine({counter: step.constant})
             index = [Value(frozenset(), regular or Affine({Symbol(inside): 1}), inside)]
 
-        def turn(carried: list[Value]) -> tuple[list[Value], list[Value]]:
-            """What the next turn starts with, and what the loop gives if it ends."""
+        def iterate(carried: list[Value]) -> tuple[list[Value], list[Value]]:
+            """Evaluate one iteration. Returns the next one's carried values, and the loop's results if it ends here."""
             ends = self._region(operation.regions[0], index + carried)
             following = ends if is_for else self._region(operation.regions[1], ends[1:])
             if len(following) != len(carried):
                 raise UnreadableError("a loop whose carried values do not match")
             return following, carried if is_for else ends[1:]
 
-        # A first turn on symbols shows which carried values move by a constant. Further ones spread the buffers.
+        # One iteration on fresh symbols finds the carried values that advance by a constant stride. Then iterate until
+        # the sets of buffers reach a fixed point.
         marks = [Affine({Symbol(inside): 1}) for _ in initial]
-        following, _ = turn([Value(each.buffers, mark, inside) for each, mark in zip(initial, marks, strict=True)])
+        following, _ = iterate([Value(each.buffers, mark, inside) for each, mark in zip(initial, marks, strict=True)])
         carried = []
         for first, mark, second in zip(initial, marks, following, strict=True):
             stride = second.offset and (second.offset - mark).constant
             moving = first.offset + Affine({counter: 1}) * stride if first.offset and isinstance(stride, int) else None
             carried.append(Value(first.buffers, moving, inside))
         while True:
-            following, results = turn(carried)
+            following, results = iterate(carried)
             spread = [Value(a.buffers | b.buffers, a.offset, inside) for a, b in zip(carried, following, strict=True)]
             if spread == carried:
                 break

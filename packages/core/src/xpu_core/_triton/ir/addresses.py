@@ -1,4 +1,4 @@
-"""What is known of a value in the IR: which arguments it may point into, and its offset as a sum of terms."""
+"""The abstract values of the address analysis: which arguments a value may point into, and its affine offset."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 class Symbol:
     """A scalar whose value is unknown."""
 
-    #: The counters of the loops that it may change with. A counter is itself a symbol: 0, 1, 2 and so on.
+    #: The counters of the loops in which it may vary. A counter is itself a symbol, for the iteration number.
     loops: frozenset[Symbol] = frozenset()
 
 
@@ -42,7 +42,7 @@ class Affine:
 class Value:
     #: The pointer arguments that it may point into, numbered from 0. `ANYWHERE` stands for all memory.
     buffers: frozenset[int] = frozenset()
-    #: None where its elements follow no known rule.
+    #: None if the offset is not affine.
     offset: Affine | None = None
     #: The counters of the loops that it may change with.
     loops: frozenset[Symbol] = frozenset()
@@ -52,9 +52,10 @@ ANYWHERE = -1
 
 
 def may_overlap(earlier: Value, later: Value, back_edges: frozenset[Symbol] | None) -> bool:
-    """Whether two accesses may touch one address.
+    """Whether two accesses may touch the same address.
 
-    `back_edges` are the counters of the loops that went round between them. With None, offsets are not looked at.
+    `back_edges` has the counters of the loops that began a new iteration between the two. With None, offsets are
+    ignored and any shared buffer counts.
     """
     if not (earlier.buffers & later.buffers or ANYWHERE in earlier.buffers | later.buffers):
         return False
@@ -66,5 +67,5 @@ def may_overlap(earlier: Value, later: Value, back_edges: frozenset[Symbol] | No
         return first.low <= second.high and second.low <= first.high
     if len(back_edges) > 1 or changing != list(back_edges):
         return True
-    step = first.terms[changing[0]]  # the later access has moved on by this, once or more
+    step = first.terms[changing[0]]  # the later access is at least one such step further on
     return second.low + step <= first.high if step > 0 else second.high + step >= first.low

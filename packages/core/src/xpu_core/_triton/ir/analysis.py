@@ -12,19 +12,19 @@ from xpu_core._triton.ir.hazards import why_unrepeatable, why_warp_bound
 from xpu_core._triton.ir.order import find_conflicts
 
 _VALUE = r"%[\w.$-]+"
-# In a kernel with no such load, each element needs an address and a mask of its own as well as its value.
+# A vector load in LLVM IR. Without any, each element also needs its own address and mask, doubling the live bytes.
 _WIDE_LOAD = re.compile(r"load <(?!1 )\d+ x \w+>, ptr addrspace\(1\)|<(?!1 )\d+ x \w+> @\S*Predicated_?Load")
 
 
 @dataclass(frozen=True)
 class Analysis:
     digest: str
-    #: Why other warps could change the result, if they could.
+    #: Why changing the warp count could change the result, or None if it is safe.
     warp_bound: str | None
-    #: Why a launch on copies of the arguments could still be noticed, if it could.
+    #: Why timing the kernel on copies of its arguments could have side effects, or None if it is safe.
     unrepeatable: str | None
     live_bytes: int
-    #: The pairs of arguments through which two threads may touch one address in no fixed order, if they overlap.
+    #: The pairs of arguments that would race if their memory overlapped.
     conflicts: Sequence[Sequence[int]]
 
 
@@ -36,16 +36,16 @@ def analyse(ttir: str, num_warps: int, llir: str = "") -> Analysis:
 
 
 def digest(ttir: str) -> str:
-    """A short hash of what the kernel computes. Moving it, in its file or to another machine, keeps it."""
+    """A short hash of the IR without source locations, so that moving the kernel does not change it."""
     code = (re.sub(r" ?loc\((?:[^()]|\([^()]*\))*\)", "", line) for line in ttir.splitlines() if line[:4] != "#loc")
     return hashlib.sha256("\n".join(code).encode()).hexdigest()[:16]
 
 
 def _peak_live_bytes(ttir: str) -> int:
-    """An estimate of the most bytes that one program must hold across a reduction, a scan or a matrix product.
+    """An estimate of the most bytes that one program keeps live across a reduction, a scan or a dot.
 
-    The native compiler can interleave element-wise work, but not move it past these. Only tensors that come from
-    memory or from a loop count: it recomputes indices and masks.
+    The native compiler can interleave element-wise work, but cannot move it past these operations. Only tensors that
+    derive from a load or a dot count, since the compiler recomputes indices and masks.
     """
     lines = ttir.splitlines()
     last_use = {name: number for number, line in enumerate(lines) for name in re.findall(_VALUE, line)}

@@ -1,6 +1,6 @@
-"""Whether a kernel must keep its warps, and whether a launch on copies of its arguments goes unnoticed.
+"""Decides whether it is safe to change a kernel's warp count, and to time it on copies of its arguments.
 
-What the analysis does not understand counts as a hazard.
+The answer is conservative: anything that the analysis does not understand counts as a hazard.
 """
 
 from __future__ import annotations
@@ -28,10 +28,11 @@ _IMPURE = "it calls an external function with side effects"
 
 
 class _HazardError(Exception):
-    """Ends the analysis with its reason."""
+    """Stops the analysis at the first hazard. The message is the reason."""
 
 
 def why_unrepeatable(ttir: str) -> str | None:
+    """Why running the kernel on copies of its arguments could have side effects, or None."""
     try:
         return _first_reason(parse(ttir), _UNREPEATABLE)
     except UnreadableError as error:
@@ -39,7 +40,7 @@ def why_unrepeatable(ttir: str) -> str | None:
 
 
 def why_warp_bound(ttir: str, num_warps: int) -> str | None:
-    """Why the result of an inlined kernel could change with its warps, beyond the rounding of sums."""
+    """Why an inlined kernel's result could change with the warp count, beyond the rounding of sums, or None."""
     try:
         module = parse(ttir)
         if reason := _first_reason(module, _THREAD_BOUND):
@@ -59,7 +60,7 @@ def why_warp_bound(ttir: str, num_warps: int) -> str | None:
 
 
 def _sees_layout(operation: Operation, producers: Sequence[Operation | None]) -> bool:
-    """After `tl.cat` or a reshape with `can_reorder`, the elements' order follows the warps. A reduction hides it."""
+    """After `tl.cat` or a reshape with `can_reorder`, element order depends on the warps. Only reductions ignore it."""
     is_reordered = any(each and (each.name == "tt.cat" or " allow_reorder " in each.text) for each in producers)
     return is_reordered and operation.name not in ("tt.reduce", "tt.histogram")
 
@@ -74,7 +75,7 @@ def _first_reason(module: Operation, reasons: dict[str, str]) -> str | None:
 
 
 class _Hazards(Paths):
-    """Raises `_HazardError` where the threads of a kernel may talk to each other through one of its buffers."""
+    """Raises `_HazardError` if a kernel's threads may communicate through a buffer with no barrier between."""
 
     def __init__(self, values: Values, num_warps: int) -> None:
         super().__init__(ACCESSES)
@@ -89,13 +90,13 @@ class _Hazards(Paths):
     def _check(self, earlier: Earlier, operation: Operation) -> None:
         first, second = ACCESSES[earlier.operation.name], ACCESSES[operation.name]
         addresses = self._values.addresses[earlier.operation], self._values.addresses[operation]
-        turned = frozenset(self._values.counters[loop] for loop in earlier.back_edges)
+        crossed_loops = frozenset(self._values.counters[loop] for loop in earlier.back_edges)
         if first == second == "store":
             is_same_thread = earlier.operation.operands[0] == operation.operands[0] and addresses[0] == addresses[1]
-            if self._one_warp and not is_same_thread and may_overlap(*addresses, turned):
+            if self._one_warp and not is_same_thread and may_overlap(*addresses, crossed_loops):
                 raise _HazardError("it writes twice to one buffer, which is safe in one warp only")
-        elif first != second and may_overlap(*addresses, turned or None):
+        elif first != second and may_overlap(*addresses, crossed_loops or None):
             if first != "load":
                 raise _HazardError("it reads back memory that it wrote, with no barrier between")
-            if self._one_warp:  # one warp runs in step, and several do not
+            if self._one_warp:  # lanes of one warp run in lockstep, but several warps do not
                 raise _HazardError("it overwrites its input, which is safe in one warp only")

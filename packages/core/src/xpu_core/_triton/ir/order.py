@@ -1,7 +1,7 @@
-"""Barriers that keep a program's accesses to global memory in the order of its source, whichever threads make them.
+"""Inserts barriers so that a program's global memory accesses happen in source order, across all its threads.
 
-Triton orders nothing between threads. Without a barrier, a kernel that loads a value and then stores over it is right
-only if the layouts give both to one warp, and that warp runs in step. With these barriers it is right with any warps.
+Triton guarantees no order between threads. A kernel that loads a value and then overwrites it is correct only if the
+layouts give both accesses to the same warp. With these barriers it is correct for any warp count.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ class Aliasing(NamedTuple):
 
     #: The groups of arguments that are one and the same pointer. With None, any two may overlap in any way.
     groups: Sequence[Sequence[int]] | None
-    #: Whether each store is known to write an address once at most, over all its elements and all turns of its loops.
+    #: Whether each store is known to write each address at most once, over all its elements and loop iterations.
     writes_once: bool = False
 
 
@@ -37,7 +37,10 @@ ANY_MAY_OVERLAP, NONE_OVERLAP = Aliasing(None), Aliasing(())
 
 
 def with_barriers(ttir: str, aliasing: Aliasing, threads: int, barrier: str) -> str:
-    """Takes inlined IR, the number of threads in a program, and this Triton's spelling of a barrier."""
+    """Add the barriers that inlined IR needs. If it cannot be analysed, one goes before every access.
+
+    `threads` is the number of threads in a program, and `barrier` is this Triton's barrier operation.
+    """
     try:
         orders = [_Order(function, aliasing, threads) for function in functions_of(parse(ttir))]
     except (UnreadableError, LookupError):
@@ -46,7 +49,7 @@ def with_barriers(ttir: str, aliasing: Aliasing, threads: int, barrier: str) -> 
 
 
 def find_conflicts(ttir: str) -> list[tuple[int, int]]:
-    """The pairs of arguments that would need a barrier if they overlapped. A pair of equals needs one in any case."""
+    """The pairs of arguments that would need a barrier if they overlapped. A pair (n, n) always needs one."""
     try:
         searches = [_Conflicts(function) for function in functions_of(parse(ttir))]
     except (UnreadableError, LookupError):
@@ -55,6 +58,8 @@ def find_conflicts(ttir: str) -> list[tuple[int, int]]:
 
 
 class _Order(Fences):
+    """Finds the accesses that need a barrier in front, given what is known about aliasing."""
+
     def __init__(self, function: Operation, aliasing: Aliasing, threads: int) -> None:
         super().__init__(ACCESSES)
         self._values, self._aliasing, self._threads = Values(function), aliasing, threads
@@ -67,13 +72,13 @@ class _Order(Fences):
             return False
         if first.name == later.name == "tt.store" and "tensor" not in first.text + later.text:
             return False  # a program's first thread stores all scalars
-        turned = frozenset(self._values.counters[loop] for loop in earlier.back_edges)
-        if not may_overlap(self._address(first), self._address(later), turned):
+        crossed_loops = frozenset(self._values.counters[loop] for loop in earlier.back_edges)
+        if not may_overlap(self._address(first), self._address(later), crossed_loops):
             return False
         if not (self._aliasing.writes_once and self._offsets(first) is self._offsets(later)):
             return True
-        if turned:
-            return not turned <= self._values.addresses[later].loops
+        if crossed_loops:
+            return not crossed_loops <= self._values.addresses[later].loops
         return not self._is_update(first, later)
 
     def _address(self, access: Operation) -> Value:
@@ -83,12 +88,12 @@ class _Order(Fences):
         return replace(address, buffers=frozenset(self._first_of_group.get(each, each) for each in address.buffers))
 
     def _commute(self, *atomics: Operation) -> bool:
-        """Atomics of one kind may come in any order, unless the kernel reads what they found."""
+        """Atomics of one kind may run in any order, unless the kernel uses the values that they return."""
         kinds = {found and found[1] for found in (_COMMUTING.match(atomic.text) for atomic in atomics)}
         return len(kinds) == 1 and None not in kinds and self._values.used.isdisjoint(atomics)
 
     def _offsets(self, access: Operation) -> Operation:
-        """What makes the offsets that the access adds to an argument, or else its pointers."""
+        """The operation that defines the offsets which the access adds to an argument, or failing that its pointers."""
         producers = self._values.producers
         pointers = producers[access][0] if producers[access] else None
         if pointers and pointers.name == "tt.addptr":
@@ -98,9 +103,10 @@ class _Order(Fences):
         return pointers or access
 
     def _is_update(self, load: Operation, store: Operation) -> bool:
-        """Whether each stored element is computed from the loaded one in its place, and so comes after it.
+        """Whether each stored element is computed from the loaded element at the same position, and so follows it.
 
-        In a tensor with fewer elements than there are threads, several threads load each, and only one stores.
+        That fails for a tensor with fewer elements than threads: several threads load each element, and only one stores
+        it.
         """
         shape = _SHAPE.search(load.text)
         size = math.prod(map(int, shape[1].split("x")[:-1])) if shape else 1
@@ -116,7 +122,7 @@ class _Order(Fences):
 
 
 class _Conflicts(_Order):
-    """Notes each conflict, and orders none."""
+    """Records each conflicting pair of arguments instead of adding barriers."""
 
     def __init__(self, function: Operation) -> None:
         self.pairs: set[tuple[int, int]] = set()

@@ -1,4 +1,4 @@
-"""The operations of a kernel that a profile explains, from Triton's IR with layouts, with their source lines."""
+"""Lists a kernel's loads, stores, dots and reductions from Triton GPU IR, for a profile to explain."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _KINDS: dict[str, _Kind] = {
     **dict.fromkeys(("tt.dot", "tt.dot_scaled"), "dot"),
     **dict.fromkeys(("tt.reduce", "tt.scan"), "reduction"),
 }
-#: What a tile may pass through between its load and a dot.
+#: Operations that only move or cast a tile on its way from a load to a dot.
 _PASSES_TILES = re.compile(
     r".*\.(convert_layout|local_alloc|local_load|memdesc_trans|trans|fp_to_fp|extf|truncf|bitcast)"
 )
@@ -33,7 +33,7 @@ class TensorOp:
     kind: _Kind
     frames: Frames
     in_loop: bool
-    #: Of an access, its elements. Of a dot, its multiplications.
+    #: The number of elements of an access, or of multiplications of a dot.
     size: int
     dtype: str
     element_bytes: int
@@ -42,7 +42,7 @@ class TensorOp:
     is_block: bool = False
     #: A dot that Triton has laid out for the matrix engine.
     uses_dpas: bool = False
-    #: Of a dot, the loads of its operands that are tiles of a matrix in memory.
+    #: For a dot, the loads of those operands that are tiles of a matrix in memory.
     tiles: list[TensorOp] = field(default_factory=list)
 
 
@@ -54,7 +54,7 @@ class Outline:
 
 
 def outline(ttgir: str, parameters: Sequence[str]) -> Outline:
-    """Raises `UnreadableError`."""
+    """`parameters` are the names of the kernel's arguments. Raises `UnreadableError`."""
     places = _locations(ttgir)
     dpas_layouts = re.findall(r"^(#\w+) = #\w+\.dpas<", ttgir, re.MULTILINE)
     found: dict[Operation, TensorOp] = {}
@@ -62,7 +62,7 @@ def outline(ttgir: str, parameters: Sequence[str]) -> Outline:
         if function.name != "tt.func" or not function.regions:
             continue
         strides = Strides(function, parameters if "public" in function.text else ())
-        makers = {result: operation for operation in function.walk() for result in operation.results}
+        definitions = {result: operation for operation in function.walk() for result in operation.results}
         for operation, in_loop in _walk(function, False):
             if not (kind := _KINDS.get(operation.name)) or not (tensors := _TENSOR.findall(operation.text)):
                 continue
@@ -73,7 +73,7 @@ def outline(ttgir: str, parameters: Sequence[str]) -> Outline:
                 own.size *= _sizes(tensors[-1][0])[-1]
                 layout = operation.text.rpartition("->")[2]
                 own.uses_dpas = ".dpas<" in layout or any(f"{name}>" in layout for name in dpas_layouts)
-                chains = [list(_makers_of(value, makers)) for value in operation.operands[:2]]
+                chains = [list(_defining_chain(value, definitions)) for value in operation.operands[:2]]
                 loads = [step for chain in chains for step in chain if step in found and found[step].kind == "load"]
                 own.tiles = [found[load] for load in loads if found[load].is_block or strides.is_tile(load.operands[0])]
                 own.dtype = _before_widening(chains) or dtype
@@ -95,24 +95,24 @@ def _walk(operation: Operation, in_loop: bool) -> Iterator[tuple[Operation, bool
                 yield from _walk(inner, in_loop or operation.name in ("scf.for", "scf.while"))
 
 
-def _makers_of(value: str, makers: Mapping[str, Operation]) -> Iterator[Operation]:
-    """Backwards, as far as the tile is only moved or cast."""
-    while maker := makers.get(value):
-        yield maker
-        if not _PASSES_TILES.fullmatch(maker.name) or not maker.operands:
+def _defining_chain(value: str, definitions: Mapping[str, Operation]) -> Iterator[Operation]:
+    """The operations that define `value`, followed backwards for as long as they only move or cast it."""
+    while definition := definitions.get(value):
+        yield definition
+        if not _PASSES_TILES.fullmatch(definition.name) or not definition.operands:
             return
-        value = maker.operands[0]
+        value = definition.operands[0]
 
 
 def _before_widening(chains: Sequence[Sequence[Operation]]) -> str | None:
-    """Triton widens both operands of a dot that misses the matrix engine, so their type there is not the author's."""
+    """The operands' dtype as the author wrote it. Triton widens both operands of a dot that does not use DPAS."""
     casts = [next((step for step in chain if step.name.endswith((".fp_to_fp", ".extf"))), None) for chain in chains]
     dtypes = {_TENSOR.findall(cast.text)[0][1] if cast else None for cast in casts}
     return dtypes.pop() if len(dtypes) == 1 else None
 
 
 def _locations(ir: str) -> dict[str, Frames]:
-    """The printer defines each alias before those that use it."""
+    """The source frames for each location alias. One pass is enough, as aliases are defined before they are used."""
     places: dict[str, Frames] = {}
     for alias, text in re.findall(r"^(#loc\d*) = loc\((.*)\)$", ir, re.MULTILINE):
         if place := re.fullmatch(r'"(.*)":(\d+):(\d+)', text):

@@ -37,7 +37,7 @@ class Operation:
     #: All that follows the name, with attributes and types but no strings or locations.
     text: str
     regions: list[list[Block]] = field(default_factory=list)
-    #: The alias of its place in the source, such as `#loc7`.
+    #: Its source location's alias, such as `#loc7`.
     location: str = ""
     #: The index of its first line in the text.
     line: int = 0
@@ -51,7 +51,7 @@ class Operation:
 
 
 def parse(ir: str) -> Operation:
-    """The module."""
+    """Parse a whole module, and return its top-level operation."""
     top = Block()
     open_operations: list[Operation] = []
     for number, raw in enumerate(ir.split("\n")):
@@ -88,7 +88,7 @@ def functions_of(module: Operation) -> list[Operation]:
 
 
 def insert_before(ir: str, operations: Iterable[Operation], text: str) -> str:
-    """Put an operation in front of each of these, which were parsed from `ir`, and give it their place."""
+    """Insert the line `text` before each of `operations`, which were parsed from `ir`, with their locations."""
     lines = ir.split("\n")
     for operation in operations:
         place = f" loc({operation.location})" * bool(operation.location)

@@ -1,6 +1,6 @@
-"""A walk along every path through a function's branches and loops, with the accesses that no barrier has yet ordered.
+"""A dataflow analysis over a function's branches and loops, which tracks the accesses since the last barrier.
 
-Triton's control flow is the same for all threads of a program, so a barrier may stand before any operation on a path.
+All threads of a Triton program take the same control flow, so a barrier is legal before any operation.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ class Earlier(NamedTuple):
     """An access that no barrier has ordered yet."""
 
     operation: Operation
-    #: The loops that have gone round since.
+    #: The loops that have begun a new iteration since the access.
     back_edges: frozenset[Operation] = frozenset()
 
 
@@ -28,17 +28,20 @@ Pending = frozenset[Earlier]
 
 
 class Paths(abc.ABC):
-    """`accesses` names the operations to follow. A subclass says what happens where one meets those before it."""
+    """Tracks the operations named in `accesses`. A subclass decides what to do when one follows pending ones."""
 
     def __init__(self, accesses: Container[str]) -> None:
         self._accesses = accesses
 
     @abc.abstractmethod
     def meet(self, operation: Operation, accesses: Sequence[Operation], pending: Pending) -> Pending:
-        """What is still pending as the operation starts. `accesses` are itself, or those in its combining function."""
+        """Called before each access. Returns what is still pending as it starts.
+
+        `accesses` is the operation itself, or for a reduction the accesses in its combine function.
+        """
 
     def enter(self, loop: Operation, accesses: Sequence[Operation], pending: Pending) -> Pending:
-        """The same before a loop, whose accesses are then met one by one."""
+        """Like `meet`, but called before a loop. `meet` is then called for each access inside it."""
         return pending
 
     def walk(self, function: Operation) -> None:
@@ -88,7 +91,7 @@ class Paths(abc.ABC):
         while True:
             after = pending
             for region in loop.regions:
-                ended = after  # a `while` ends after its condition, and a `for` may take no turn at all
+                ended = after  # a `while` exits after its condition, and a `for` may run zero times
                 after = self._region(region, after)
             carried = {Earlier(each.operation, each.back_edges | {loop}) for each in after - pending}
             if carried <= pending:
@@ -113,5 +116,5 @@ class Fences(Paths):
         return pending
 
     def enter(self, loop: Operation, accesses: Sequence[Operation], pending: Pending) -> Pending:
-        """One barrier before a loop is cheaper than one in each turn."""
+        """One barrier before a loop is cheaper than one in each iteration."""
         return self.meet(loop, accesses, pending)

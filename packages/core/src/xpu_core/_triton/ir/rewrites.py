@@ -16,7 +16,7 @@ _TF32 = re.compile(r", inputPrecision = tf32(x3)?\b")
 
 
 def rewrite(ttir: str, uniform_asserts: bool, strip_tf32: bool) -> str:
-    """Without tf32 a product has full precision, which is always valid."""
+    """Apply the requested rewrites. Stripping tf32 gives a dot full precision, which is always valid."""
     ttir = _TF32.sub("", ttir) if strip_tf32 else ttir
     return make_asserts_uniform(ttir) if uniform_asserts and has_asserts(ttir) else ttir
 

@@ -1,6 +1,7 @@
-"""Why Triton could not widen a load or a store: it must prove that neighbours are adjacent, aligned and masked alike.
+"""Explains why Triton could not vectorise a load or a store, by tracing its address back to the kernel's arguments.
 
-This follows an address back to the kernel's arguments, to name the cause. It decides nothing about a build.
+To vectorise, Triton must prove that neighbouring elements are contiguous, aligned and share a mask. This analysis only
+supplies a profile's advice, and never affects a build.
 """
 
 from __future__ import annotations
@@ -14,10 +15,11 @@ from xpu_core._triton.ir.parser import VALUE, Operation
 
 _KEEPS_VALUES = re.compile(r"arith\.(ext[su]i|trunci|index_cast\w*)|tt\.(broadcast|bitcast|advance)|.*convert_layout")
 _ADDS = ("arith.addi", "arith.subi", "tt.addptr")
-#: What makes a block pointer or a descriptor, and its operands for each axis: a size, a stride and perhaps an offset.
+#: The operations that create a block pointer or a descriptor, and their operands per axis: size, stride, perhaps
+#: offset.
 _PER_AXIS = {"tt.make_tensor_ptr": 3, "tt.make_tensor_descriptor": 2}
-#: With fewer neighbours than this, a message is still narrow.
-_NEIGHBOURS = 4
+#: An offset must be a multiple of this to allow a usefully wide access.
+_MIN_VECTOR_LENGTH = 4
 
 
 class Obstacle(NamedTuple):
@@ -29,7 +31,7 @@ class Obstacle(NamedTuple):
 class _Fact(NamedTuple):
     #: The step along each axis that has one, counted from the last axis. None is a step that is not a constant.
     steps: Mapping[int, int | None]
-    #: What keeps it from being a known multiple. An empty name stands for a value such as the program's id.
+    #: The names and numbers that keep it from being provably aligned. An empty name is a value such as the program id.
     unaligned: frozenset[str] = frozenset()
     constant: int | None = None
     is_loaded: bool = False
@@ -86,7 +88,7 @@ class Strides:
                 self._block_pointers[result] = self._block_pointers[operation.operands[0]]
 
     def _enter_loop(self, loop: Operation) -> None:
-        """A carried value is taken to stay as it began."""
+        """Loop-carried values are assumed to keep the facts of their initial values."""
         for inner, outer in re.findall(rf"({VALUE}) = ({VALUE})", loop.text):
             self._facts[inner] = self._fact(outer)
             if outer in self._block_pointers:
@@ -100,7 +102,7 @@ class Strides:
         if name == "arith.constant":
             if not (number := re.match(r" (?:dense<)?(-?\d+)>? :", text)):
                 return _Fact({})
-            return _Fact({}, frozenset([number[1]] if int(number[1]) % _NEIGHBOURS else []), int(number[1]))
+            return _Fact({}, frozenset([number[1]] if int(number[1]) % _MIN_VECTOR_LENGTH else []), int(number[1]))
         if name == "tt.make_range":
             return _Fact({0: 1})
         if name == "tt.splat" or _KEEPS_VALUES.fullmatch(name):
@@ -117,7 +119,7 @@ class Strides:
         steps: Mapping[int, int | None] = {axis: None for fact in facts for axis in fact.steps}
         if name in _ADDS:
             steps = functools.reduce(_added, (fact.steps for fact in facts))
-        elif name in ("arith.remsi", "arith.remui"):  # it wraps, and is adjacent in between
+        elif name in ("arith.remsi", "arith.remui"):  # contiguous between the wrap-arounds
             steps = facts[0].steps
         elif name.startswith("arith.div"):
             unaligned = _UNKNOWN.unaligned
@@ -125,7 +127,7 @@ class Strides:
 
 
 def _added(left: Mapping[int, int | None], right: Mapping[int, int | None]) -> dict[int, int | None]:
-    """Where a unit step meets another, as in `i % n + i // n * stride`, the unit step holds between the jumps."""
+    """The steps of a sum. A unit step wins: `i % n + i // n * stride` is contiguous between its jumps."""
     return {axis: 1 if 1 in (left.get(axis), right.get(axis)) else None for axis in {*left, *right}}
 
 

@@ -1,1 +1,1 @@
-"""Rewrites that keep Triton, and LLVM behind it, from turning a right kernel into a wrong one."""
+"""Rewrites of the IR that work around miscompilations in Triton and LLVM. docs/versions.md lists them."""

@@ -1,4 +1,4 @@
-"""The results of small atomics, which early Tritons give to one thread only."""
+"""Works around Triton before 3.6, which returns the result of a small atomic to only one thread."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ _ATOMIC = re.compile(
 
 
 def share_atomic_results(ttir: str, threads: int) -> str:
-    """Where several threads hold one element of an atomic, only the one that ran it gets the result: triton#7402.
+    """Give an atomic's result to every thread that holds the element, not only the one that ran it: triton#7402.
 
-    Such an atomic gets a new first axis, so that each thread holds elements of its own. Only the first row takes
-    effect, and a reduction hands its result to all.
+    The atomic gets a new leading axis, large enough that no two threads share an element. Only the first row takes
+    effect, and a reduction over that axis broadcasts its result.
     """
 
     def share(match: re.Match[str]) -> str:

@@ -1,4 +1,4 @@
-"""The barriers that early Tritons leave out around a layout conversion."""
+"""Adds the barriers that Triton before 3.6 omits around a layout conversion."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _USE_LOCAL_MEMORY = {
 
 
 def fence_layout_conversions(ttgir: str, barrier: str) -> str:
-    """Triton 3.3 plans its barriers as if some conversions were shuffles, and then sends them through local memory."""
+    """Triton 3.3 places barriers as if some conversions were shuffles, but lowers them through local memory."""
     if _CONVERSION not in ttgir:
         return ttgir
     fences = _AroundConversions(_USE_LOCAL_MEMORY)
@@ -24,7 +24,7 @@ def fence_layout_conversions(ttgir: str, barrier: str) -> str:
 
 class _AroundConversions(Fences):
     def conflict(self, earlier: Earlier, later: Operation) -> bool:
-        """The operands of a matrix product are never shuffled, and Triton's own barriers serve them."""
+        """Conversions to a dot's operand layout are never taken for shuffles, so Triton's own barriers cover them."""
         return any(
             each.name == _CONVERSION and "dot_op" not in each.text.partition("->")[2]
             for each in (earlier.operation, later)

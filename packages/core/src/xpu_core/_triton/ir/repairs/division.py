@@ -16,11 +16,11 @@ _DEFINITION = re.compile(
 
 
 def guard_divisors(ttir: str) -> str:
-    """Replace an integer divisor of zero, which a masked load gives its idle lanes, with a large power of two.
+    """Replace an integer divisor of zero, which a masked load gives its inactive lanes, with a large power of two.
 
     LLVM takes a division as proof that its divisor is not zero, and so drops the mask from the stores that follow.
-    Intel's own guard misses a divisor that is not the loaded value itself. A power of two keeps what Triton knows of
-    the divisor's factors, and so keeps wide loads at `offsets % n`.
+    Intel's own guard misses a divisor that is not the loaded value itself. A power of two preserves what Triton knows
+    of the divisor's factors, so loads at `offsets % n` stay vectorised.
     """
     constants: set[str] = set()
 

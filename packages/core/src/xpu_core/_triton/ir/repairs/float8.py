@@ -1,4 +1,4 @@
-"""Conversions from and to float8. These take Triton GPU IR, which also has those that Triton adds for a product."""
+"""Corrects conversions from and to float8. It works on Triton GPU IR, to catch those that Triton adds for a dot."""
 
 from __future__ import annotations
 
@@ -38,10 +38,10 @@ def widen_rightly(ttgir: str) -> str:
         byte, word, truth = with_element(wide, "i8"), with_element(wide, f"i{bits}"), with_element(wide, "i1")
         infinity, quiet = _INFINITY[match["element"]]
         code = lines.add(f"tt.bitcast {match['code']} : {narrow} -> {byte}")
-        size = lines.add(f"arith.andi {code}, {lines.constant(0x7F, byte)} : {byte}")
+        magnitude = lines.add(f"arith.andi {code}, {lines.constant(0x7F, byte)} : {byte}")
 
         def where(condition: str, limit: int, special: int, otherwise: str) -> str:
-            tested = code if condition == "eq" else size
+            tested = code if condition == "eq" else magnitude
             holds = lines.add(f"arith.cmpi {condition}, {tested}, {lines.constant(limit, byte)} : {byte}")
             return lines.add(f"arith.select {holds}, {lines.constant(special, word)}, {otherwise} : {truth}, {word}")
 
@@ -74,16 +74,19 @@ def narrow_rightly(ttgir: str) -> str:
         if match["element"] != "f32":
             value = lines.add(f"arith.extf {value} : {wide} to {single}")
         bits = lines.add(f"tt.bitcast {value} : {single} -> {word}")
-        size = do("andi", bits, 0x7FFF_FFFF)
-        half = do("addi", do("andi", do("shrui", size, dropped), 1), (1 << dropped - 1) - 1)
-        normal = do("minui", do("shrui", do("subi", do("addi", size, half), rebias), dropped), largest)
-        # Adding a float whose last place is worth float8's least step leaves the rounded count of steps in its bits.
+        magnitude = do("andi", bits, 0x7FFF_FFFF)
+        half = do("addi", do("andi", do("shrui", magnitude, dropped), 1), (1 << dropped - 1) - 1)
+        normal = do("minui", do("shrui", do("subi", do("addi", magnitude, half), rebias), dropped), largest)
+        # For subnormals, add a float whose last bit is worth float8's smallest step. The addition rounds, and leaves
+        # the number of steps in the low bits.
         step = rebias + (dropped + 1 << 23)
-        terms = [lines.add(f"tt.bitcast {each} : {word} -> {single}") for each in (size, lines.constant(step, word))]
+        terms = [
+            lines.add(f"tt.bitcast {each} : {word} -> {single}") for each in (magnitude, lines.constant(step, word))
+        ]
         total = lines.add(f"arith.addf {', '.join(terms)} : {single}")
         subnormal = do("subi", lines.add(f"tt.bitcast {total} : {single} -> {word}"), step)
-        code = where(do("cmpi ult,", size, rebias + (1 << 23)), subnormal, normal)
-        code = where(do("cmpi ugt,", size, _INFINITY["f32"][0]), lines.constant(_NAN, word), code)
+        code = where(do("cmpi ult,", magnitude, rebias + (1 << 23)), subnormal, normal)
+        code = where(do("cmpi ugt,", magnitude, _INFINITY["f32"][0]), lines.constant(_NAN, word), code)
         code = do("ori", code, do("andi", do("shrui", bits, 24), 0x80))
         code = lines.add(f"arith.trunci {code} : {word} to {byte}")
         return lines.end(f"tt.bitcast {code} : {byte} -> {match['narrow']}")
