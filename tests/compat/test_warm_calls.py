@@ -60,19 +60,13 @@ def test_every_call_gets_the_kernel_and_the_bytes_that_triton_would_give(recorde
     calls = [((value,), {}) for value in values] + [((X,), {"FLAG": flag}) for flag in flags]
     calls += [((X, 7, 2), {}), ((), {"FLAG": 2, "second": 7, "first": X}), ((X,), {"second": 16})]
     calls += [((X,), {"num_warps": warps}) for warps in (2, 4)]
-    # Each call also follows each other one, whose written-out function must turn it down.
-    pairs = [
-        call
-        for first in calls
-        for second in calls
-        if first[1] != {"FLAG": (1, 2)} != second[1]
-        for call in (first, second)
-    ]
+    # Each call also follows each other one, whose generated function must decline it.
+    pairs = [call for first in calls for second in calls for call in (first, second)]
     for args, kwargs in rng.sample(calls * 3, 3 * len(calls)) + pairs:
         ours = anything[(2, 3)](*args, **kwargs)
         assert ours is triton.JITFunction.run.__wrapped__(anything, *args, grid=(2, 3), warmup=False, **kwargs)
         assert recorder.launches[-1] == recorder.launches[-2]
-    assert len(asked) <= len(calls) + 2  # a tuple goes to Triton every time
+    assert len(asked) <= len(calls)
 
 
 def test_a_grid_function_sees_all_arguments_by_name(recorder, asked):

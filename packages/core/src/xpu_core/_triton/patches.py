@@ -43,8 +43,8 @@ def with_intel_backend(compile_: Compile, driver: Driver) -> Iterator[None]:
     spirv_depends_on_mode()  # refuses a backend that xpu-core does not understand
     is_plain = jit.has_plain_specialisation(backend_class())
 
-    def new_warm_calls() -> WarmCalls | None:
-        return WarmCalls(_stock_run, driver.get_current_device, driver.get_current_stream) if is_plain else None
+    def new_warm_calls(function: Any) -> WarmCalls | None:
+        return WarmCalls(function, _stock_run, driver.get_current_device) if is_plain else None
 
     with contextlib.ExitStack() as undo:
         undo.enter_context(_routing(lambda src, target: not target or target.backend == "xpu", compile_))
@@ -64,7 +64,7 @@ def with_cuda_backend(compile_: Compile) -> Iterator[None]:
     def is_ours(src: Any, target: Any) -> bool:
         return isinstance(src, compiler.ASTSource) and (not target or target.backend == "cuda")
 
-    with _routing(is_ours, compile_), _JitState(lambda: None).installed():
+    with _routing(is_ours, compile_), _JitState(lambda function: None).installed():
         yield
 
 
@@ -152,7 +152,7 @@ class _JitState:
     Triton keys those caches by device index alone, so it would otherwise reuse kernels from another driver or runtime.
     """
 
-    def __init__(self, new_warm_calls: Callable[[], WarmCalls | None]) -> None:
+    def __init__(self, new_warm_calls: Callable[[Any], WarmCalls | None]) -> None:
         self._new_warm_calls = new_warm_calls
         self._lock = ProcessLock()
         self._copies: dict[int, tuple[Any, Any]] = {}
@@ -167,7 +167,7 @@ class _JitState:
                 self._adopt(function)
             if warmup or (warm := state.get(_WARM)) is None:
                 return _stock_run(function, *args, grid=grid, warmup=warmup, **kwargs)
-            return warm.repeat(function, grid, args, kwargs) or warm.run(function, grid, args, kwargs)
+            return warm.latest(function, grid, args, kwargs) or warm.run(function, grid, args, kwargs)
 
         def run_copy(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             return run(self._copy_of(function), *args, **kwargs)
@@ -196,7 +196,7 @@ class _JitState:
             saved = {name: state[name] for name in _JIT_STATE if name in state}
             self._adopted[id(function)] = (weakref.ref(function), saved)
             jit.forget_driver(function)
-            state[_WARM] = self._new_warm_calls()
+            state[_WARM] = self._new_warm_calls(function)
             state[_OWNER] = self
 
     def _release_all(self) -> None:
