@@ -39,7 +39,7 @@ AT_LOWEST_VERSIONS = (
     "tests/core/_config",
     "tests/core/_formats",
     "tests/core/_plugins",
-    "tests/core/_profile/test_lines.py",
+    "tests/l0/_profile/test_lines.py",
     "tests/core/_report/test_reports.py",
     "tests/core/_select/test_tuning_files.py",
     "tests/cpu/test_asserts.py",

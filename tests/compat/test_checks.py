@@ -1,6 +1,7 @@
 """The parts of the checks that depend on Triton's version and need no device: its IR, and its interpreter."""
 
 import mmap
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,11 +10,11 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 import xpu_core
-from xpu_core._build.workers.fork import run_forked
-from xpu_core._triton.interpreter import interpret
 from xpu_core._triton.ir.poison import with_poison
 from xpu_core._triton.passes import parse_module
 from xpu_core._triton.stages import new_context
+from xpu_core_cpu._checks.fork import run_forked
+from xpu_core_cpu._checks.interpreter import interpret
 
 
 @triton.jit
@@ -30,6 +31,12 @@ def source_of(function, signature, constants):
     return xpu_core.active()._backend.source(src, {}, "user")
 
 
+def checked(source):
+    """A stand-in for the `CheckedKernel`, which needs a device."""
+    signature = source.signature
+    return SimpleNamespace(function=source.src.fn, arguments=lambda *given: dict(enumerate(signature.nest(*given))))
+
+
 def shared(*shape, dtype):
     """Memory in which a forked child's results are seen."""
     return torch.frombuffer(mmap.mmap(-1, torch.Size(shape).numel() * dtype.itemsize), dtype=dtype).view(shape)
@@ -43,7 +50,7 @@ def source(recorder):
 
 def test_the_interpreter_computes_what_pytorch_does(source):
     x, out = torch.randn(3, 10).bfloat16(), shared(3, 10, dtype=torch.bfloat16)
-    assert run_forked(lambda: interpret(source, (1, 1, 1), (x, out, 3, 10, 0.5)), 60) is None
+    assert run_forked(lambda: interpret(checked(source), (1, 1, 1), (x, out, 3, 10, 0.5)), 60) is None
     values = torch.tanh((x * x[0, 0]).float() * 0.5)
     torch.testing.assert_close(out, (values.cumsum(1) - values.amax(1, True).clamp(min=0)).bfloat16())
 
@@ -77,5 +84,5 @@ if hasattr(tl, "make_tensor_descriptor"):
         source = source_of(from_descriptor, {"described": "tensordesc<fp32[4, 8]>", "out": "*fp32"}, {})
         arguments = {"a0": TensorDescriptor.from_tensor(x, [4, 8]), "a1": out}
         values = [eval(expression, arguments) for expression in source.signature.expressions()]
-        assert run_forked(lambda: interpret(source, (1, 1, 1), values), 60) is None
+        assert run_forked(lambda: interpret(checked(source), (1, 1, 1), values), 60) is None
         torch.testing.assert_close(out, torch.cat([x.sum(0)[4:], torch.zeros(4)]))

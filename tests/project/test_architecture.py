@@ -16,6 +16,7 @@ PUBLIC = {
         FormatError GrfChoice Kernel KernelConfig KernelReport LaunchError Launcher LimitError MissingComponentError
         NativeCode Param PluginError Policy Program Report Runtime SelfTest SpillSearch Target Unavailable Variant
         Workers XpuCoreError
+        Check CheckedKernel Finding IrOperation Line MachineCode Profile printable read_ir
         activate active bind describe_product describe_target dispatcher ensure_active hookimpl
         pack_arguments read_spirv read_zebin
     """,
@@ -31,13 +32,16 @@ PUBLIC = {
 }
 HOOKS = {
     "xpu_policies": "",
+    "xpu_checks": "",
     "xpu_config_sections": "",
     "xpu_devices": "config workers",
     "xpu_target": "target config workers",
     "xpu_activate": "runtime",
     "xpu_select_grf": "kernel target build config",
+    "xpu_rewrite_ir": "ir kernel target config",
     "xpu_compile": "program target mode config workers",
     "xpu_disassemble": "binary config",
+    "xpu_profile": "code config",
     "xpu_launch": "kernel build device config",
     "xpu_kernel_ready": "report",
     "xpu_self_tests": "",

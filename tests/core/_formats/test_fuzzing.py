@@ -16,12 +16,12 @@ from support.kernels import run_norm
 from xpu_core._build.reproducers import read_reproducer
 from xpu_core._cli.main import main
 from xpu_core._config.sources import load_config
-from xpu_core._formats.debug_lines import read_debug_lines
-from xpu_core._formats.listing import read_listing
 from xpu_core._formats.tuning import read_tuning
 from xpu_core._report.journal import read_journal
 from xpu_core._triton.ir.parser import UnreadableError, parse
 from xpu_core_l0._build.disassembler import disassemble
+from xpu_core_l0._profile.debug_lines import read_debug_lines
+from xpu_core_l0._profile.listing import read_listing
 from xpu_core_l0._settings import Settings
 
 STORED = Path(__file__).with_name("stored") / "format-1"

@@ -12,7 +12,7 @@ from support import slow_kernels
 from support.kernels import norm, run_norm
 from support.slow_kernels import FLOAT, accumulate, rows
 from support.stand_ins import StandInCompiler
-from xpu_core._profile.profiler import Profiler
+from xpu_core._backends.profiles import Profiler
 
 
 def test_a_kernel_that_does_not_spill_takes_one_build(decide, tmp_path):

@@ -18,6 +18,7 @@ from ._model.errors import LimitError as LimitError
 from ._model.errors import MissingComponentError as MissingComponentError
 from ._model.errors import PluginError as PluginError
 from ._model.errors import XpuCoreError as XpuCoreError
+from ._model.errors import printable as printable
 from ._model.targets import Target as Target
 from ._model.types import Build as Build
 from ._model.types import Builder as Builder
@@ -25,16 +26,22 @@ from ._model.types import Device as Device
 from ._model.types import GrfChoice as GrfChoice
 from ._model.types import Kernel as Kernel
 from ._model.types import Launcher as Launcher
+from ._model.types import MachineCode as MachineCode
 from ._model.types import NativeCode as NativeCode
 from ._model.types import Param as Param
 from ._model.types import Program as Program
 from ._model.types import Unavailable as Unavailable
 from ._model.variants import Variant as Variant
+from ._plugins.checks import Check as Check
+from ._plugins.checks import CheckedKernel as CheckedKernel
 from ._plugins.hookspecs import Policy as Policy
 from ._plugins.hookspecs import SelfTest as SelfTest
 from ._plugins.hookspecs import hookimpl as hookimpl
 from ._report.model import KernelReport as KernelReport
 from ._report.model import Report as Report
+from ._report.profile import Finding as Finding
+from ._report.profile import Line as Line
+from ._report.profile import Profile as Profile
 from ._runtime.activation import activate as activate
 from ._runtime.activation import active as active
 from ._runtime.activation import ensure_active as ensure_active
@@ -42,5 +49,7 @@ from ._runtime.binding import bind as bind
 from ._runtime.binding import dispatcher as dispatcher
 from ._runtime.runtime import Runtime as Runtime
 from ._select.search import SpillSearch as SpillSearch
+from ._triton.ir.parser import IrOperation as IrOperation
+from ._triton.ir.parser import read_ir as read_ir
 
 __version__: str

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import importlib.metadata
 import os
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from xpu_core import (
     Build,
     BuildError,
+    Check,
+    CheckedKernel,
     Config,
     Device,
     Launcher,
@@ -71,9 +74,28 @@ def xpu_devices(config: Config) -> list[Device | Unavailable]:
     return [_emulation.offered(device, config)]
 
 
+@hookimpl
+def xpu_checks() -> dict[str, Check]:
+    return dict.fromkeys(("bounds", "uninit", "races", "reference"), Check(_under_the_monitor))
+
+
+def _under_the_monitor(launcher: Launcher, kernel: CheckedKernel) -> Callable[..., None]:
+    from xpu_core_cpu._checks.launcher import CheckedLauncher
+
+    return CheckedLauncher(launcher, kernel)
+
+
 @hookimpl(tryfirst=True)  # other plugins may import libraries that look for their device
-def xpu_activate(runtime: Runtime) -> AbstractContextManager[None] | None:
-    return _emulation.emulating(runtime) if runtime.device.emulates else None
+@contextlib.contextmanager
+def xpu_activate(runtime: Runtime) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        if runtime.device.emulates:
+            undo.enter_context(_emulation.emulating(runtime))
+        if "uninit" in runtime.config.check:
+            from xpu_core_cpu._checks.uninit import junk_in_new_tensors
+
+            undo.enter_context(junk_in_new_tensors())
+        yield
 
 
 @hookimpl

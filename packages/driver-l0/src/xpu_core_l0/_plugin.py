@@ -12,7 +12,7 @@ from xpu_core_l0._build import compilers, disassembler
 from xpu_core_l0._settings import SECTION, Settings
 
 if TYPE_CHECKING:
-    from xpu_core import Config, Runtime
+    from xpu_core import Config, MachineCode, Profile, Runtime
 
 
 @hookimpl
@@ -49,6 +49,13 @@ def xpu_compile(program: Program, target: Target, mode: str, config: Config, wor
 @hookimpl
 def xpu_disassemble(binary: bytes, config: Config) -> Mapping[str, str]:
     return disassembler.disassemble(binary, config.section(SECTION, Settings), config.build_timeout_s)
+
+
+@hookimpl
+def xpu_profile(code: MachineCode) -> Profile:
+    from xpu_core_l0._profile.profiler import profile
+
+    return profile(code)
 
 
 @hookimpl

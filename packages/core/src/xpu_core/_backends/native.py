@@ -1,18 +1,19 @@
-"""From SPIR-V to native code: the `xpu_compile` hook, behind the cache and the checks on its answer."""
+"""From SPIR-V or PTX to native code: the `xpu_compile` hook, behind the cache and the checks on its answer."""
 
 from __future__ import annotations
 
+import contextlib
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
-from xpu_core._backends.protocol import Services
+from xpu_core._backends.protocol import Artifact, Services
 from xpu_core._build.cache import Entry
 from xpu_core._build.keys import code_of, key_of
 from xpu_core._build.reproducers import save_reproducer
 from xpu_core._model.errors import BuildError, MissingComponentError, overflows_scratch
 from xpu_core._model.targets import Target
-from xpu_core._model.types import Build, NativeCode, Program
+from xpu_core._model.types import Build, Device, Kernel, NativeCode, Program
 
 _SCRATCH_LIMIT_BYTES = 256 * 1024
 _MATH_FUNCTION = re.compile(
@@ -27,23 +28,26 @@ class NativeCompiler:
         compilers = self._plugins.implementing("xpu_compile")
         self.key = key_of(code_of(__name__), self._plugins.key_of(compilers, self._config))
 
-    def build(self, name: str, program: Program, target: Target, mode: str, on_miss: Callable[[], None]) -> Build:
-        """`on_miss` is called just before a compiler really runs."""
+    def build(
+        self, name: str, program: Program, target: Target, mode: str, on_miss: Callable[[], None], began: float = 0
+    ) -> Build:
+        """`on_miss` is called just before a compiler really runs. `began` is when the build did, if that is past."""
 
         def make() -> Entry:
             on_miss()
-            began = time.perf_counter()
+            start = began or time.perf_counter()
             try:
                 code = self.compile(program, target, mode)
             except BuildError as error:
                 error.stage = f"native code for {target.name}" + f", grf_mode {mode}" * target.is_gpu
                 where = {"name": program.name, "target": target.name, "mode": mode, "compiler": target.compiler}
                 how = {"flags": program.build_flags, "shape": (program.num_warps, program.sub_group_size)}
-                save_reproducer(error, name, self._cache, "kernel.spv", program.spirv, {**where, **how})
+                if program.spirv:
+                    save_reproducer(error, name, self._cache, "kernel.spv", program.spirv, {**where, **how})
                 raise
-            return [code.registers, code.spill_bytes, round(time.perf_counter() - began, 3)], code.binary
+            return [code.registers, code.spill_bytes, round(time.perf_counter() - start, 3)], code.binary
 
-        key = key_of(self.key, program.spirv, program.name, program.build_flags, target, mode)
+        key = key_of(self.key, program.spirv, program.ptx, program.name, program.build_flags, target, mode)
         (registers, spill_bytes, seconds), binary = self._cache.fetch("native", key, make)
         return Build(
             program=program,
@@ -74,10 +78,20 @@ class NativeCompiler:
             raise MissingComponentError(f'No plugin builds for {target.name}. Run: pip install "xpu-core[driver]"')
         if not code.binary:
             raise BuildError("the compiler gave an empty binary. Try smaller blocks or more warps", log=code.log)
-        if target.is_gpu and mode != "auto" and code.registers != int(mode):
+        if target.kind == "intel" and mode != "auto" and code.registers != int(mode):
             cause = f"the compiler used {code.registers} registers where {mode} were asked for. Use another grf_mode"
             raise BuildError(cause, log=code.log)
         return code
+
+
+@contextlib.contextmanager
+def loaded_for_a_while(
+    services: Services, kernel: Kernel, artifacts: Sequence[Artifact], device: Device
+) -> Iterator[list[Callable[..., None]]]:
+    """A launcher for each build, closed at the end of the block."""
+    with contextlib.ExitStack() as stack:
+        loads = (services.plugins.launch(kernel, each.build, device, services.config) for each in artifacts)
+        yield [stack.enter_context(contextlib.closing(launcher)) for launcher in loads]
 
 
 def _library_advice(symbol: str) -> str:

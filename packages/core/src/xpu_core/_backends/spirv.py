@@ -7,10 +7,11 @@ import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from xpu_core._backends.gpu import index_getter
-from xpu_core._backends.native import NativeCompiler
+from xpu_core._backends.native import NativeCompiler, loaded_for_a_while
+from xpu_core._backends.profiles import Profiler
 from xpu_core._backends.protocol import Artifact, OnMiss, Services
 from xpu_core._model.errors import BuildError, LimitError
 from xpu_core._model.locks import cached_property
@@ -28,9 +29,6 @@ from xpu_core._triton.ir.analysis import Analysis
 from xpu_core._triton.ir.order import Aliasing
 from xpu_core._triton.lowering import Lowered, compile_in_process, lower, warm_worker
 from xpu_core._triton.source import Source
-
-if TYPE_CHECKING:
-    from xpu_core._profile.profiler import Profiler
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,9 +95,7 @@ class SpirvBackend(abc.ABC):
 
     @cached_property
     def _profiler(self) -> Profiler:
-        from xpu_core._profile.profiler import Profiler
-
-        return Profiler(self._services.plugins, self._services.config, self._services.cache)
+        return Profiler(self._services)
 
     def new_kernel(self, source: Source, device: Device) -> Any:
         current_stream = self._driver.get_current_stream
@@ -122,14 +118,10 @@ class SpirvBackend(abc.ABC):
         weakref.finalize(kernel.run, launcher.close).atexit = False  # unloaded when nothing refers to `run` any more
         kernel.tell("kernel_load_end_hook")
 
-    @contextlib.contextmanager
     def launchers(
         self, source: Source, artifacts: Sequence[SpirvArtifact], device: Device
-    ) -> Iterator[list[Callable[..., None]]]:
-        plugins, config = self._services.plugins, self._services.config
-        with contextlib.ExitStack() as stack:
-            loads = (plugins.launch(source.kernel, item.build, device, config) for item in artifacts)
-            yield [stack.enter_context(contextlib.closing(launcher)) for launcher in loads]
+    ) -> contextlib.AbstractContextManager[list[Callable[..., None]]]:
+        return loaded_for_a_while(self._services, source.kernel, artifacts, device)
 
     def _launcher(self, source: Source, chosen: SpirvArtifact, running: SpirvArtifact, device: Device) -> Launcher:
         return self._services.plugins.launch(source.kernel, running.build, device, self._services.config)

@@ -6,13 +6,13 @@ import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
+from xpu_core._backends.profiles import Profiler
 from xpu_core._cli.main import WRONG_USAGE
 from xpu_core._cli.output import make_console
 from xpu_core._formats import spirv, zebin
 from xpu_core._formats.files import read_bytes
 from xpu_core._model.chips import describe_target
 from xpu_core._model.errors import BuildError, FormatError, MissingComponentError
-from xpu_core._profile.profiler import Profiler
 from xpu_core._report.source_view import CAVEAT, annotated_source, describe
 from xpu_core._report.table import plain
 from xpu_core._runtime.plugins import start_services
@@ -52,7 +52,7 @@ def _spirv_lines(module: spirv.SpirvModule) -> Iterator[str]:
 
 def _profiles(data: bytes, options: argparse.Namespace) -> list[str]:
     services, chip = start_services({}), zebin.ip_version(data)
-    profiler = Profiler(services.plugins, services.config, services.cache)
+    profiler = Profiler(services)
     try:
         profiles = profiler.of_zebin(data, describe_target(chip).features if chip else frozenset())
     except (BuildError, FormatError, MissingComponentError) as error:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import fnmatch
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, get_args
+from typing import Annotated, Any, Literal, TypeVar
 
 import platformdirs
 from pydantic import (
@@ -25,7 +26,6 @@ from xpu_core._model.errors import ConfigError
 from xpu_core._model.modes import normalise_mode
 
 Section = TypeVar("Section", bound=BaseModel)
-_Check = Literal["bounds", "uninit", "races", "reference"]
 
 
 def _lower(value: Any) -> Any:
@@ -58,23 +58,35 @@ def _user_path(path: Path) -> Path:
     return Path(os.path.expanduser(path)).absolute()
 
 
-def _check_names(value: Any) -> Any:
+def _check_names(value: Any, info: ValidationInfo) -> Any:
+    """Plugins bring the checks, so `all` can be spelt out only once those are loaded."""
     names = [_lower(name) for name in _split(value)] if isinstance(value, str | list | tuple) else value
-    if isinstance(names, list) and "all" in names:
-        return (*get_args(_Check), *(name for name in names if name not in ("all", *get_args(_Check))))
+    if isinstance(names, list) and "all" in names and (known := (info.context or {}).get("checks")):
+        in_all = [name for name, is_in_all in known.items() if is_in_all]
+        return (*in_all, *(name for name in names if name not in ("all", *in_all)))
     return names
+
+
+def _known_check(name: str, info: ValidationInfo) -> str:
+    if (known := (info.context or {}).get("checks")) and name not in known:
+        raise ValueError(f"Input should be {_one_of(known)}. If a plugin has it, install that or switch it on")
+    return name
+
+
+def _one_of(names: Iterable[str]) -> str:
+    return " or ".join(", ".join(map(repr, names)).rsplit(", ", 1))
 
 
 def _known_policy(name: str, info: ValidationInfo) -> str:
     """Policies come from plugins, so the name is checked only once they are loaded and passed in the context."""
     if (known := (info.context or {}).get("policies")) and name not in known:
-        *others, last = map(repr, known)
-        raise ValueError(f"Input should be {', '.join(others)} or {last}")
+        raise ValueError(f"Input should be {_one_of(known)}")
     return name
 
 
 GrfMode = Annotated[str, BeforeValidator(normalise_mode)]
 _Policy = Annotated[str, BeforeValidator(_lower), AfterValidator(_known_policy)]
+_Check = Annotated[str, AfterValidator(_known_check)]
 _Bytes = Annotated[int, Field(ge=0)]
 _UserPath = Annotated[Path, AfterValidator(_user_path)]
 

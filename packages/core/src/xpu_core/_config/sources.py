@@ -33,11 +33,13 @@ def load_config(
     sections: Mapping[str, type[BaseModel]] | None = None,
     disabled: Sequence[str] = (),
     policies: Sequence[str] = (),
+    checks: Mapping[str, bool] | None = None,
 ) -> Config:
     """Read, merge and validate all sources.
 
     This runs twice: first without `sections`, to learn which plugins to load, when unknown keys are ignored; then with
     the plugins' sections, when they are errors. The section of a `disabled` plugin is always ignored.
+    `policies` and `checks` are the names that plugins have added, the latter with whether `all` includes each.
     """
     model = _with_sections(sections or {})
     pyproject = _find_pyproject()
@@ -55,7 +57,7 @@ def load_config(
         values = {key: value for key, value in tidy_keys(values, model).items() if is_validated(key)}
         merged = merge_settings(merged, values)
         try:
-            config = model.model_validate(merged, context={"policies": policies})
+            config = model.model_validate(merged, context={"policies": policies, "checks": checks})
         except ValidationError as error:
             raise ConfigError(f"Wrong setting in {origin}: {explain(error, model)}") from None
     return config

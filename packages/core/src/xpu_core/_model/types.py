@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -93,6 +93,9 @@ class Program:
     local_memory_bytes: int
     #: What Triton asks of the native compiler, apart from the register mode.
     build_flags: str = ""
+    #: For CUDA there is no SPIR-V. These are the PTX, and Triton's own `CompiledKernel` for it.
+    ptx: str = field(default="", repr=False)
+    triton_kernel: Any = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,6 +130,33 @@ class Build:
     def sub_group_size(self) -> int:
         """Lanes in one warp."""
         return self.program.sub_group_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class MachineCode:
+    """One kernel of a zebin, as `xpu_profile` gets it."""
+
+    name: str
+    #: The whole zebin, and the text that `xpu_disassemble` made of this kernel.
+    binary: bytes = field(repr=False)
+    listing: str = field(repr=False)
+    spill_bytes: int
+    #: Those of the GPU, as in `Target.features`.
+    features: frozenset[str]
+    #: If false, instructions are not to be traced to source lines.
+    by_line: bool = True
+    #: `file:line` of the kernel, its program, and its IR with layouts. They are empty where only the zebin is known.
+    location: str = ""
+    program: Program | None = None
+    ttgir: str = field(default="", repr=False)
+
+
+@dataclass(frozen=True)
+class Rewriter:
+    """All plugins' `xpu_rewrite_ir` as one function, with a key that changes with those plugins and the config."""
+
+    apply: Callable[[str, Kernel, Target], str]
+    key: str
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """The hooks, in the order in which they fire. An implementation declares only the arguments that it uses.
 
-On activation: `xpu_policies`, `xpu_config_sections`, `xpu_devices`, `xpu_target`, `xpu_activate`.
-Once for each kernel: `xpu_select_grf`, whose trial builds call `xpu_compile`; `xpu_launch`; `xpu_disassemble`;
-`xpu_kernel_ready`. No hook fires on a later launch. Only `xpu-core doctor --ops` calls `xpu_self_tests`.
+On activation: `xpu_policies`, `xpu_checks`, `xpu_config_sections`, `xpu_devices`, `xpu_target`, `xpu_activate`.
+Once for each kernel: `xpu_select_grf`, whose trial builds call `xpu_rewrite_ir` and `xpu_compile`; `xpu_launch`;
+`xpu_disassemble` and `xpu_profile`; `xpu_kernel_ready`.
+No hook fires on a later launch. Only `xpu-core doctor --ops` calls `xpu_self_tests`.
 """
 
 # mypy: disable-error-code="empty-body"
@@ -29,11 +30,14 @@ if TYPE_CHECKING:
         GrfChoice,
         Kernel,
         Launcher,
+        MachineCode,
         NativeCode,
         Program,
         Unavailable,
     )
+    from xpu_core._plugins.checks import Check
     from xpu_core._report.model import KernelReport
+    from xpu_core._report.profile import Profile
 
 #: pluggy's name for these hooks, and the group of the plugins' entry points.
 PROJECT = "xpu_core"
@@ -83,6 +87,11 @@ def xpu_policies() -> Mapping[str, Policy]:
 
 
 @hookspec
+def xpu_checks() -> Mapping[str, Check]:
+    """Add checks that the `check` setting can name. Every plugin is asked, before the config is read."""
+
+
+@hookspec
 def xpu_config_sections() -> Mapping[str, type[BaseModel]]:
     """Add validated sections to the config, by name. Every plugin is asked, before the config is read.
 
@@ -122,9 +131,18 @@ def xpu_select_grf(kernel: Kernel, target: Target, build: Builder, config: Confi
     """
 
 
+@hookspec
+def xpu_rewrite_ir(ir: str, kernel: Kernel, target: Target, config: Config) -> str | None:
+    """Change a kernel's Triton IR, as text, straight after Triton's front end. Return None to leave it as it is.
+
+    Every plugin is called, each with the answer of the one before. It fires on a cache miss only, so the answer may
+    depend on nothing but these arguments and the plugin's package. A kernel from a file of IR is not rewritten.
+    """
+
+
 @hookspec(firstresult=True)
 def xpu_compile(program: Program, target: Target, mode: str, config: Config, workers: Workers) -> NativeCode | None:
-    """Turn SPIR-V into native code. It fires on a cache miss only, and from several threads at once.
+    """Turn SPIR-V, or PTX for CUDA, into native code. It fires on a cache miss only, and from several threads.
 
     `mode` is `128`, `256`, `512` or `auto`. Run a compiler that can crash through `workers`, and raise `BuildError`
     when it fails. The first answer wins; return None for a target that is not yours.
@@ -136,6 +154,14 @@ def xpu_disassemble(binary: bytes, config: Config) -> Mapping[str, str] | None:
     """Give the text that Intel's disassembler makes of each kernel in a zebin, by the kernel's name.
 
     It fires on a cache miss only: for a profile, and where all of a kernel's variants spill. The first answer wins.
+    """
+
+
+@hookspec(firstresult=True)
+def xpu_profile(code: MachineCode, config: Config) -> Profile | None:
+    """Count a kernel's instructions by source line, and say what is likely to make it slow.
+
+    It fires after `xpu_disassemble`. Raise `FormatError` for code that cannot be read. The first answer wins.
     """
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import importlib.metadata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
@@ -17,12 +17,26 @@ from xpu_core._config.model import Config
 from xpu_core._formats.files import nearest
 from xpu_core._model.errors import ConfigError, MissingComponentError
 from xpu_core._model.targets import Target
-from xpu_core._model.types import Build, Builder, Device, GrfChoice, Kernel, Launcher, NativeCode, Program, Unavailable
+from xpu_core._model.types import (
+    Build,
+    Builder,
+    Device,
+    GrfChoice,
+    Kernel,
+    Launcher,
+    MachineCode,
+    NativeCode,
+    Program,
+    Unavailable,
+)
+from xpu_core._plugins.checks import Check, CheckedKernel
 from xpu_core._plugins.hookspecs import PROJECT, Policy, SelfTest
 from xpu_core._plugins.relay import Relay, blame, blaming
 from xpu_core._report.model import KernelReport
+from xpu_core._report.profile import Profile
 
 BUILT_IN = "built in"
+Named = TypeVar("Named", Policy, Check)
 
 
 class Plugins:
@@ -35,6 +49,7 @@ class Plugins:
         self._packages: dict[str, str] = {}
         self._section_owners: dict[str, str] = {}
         self._policy_owners: dict[str, str] = {}
+        self._check_owners: dict[str, str] = {}
         points = [importlib.metadata.EntryPoint(name, module.__name__, PROJECT) for name, module in built_in.items()]
         points += sorted(importlib.metadata.entry_points(group=PROJECT), key=lambda point: point.name, reverse=True)
         names = {point.name.lower() for point in points}
@@ -49,7 +64,9 @@ class Plugins:
                 name = getattr(plugin, "__name__", type(plugin).__name__)
                 self._relay.register(plugin, f"{name}-{id(plugin):x}" if name in self._relay.plugins else name)
         #: The policies that the `policy` setting can name.
-        self.policies = self._policies()
+        self.policies = self._by_name("xpu_policies", Policy, "choose", self._policy_owners)
+        #: The checks that the `check` setting can name.
+        self.checks = self._by_name("xpu_checks", Check, "wrap", self._check_owners)
 
     def _load(self, point: importlib.metadata.EntryPoint) -> None:
         try:
@@ -60,17 +77,19 @@ class Plugins:
         self.versions[point.name] = point.dist.version if point.dist else BUILT_IN
         self._packages[point.name] = importlib.import_module(point.module).__package__ or point.module
 
-    def _policies(self) -> dict[str, Policy]:
-        policies: dict[str, Policy] = {}
-        for plugin, answer in reversed(list(self._relay.answers("xpu_policies", Mapping))):
-            for given, policy in answer.items():
+    def _by_name(self, hook: str, kind: type[Named], function: str, owners: dict[str, str]) -> dict[str, Named]:
+        """The policies or the checks of all plugins, core's first. `owners` is told which plugin gave each."""
+        found: dict[str, Named] = {}
+        noun = kind.__name__.lower()
+        for plugin, answer in reversed(list(self._relay.answers(hook, Mapping))):
+            for given, value in answer.items():
                 name = str(given).strip().lower()
-                if name in policies:
-                    raise blame(plugin, f"adds the policy {name}, but plugin {self._policy_owners[name]} has that name")
-                if not isinstance(policy, Policy) or not callable(policy.choose):
-                    raise blame(plugin, f"must give an xpu_core.Policy with a function as policy {name}")
-                policies[name], self._policy_owners[name] = policy, plugin
-        return policies
+                if name in found:
+                    raise blame(plugin, f"adds the {noun} {name}, but plugin {owners[name]} has that name")
+                if not isinstance(value, kind) or not callable(getattr(value, function)):
+                    raise blame(plugin, f"must give an xpu_core.{kind.__name__} with a function as {noun} {name}")
+                found[name], owners[name] = value, plugin
+        return found
 
     def config_sections(self) -> dict[str, type[BaseModel]]:
         sections: dict[str, type[BaseModel]] = {}
@@ -131,6 +150,9 @@ class Plugins:
     def owner_of_policy(self, name: str) -> str:
         return self._policy_owners[name]
 
+    def rewrite_ir(self, ir: str, kernel: Kernel, target: Target, config: Config) -> str:
+        return self._relay.chain("xpu_rewrite_ir", "ir", ir, kernel=kernel, target=target, config=config)
+
     def compile(
         self, program: Program, target: Target, mode: str, config: Config, workers: Workers
     ) -> NativeCode | None:
@@ -147,6 +169,29 @@ class Plugins:
         for _, listings in self._relay.answers("xpu_disassemble", Mapping, binary=binary, config=config):
             return listings  # type: ignore[no-any-return]
         raise MissingComponentError('No plugin has a disassembler. Run: pip install "xpu-core[driver]"')
+
+    def profile(self, code: MachineCode, config: Config) -> Profile:
+        for _, profile in self._relay.answers("xpu_profile", Profile, code=code, config=config):
+            return profile  # type: ignore[no-any-return]
+        raise MissingComponentError('No plugin has a profiler. Run: pip install "xpu-core[driver]"')
+
+    def groups_of_checks(self, names: Sequence[str], innermost: str) -> list[tuple[str, ...]]:
+        """The named checks, grouped by the `wrap` that they share. Those of the plugin `innermost` come first.
+
+        That is the device's own plugin, whose checks need its very launcher and not a wrapper of it.
+        """
+        groups: dict[object, list[str]] = {}
+        for name in sorted(names, key=lambda name: self._check_owners[name] != innermost):
+            groups.setdefault(self.checks[name].wrap, []).append(name)
+        return [tuple(group) for group in groups.values()]
+
+    def wrap_in_check(self, launcher: Launcher, kernel: CheckedKernel) -> Callable[..., None]:
+        name = kernel.checks[0]
+        with blaming(self._check_owners[name], f"its check {name}"):
+            launch = self.checks[name].wrap(launcher, kernel)
+        if not callable(launch):
+            raise blame(self._check_owners[name], f"answered for its check {name} with {launch!r}, not a function")
+        return launch
 
     def launch(self, kernel: Kernel, build: Build, device: Device, config: Config) -> Launcher:
         arguments: dict[str, Any] = {"kernel": kernel, "build": build, "device": device, "config": config}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import pluggy
 
@@ -12,6 +12,7 @@ from xpu_core._formats.files import nearest
 from xpu_core._model.errors import PluginError, XpuCoreError
 from xpu_core._plugins import hookspecs
 
+Value = TypeVar("Value")
 _HOOKS = [name for name in vars(hookspecs) if name.startswith("xpu_")]
 
 
@@ -54,6 +55,16 @@ class Relay:
 
     def answers(self, hook: str, kind: Any, **arguments: object) -> Iterator[tuple[str, Any]]:
         """Each answer that is not None, with its plugin's name. An implementation runs only when its turn comes."""
+        return self._answers(hook, kind, arguments)
+
+    def chain(self, hook: str, name: str, value: Value, **arguments: object) -> Value:
+        """Pass `value`, as the argument `name`, through all implementations. An answer of None leaves it as it is."""
+        arguments[name] = latest = value
+        for _, latest in self._answers(hook, type(value), arguments):
+            arguments[name] = latest
+        return latest
+
+    def _answers(self, hook: str, kind: Any, arguments: Mapping[str, object]) -> Iterator[tuple[str, Any]]:
         plain, wrappers = self._implementations(hook)
         for implementation in reversed(plain):
             plugin = self._owners[implementation.plugin_name]

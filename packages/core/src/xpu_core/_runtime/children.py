@@ -42,7 +42,7 @@ def share(runtime: Runtime, folder: Path) -> Callable[[], None]:
     runtime._settings = settings = config.model_dump(exclude_unset=True)
     # A program that only imports PyTorch needs nothing: `torch.compile` imports Triton.
     triggers = ["triton", "xpu_core._runtime.activation", *(name for name in runtime._awaited if name != "torch")]
-    if runtime.device.emulates or "uninit" in config.check:
+    if runtime.device.emulates or config.check:  # both watch how PyTorch makes tensors
         triggers.append("torch")
     os.environ[VARIABLE] = f"{','.join(triggers)} {json.dumps({'settings': settings, 'folders': folders}, default=str)}"
     (folder / VARIABLE).write_text(os.environ[VARIABLE])

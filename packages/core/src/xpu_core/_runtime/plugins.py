@@ -12,7 +12,7 @@ from xpu_core._build.cache import Cache
 from xpu_core._build.workers.pool import Workers
 from xpu_core._config.model import Config
 from xpu_core._config.sources import load_config
-from xpu_core._model.errors import CheckError
+from xpu_core._model.errors import CheckError, MissingComponentError
 from xpu_core._plugins.manager import Plugins
 
 
@@ -22,7 +22,23 @@ def load_plugins(settings: Mapping[str, Any], extra: Iterable[object] = ()) -> t
     of_devices = {name: module for kind in reversed(KINDS.values()) for name, module in kind.plugins.items()}
     plugins = Plugins(of_devices | _policies.PLUGINS, disabled, extra)
     policies = list({**_policies.PLUGINS, **plugins.policies})  # a disabled built-in policy is still a valid name
-    return plugins, load_config(settings, plugins.config_sections(), disabled, policies)
+    checks = {name: check.in_all for name, check in plugins.checks.items()}
+    return plugins, load_config(settings, plugins.config_sections(), disabled, policies, checks)
+
+
+def require_plugins(plugins: Plugins, config: Config) -> None:
+    """Raise `MissingComponentError` for a setting that is on while no plugin is there to serve it."""
+    needs = {
+        "check": (bool(plugins.checks), "cpu"),
+        "emulate_xpu": ("cpu" in plugins.versions, "cpu"),
+        "profile": (bool(plugins.implementing("xpu_profile")), "l0"),
+    }
+    for setting, (is_served, plugin) in needs.items():
+        if getattr(config, setting) and not is_served:
+            remedy = f"Run: pip install xpu-core-driver-{plugin}"
+            if plugin in config.disable_plugins:
+                remedy = "Take it out of disable_plugins"
+            raise MissingComponentError(f"The setting {setting} needs the plugin {plugin}. {remedy}")
 
 
 def start_services(

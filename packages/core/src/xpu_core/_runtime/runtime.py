@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ from xpu_core._model import activations
 from xpu_core._model.errors import BuildError, CheckError, LimitError, printable
 from xpu_core._model.locks import cached_property
 from xpu_core._model.targets import Target
-from xpu_core._model.types import Builder, Device
+from xpu_core._model.types import Builder, Device, Rewriter
 from xpu_core._plugins.hookspecs import Policy
 from xpu_core._report.journal import Journal
 from xpu_core._report.model import CheckFinding, KernelReport, Report, merge_kernels
@@ -23,7 +24,7 @@ from xpu_core._runtime.devices import open_backend
 from xpu_core._runtime.imports import when_imported
 from xpu_core._runtime.logging import debug_logging
 from xpu_core._runtime.pipeline import Pipeline, refuse_timing_without_hardware
-from xpu_core._runtime.plugins import start_services
+from xpu_core._runtime.plugins import require_plugins, start_services
 from xpu_core._runtime.progress import Display, SlowBuilds
 from xpu_core._select.selection import Selector
 from xpu_core._triton.compatibility import UnknownTritonError
@@ -48,6 +49,7 @@ class Runtime:
         self._extra_plugins: tuple[object, ...] = (*outer._extra_plugins, *plugins) if outer else plugins
         self._services = start_services(self._settings, self._extra_plugins, self.note, self._note_checks)
         self.config = self._services.config
+        require_plugins(self._services.plugins, self.config)
         self._backend = open_backend(self._services)
         self._selector = Selector(self._services, self._backend.key)
         self._pipelines: dict[object, Pipeline] = {}
@@ -224,6 +226,7 @@ class Runtime:
 
         device, source = self.device, self._backend.source(src, options, origin)
         source.warps_pinned = source.warps_pinned or warps_pinned
+        source.rewriter = self._rewriter
         if aliases is not None:
             source.set_aliases(aliases)
         pipeline = Pipeline(
@@ -240,6 +243,15 @@ class Runtime:
         # A forked child has none of the threads that were building.
         key = (source.key, source.kernel, warps_pinned, source.known_aliasing, device.index, os.getpid())
         return self._pipelines.setdefault(key, pipeline)
+
+    @cached_property
+    def _rewriter(self) -> Rewriter | None:
+        plugins = self._services.plugins
+        if not (owners := plugins.implementing("xpu_rewrite_ir")):
+            return None
+        settings = self.config.model_dump(mode="json", exclude=_NOT_IN_KEYS)
+        apply = functools.partial(plugins.rewrite_ir, config=self.config)
+        return Rewriter(apply, key_of(plugins.key_of(owners, self.config), settings))
 
     @contextlib.contextmanager
     def _compiling(self) -> Iterator[None]:

@@ -93,8 +93,15 @@ class Signature:
     def pointers(self) -> list[str]:
         return [leaf.name for leaf in self._leaves if leaf.type[0] == "*"]
 
-    def nest(self, values: Sequence[Any], make: Callable[[str, Sequence[Any]], Any]) -> list[Any]:
-        """Rebuild the kernel's arguments from a launcher's flat values. `make(type, values)` builds each non-tuple."""
+    def leaves(self) -> list[tuple[str, str]]:
+        """The name and the type of each value that a launcher takes."""
+        return [(leaf.name, leaf.type) for leaf in self._leaves]
+
+    def nest(self, values: Sequence[Any], convert: Callable[[str, Any], Any] | None = None) -> list[Any]:
+        """The kernel's arguments from a launcher's values. `convert(type, value)` replaces each that is passed."""
+        by_path: dict[tuple[int, ...], list[Any]] = {}
+        for leaf, value in zip(self._leaves, values, strict=True):
+            by_path.setdefault(leaf.path, []).append(value)
 
         def argument(path: tuple[int, ...], kind: Any) -> Any:
             if path in self.constants:
@@ -102,8 +109,10 @@ class Signature:
             if isinstance(kind, tuple | list):
                 items = [argument((*path, index), item) for index, item in enumerate(kind)]
                 return type(kind)(*items) if hasattr(kind, "_fields") else tuple(items)
-            own = [value for leaf, value in zip(self._leaves, values, strict=True) if leaf.path == path]
-            return make(_TYPE_NAMES.get(kind, kind), own) if own else None
+            if not (own := by_path.get(path)):
+                return None
+            value = descriptors.rebuild(kind, own) if descriptors.is_descriptor(kind) else own[0]
+            return convert(_TYPE_NAMES.get(kind, kind), value) if convert else value
 
         return [argument((index,), self._types.get((index,), "constexpr")) for index in range(len(self.names))]
 

@@ -15,9 +15,14 @@ from triton.runtime.errors import OutOfResources
 
 from xpu_core._build.keys import code_of, key_of
 from xpu_core._model.errors import BuildError, LimitError
+from xpu_core._model.locks import cached_property
+from xpu_core._model.targets import Target
+from xpu_core._model.types import Program
+from xpu_core._model.variants import Variant
 from xpu_core._triton.backend import stock_compile
+from xpu_core._triton.conventions import Signature
 from xpu_core._triton.ir.order import Aliasing, with_barriers
-from xpu_core._triton.passes import barrier_in, parse_module
+from xpu_core._triton.passes import barrier_in, with_edited_ir
 from xpu_core._triton.patches import without_prints
 from xpu_core._triton.source import Source
 
@@ -39,8 +44,11 @@ def current_backend() -> Any:
     return compiler.make_backend(triton.runtime.driver.active.get_current_target())
 
 
-def compile_quietly(source: Source, options: Mapping[str, Any], aliasing: Aliasing | None, stage: str) -> Any:
-    src = _ordered(source.src, aliasing, options["num_warps"] * 32) if aliasing and not source.is_file else source.src
+def compile_quietly(source: Source, options: Mapping[str, Any], target: Target, variant: Variant) -> Any:
+    """Triton's own `CompiledKernel`, not yet loaded."""
+    src = source.src if source.is_file else source.rewritten_src(target)
+    if (aliasing := source.aliasing_for(variant)) and not source.is_file:
+        src = _ordered(src, aliasing, options["num_warps"] * 32)
     try:
         with without_prints(sys.modules[type(current_backend()).__module__]):
             return stock_compile(src, None, options)
@@ -49,31 +57,53 @@ def compile_quietly(source: Source, options: Mapping[str, Any], aliasing: Aliasi
     except Exception as cause:
         lines = str(cause).strip().splitlines() or [repr(cause)]
         error = BuildError(next((line for line in lines if "fatal" in line), lines[0]), log=str(cause))
-        error.kernel, error.stage = source.kernel.name, stage
+        error.kernel, error.stage = source.kernel.name, f"ptxas for {target.name}, {variant}"
         raise error from cause
 
 
 def _ordered(src: Any, aliasing: Aliasing, threads: int) -> Any:
     """A copy of an `ASTSource` whose IR has the barriers that keep its accesses in order."""
 
-    def make_ir(*args: Any, **kwargs: Any) -> Any:
-        module = src.make_ir(*args, **kwargs)
+    def add_barriers(module: Any) -> str:
         manager = ir.pass_manager(module.context)
         for add in (passes.common.add_inliner, passes.common.add_cse, passes.common.add_symbol_dce):
             add(manager)
         manager.run(module, *["inline"] * ("str" in manager.run.__doc__))  # later versions want a name for the run
-        return parse_module(with_barriers(str(module), aliasing, threads, barrier_in(module.context)), module.context)
+        return with_barriers(str(module), aliasing, threads, barrier_in(module.context))
 
-    twin = copy.copy(src)
-    twin.make_ir, twin.hash = make_ir, lambda: key_of(src.hash(), code_of(__package__), aliasing)
-    return twin
+    return with_edited_ir(src, add_barriers, key_of(code_of(__package__), aliasing))
 
 
-def load(kernel: Any, what: str) -> None:
+def loaded(program: Program, cubin: bytes) -> Any:
+    """Triton's `CompiledKernel` for the program, with this native code loaded on the current device."""
+    kernel = program.triton_kernel
+    if cubin != kernel.kernel:  # a plugin has built its own
+        kernel = copy.copy(kernel)
+        kernel.kernel, kernel.module = cubin, None
     try:
         kernel._init_handles()
     except OutOfResources as error:
-        raise LimitError(f"{what}: {error}") from None
+        raise LimitError(f"Kernel {program.name} with {program.num_warps} warps: {error}") from None
+    return kernel
+
+
+class CudaLauncher:
+    """Triton's own launcher, behind the flat arguments that `xpu_launch` promises."""
+
+    def __init__(self, kernel: Any) -> None:
+        self._kernel = kernel
+        #: As `CompiledKernel.run`.
+        self.run = run_of(kernel)
+
+    def __call__(self, grid_x: int, grid_y: int, grid_z: int, stream: int, /, *values: Any) -> None:
+        self.run(grid_x, grid_y, grid_z, stream, None, None, None, None, None, *self._nest(values))
+
+    @cached_property
+    def _nest(self) -> Callable[[Sequence[Any]], list[Any]]:
+        return Signature(self._kernel.src).nest
+
+    def close(self) -> None:
+        """Triton unloads a kernel when nothing refers to it."""
 
 
 def run_of(kernel: Any) -> Callable[..., None]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -11,6 +12,7 @@ from typing import Any
 from triton._C import libtriton
 from triton._C.libtriton import ir
 
+from xpu_core._build.keys import key_of
 from xpu_core._build.memory_file import memory_file
 from xpu_core._triton.ir import llir, order, rewrites
 from xpu_core._triton.ir.repairs import atomics, conversions, division, float8
@@ -79,6 +81,21 @@ def parse_module(text: str, context: Any) -> Any:
         module = ir.parse_mlir_module(f"/proc/self/fd/{file.fileno()}", context)
     module.context = context
     return module
+
+
+def with_edited_ir(src: Any, edit: Callable[[Any], str], key: str) -> Any:
+    """A copy of an `ASTSource` for Triton's own `compile`. `edit` gets the front end's module and gives the new text.
+
+    `key` must change with what `edit` does, since it keeps the results apart in Triton's cache.
+    """
+
+    def make_ir(*args: Any, **kwargs: Any) -> Any:
+        module = src.make_ir(*args, **kwargs)
+        return parse_module(edit(module), module.context)
+
+    twin = copy.copy(src)
+    twin.make_ir, twin.hash = make_ir, lambda: key_of(src.hash(), key)
+    return twin
 
 
 def _after(rewrite: Callable[[str, Any], str], stage: Stage, module: Any, metadata: dict[str, Any]) -> Any:

@@ -16,7 +16,7 @@ from xpu_core._build.keys import key_of, unique_key
 from xpu_core._model.errors import ConfigError, printable
 from xpu_core._model.locks import ProcessLock, cached_property
 from xpu_core._model.targets import Target
-from xpu_core._model.types import Kernel
+from xpu_core._model.types import Kernel, Rewriter
 from xpu_core._model.variants import Variant
 from xpu_core._triton import debug_hooks
 from xpu_core._triton.backend import (
@@ -31,7 +31,7 @@ from xpu_core._triton.compatibility import understood
 from xpu_core._triton.conventions import Signature
 from xpu_core._triton.installation import triton_code
 from xpu_core._triton.ir.order import ANY_MAY_OVERLAP, Aliasing
-from xpu_core._triton.passes import ALIASING, REWRITE
+from xpu_core._triton.passes import ALIASING, REWRITE, with_edited_ir
 from xpu_core._triton.stages import new_context
 
 _VARIANT_OPTIONS = ("grf_mode", "num_warps", *SUB_GROUP_OPTIONS)
@@ -72,6 +72,8 @@ class Source:
         self.warps_pinned = self.editor and f"{self.editor} decides its code"
         #: What a compiler that wrote the kernel knows of its arguments. Its accesses are then ordered in every variant.
         self.known_aliasing: Aliasing | None = None
+        #: Set by the runtime where a plugin rewrites IR.
+        self.rewriter: Rewriter | None = None
         #: Triton's own compilations, by target and what they were given.
         self._compiled: dict[str, Any] = {}
         self._front_ends: dict[str, str] = {}
@@ -100,7 +102,8 @@ class Source:
             # Triton's own hash leaves out the values of globals, and which parameter a constant belongs to.
             used_globals = sorted((name, repr(value)) for (name, _), (value, _) in self.src.fn.used_global_vals.items())
         options = {name: repr(value) for name, value in self.options.items() if name not in _VARIANT_OPTIONS}
-        return key_of(triton_code(), own, self.signature.describe(), used_globals, options, self.variables)
+        rewrites = self.rewriter and self.rewriter.key
+        return key_of(triton_code(), own, self.signature.describe(), used_globals, options, self.variables, rewrites)
 
     @property
     def language(self) -> str:
@@ -132,10 +135,10 @@ class Source:
         with _front_end_lock(), understood():
             if key not in self._front_ends:
                 backend = backend_class()(gpu_target(describe_arch(target)))
-                self._front_ends[key] = self.run_front_end(backend, self.options_for(variant))
+                self._front_ends[key] = self.run_front_end(backend, self.options_for(variant), target)
             return self._front_ends[key]
 
-    def run_front_end(self, backend: Any, settings: Mapping[str, Any]) -> str:
+    def run_front_end(self, backend: Any, settings: Mapping[str, Any], target: Target) -> str:
         options = backend.parse_options(dict(settings))
         context = new_context(backend)
         try:
@@ -153,7 +156,15 @@ class Source:
                 raise ConfigError(f"Triton takes no kernel from a path that is not UTF-8: {where}. Rename it") from None
             compiler.filter_traceback(error)
             raise
-        return str(module)
+        return self.rewriter.apply(str(module), self.kernel, target) if self.rewriter else str(module)
+
+    def rewritten_src(self, target: Target) -> Any:
+        """What to give to Triton's own `compile`, so that it sees the plugins' rewrites too."""
+        if self.is_file:
+            return os.fspath(self._given)
+        if not (rewriter := self.rewriter):
+            return self.src
+        return with_edited_ir(self.src, lambda module: rewriter.apply(str(module), self.kernel, target), rewriter.key)
 
     def compile_in_process(
         self, target: Target, variant: Variant, rewrite: Mapping[str, Any], aliasing: Aliasing | None
@@ -163,7 +174,7 @@ class Source:
         with _front_end_lock():
             if key not in self._compiled:
                 arch = describe_arch(target) | {REWRITE: dict(rewrite), ALIASING: aliasing}
-                given = os.fspath(self._given) if self.is_file else self.src
+                given = self.rewritten_src(target)
                 self._compiled[key] = stock_compile(given, gpu_target(arch), self.options_for(variant))
             return self._compiled[key]
 

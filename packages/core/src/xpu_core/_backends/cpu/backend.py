@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 
+from xpu_core._backends.checking import with_checks
 from xpu_core._backends.cpu.overlap import OverlapLauncher
 from xpu_core._backends.protocol import OnMiss, Services
 from xpu_core._backends.spirv import SpirvArtifact, SpirvBackend
@@ -41,10 +42,6 @@ class CpuBackend(SpirvBackend):
             undo.enter_context(super().attach(compile_))
             undo.enter_context(patches.with_host_events())
             undo.enter_context(autotune.without_timing(config.autotune))
-            if "uninit" in config.check:
-                from xpu_core._backends.cpu.checks.uninit import junk_in_new_tensors
-
-                undo.enter_context(junk_in_new_tensors())
             yield
 
     def _new_driver(self) -> Driver:
@@ -74,7 +71,7 @@ class CpuBackend(SpirvBackend):
     ) -> SpirvArtifact:
         """The CPU takes the target's SPIR-V, unless that has instructions that it lacks or needs more barriers."""
         mode, lowered, services = device.target.grf_modes[0], chosen.lowered, self._services
-        checked = bool(services.config.check)
+        checked = bool({"bounds", "uninit", "races", "reference"}.intersection(services.config.check))
         if checked and source.editor and not (source.src.ext == "ttir" and source.is_file):
             raise ConfigError(f"Kernel {source.kernel.name} cannot be checked while {source.editor} decides its code")
         if lowered.has_asserts and source.src.ext == "ttgir" and source.language == "TRITON":
@@ -91,11 +88,7 @@ class CpuBackend(SpirvBackend):
     def _launcher(self, source: Source, chosen: SpirvArtifact, running: SpirvArtifact, device: Device) -> Launcher:
         def load(artifact: SpirvArtifact) -> Launcher:
             launcher = SpirvBackend._launcher(self, source, chosen, artifact, device)
-            if not self._services.config.check:
-                return launcher
-            from xpu_core._backends.cpu.checks.launcher import CheckedLauncher
-
-            return CheckedLauncher(launcher, source, artifact.lowered, self._services)
+            return with_checks(launcher, self._services, source, artifact.lowered, chosen.target, device)
 
         def load_ordered() -> Launcher:
             return load(self._portable(source, chosen, device, ANY_MAY_OVERLAP, lambda: None))

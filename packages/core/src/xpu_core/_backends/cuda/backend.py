@@ -1,21 +1,22 @@
-"""The backend for NVIDIA GPUs. Triton builds, caches and launches as always; policies choose warps and `maxnreg`."""
+"""The backend for NVIDIA GPUs: Triton's own compiler and cache, then the hooks `xpu_compile` and `xpu_launch`."""
 
 from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from xpu_core._backends.gpu import index_getter
+from xpu_core._backends.native import NativeCompiler, loaded_for_a_while
 from xpu_core._backends.protocol import Artifact, OnMiss, Services
-from xpu_core._build.keys import key_of
 from xpu_core._model.errors import ConfigError
 from xpu_core._model.targets import Target
-from xpu_core._model.types import Build, Device, Param, Program
+from xpu_core._model.types import Device, Param, Program
 from xpu_core._model.variants import Variant
 from xpu_core._report.profile import Profile
 from xpu_core._triton import nvidia, patches
@@ -25,13 +26,6 @@ from xpu_core._triton.ir.analysis import Analysis, analyse
 from xpu_core._triton.source import Source
 
 _NO_PROFILES = "A profile reads Intel's machine code. Use --device cpu with a target, such as --target bmg"
-_SPILL_SLOT_BYTES = 4 * 32  # Triton counts 32-bit slots of one lane, and our reports count a whole warp's bytes
-
-
-@dataclass(frozen=True, kw_only=True)
-class CudaArtifact(Artifact):
-    #: Triton's own `CompiledKernel`, loaded.
-    kernel: Any
 
 
 class _CudaSource(Source):
@@ -47,14 +41,14 @@ class _CudaSource(Source):
 class CudaBackend:
     bypass: Bypass | None = None
     cache_flush_bytes = GPU_CACHE_FLUSH_BYTES
-    key = "cuda"  # the source's key covers Triton, and the target's covers ptxas
 
     def __init__(self, services: Services, devices: Sequence[Device]) -> None:
         if services.config.profile:
             raise ConfigError(_NO_PROFILES)
-        self._services = services
+        self._services, self._native = services, NativeCompiler(services)
         self.devices: Mapping[int, Device] = {device.index: device for device in devices}
         self.current_index = index_getter(devices)
+        self.key = self._native.key
 
     def targets(self, device: Device) -> list[Target]:
         return [device.target]
@@ -69,38 +63,24 @@ class CudaBackend:
         return _CudaSource(src, options, origin)
 
     def front_end(self, source: Source, target: Target, variant: Variant) -> str:
-        return source.run_front_end(nvidia.current_backend(), _options(source, variant))
+        return source.run_front_end(nvidia.current_backend(), _options(source, variant), target)
 
     def analyse(self, source: Source, target: Target, variant: Variant) -> Analysis:
         return _analysis(source, _compile(source, target, variant))
 
-    def build(self, source: Source, target: Target, variant: Variant, on_miss: OnMiss) -> CudaArtifact:
+    def build(self, source: Source, target: Target, variant: Variant, on_miss: OnMiss) -> Artifact:
         began = time.perf_counter()
-        kernel = _compile(source, target, variant)
-
-        def first_build() -> tuple[float, bytes]:
-            on_miss()
-            return round(time.perf_counter() - began, 3), b""
-
-        seconds, _ = self._services.cache.fetch("fact", key_of("build seconds", kernel.hash), first_build)
+        compiled = _compile(source, target, variant)
         with _on_device_of(source):
-            torch.cuda.mem_get_info()  # gives this thread the device's context, which Triton loads into
-            nvidia.load(kernel, f"Kernel {source.kernel.name} with {variant}")
-        build = Build(
-            program=_program(source, kernel),
-            binary=kernel.kernel,
-            mode=variant.mode,
-            registers=kernel.n_regs,
-            spill_bytes=kernel.n_spills * _SPILL_SLOT_BYTES,
-            occupancy=target.occupancy(kernel.n_regs, variant.num_warps, kernel.metadata.shared),
-            build_seconds=seconds,
-        )
-        return CudaArtifact(build=build, target=target, analysis=_analysis(source, kernel), kernel=kernel)
+            torch.cuda.mem_get_info()  # gives this thread the device's context, in which the code is loaded
+            program = _program(source, compiled)
+            build = self._native.build(source.kernel.name, program, target, variant.mode, on_miss, began)
+        return Artifact(build=build, target=target, analysis=_analysis(source, compiled))
 
-    def profile(self, source: Source, artifact: CudaArtifact) -> Profile:
+    def profile(self, source: Source, artifact: Artifact) -> Profile:
         raise ConfigError(_NO_PROFILES)
 
-    def spills_in_loop(self, artifact: CudaArtifact) -> bool:
+    def spills_in_loop(self, artifact: Artifact) -> bool:
         raise ConfigError(_NO_PROFILES)
 
     def new_kernel(self, source: Source, device: Device) -> Any:
@@ -109,25 +89,21 @@ class CudaBackend:
     def describe_unbuilt(self, kernel: Any, source: Source, target: Target, variant: Variant) -> None:
         kernel.chosen = _compile(source, target, variant)
 
-    def load(self, kernel: Any, source: Source, chosen: CudaArtifact, device: Device, on_miss: OnMiss) -> None:
-        kernel.chosen = chosen.kernel
-        build_only = self._services.config.build_only
-        kernel.run = source.signature.make_run(lambda *args: None) if build_only else nvidia.run_of(chosen.kernel)
+    def load(self, kernel: Any, source: Source, chosen: Artifact, device: Device, on_miss: OnMiss) -> None:
+        config = self._services.config
+        with _on_device_of(source):
+            launcher = self._services.plugins.launch(source.kernel, chosen.build, device, config)
+            kernel.chosen = nvidia.loaded(chosen.build.program, chosen.build.binary)
+        if isinstance(launcher, nvidia.CudaLauncher) and not config.build_only:
+            kernel.run = launcher.run  # saves flattening the arguments only to nest them again
+        else:
+            kernel.run = source.signature.make_run((lambda *args: None) if config.build_only else launcher)
+            weakref.finalize(kernel.run, launcher.close).atexit = False
 
-    @contextlib.contextmanager
     def launchers(
-        self, source: Source, artifacts: Sequence[CudaArtifact], device: Device
-    ) -> Iterator[list[Callable[..., None]]]:
-        places, count = _places(source) or [], len(source.signature.names)
-
-        def flat(run: Callable[..., None]) -> Callable[..., None]:
-            def launch(x: int, y: int, z: int, stream: int, *values: Any) -> None:
-                given = dict(zip(places, values, strict=True))
-                run(x, y, z, stream, None, None, None, None, None, *map(given.get, range(count)))
-
-            return launch
-
-        yield [flat(nvidia.run_of(artifact.kernel)) for artifact in artifacts]
+        self, source: Source, artifacts: Sequence[Artifact], device: Device
+    ) -> contextlib.AbstractContextManager[list[Callable[..., None]]]:
+        return loaded_for_a_while(self._services, source.kernel, artifacts, device)
 
 
 def _on_device_of(source: Source) -> Any:
@@ -137,8 +113,7 @@ def _on_device_of(source: Source) -> Any:
 
 def _compile(source: Source, target: Target, variant: Variant) -> Any:
     with _on_device_of(source):
-        stage = f"ptxas for {target.name}, {variant}"
-        return nvidia.compile_quietly(source, _options(source, variant), source.aliasing_for(variant), stage)
+        return nvidia.compile_quietly(source, _options(source, variant), target, variant)
 
 
 def _options(source: Source, variant: Variant) -> dict[str, Any]:
@@ -146,26 +121,20 @@ def _options(source: Source, variant: Variant) -> dict[str, Any]:
     return {**source.options, "num_warps": variant.num_warps, **cap}
 
 
-def _analysis(source: Source, kernel: Any) -> Analysis:
-    analysis = analyse(kernel.asm["ttir"], kernel.metadata.num_warps)
-    return replace(analysis, unrepeatable="it takes tuples or descriptors") if _places(source) is None else analysis
+def _analysis(source: Source, compiled: Any) -> Analysis:
+    analysis = analyse(compiled.asm["ttir"], compiled.metadata.num_warps)
+    is_flat = all(expression[1:].isdecimal() for expression in source.signature.expressions())
+    return analysis if is_flat else replace(analysis, unrepeatable="it takes tuples or descriptors")
 
 
-def _program(source: Source, kernel: Any) -> Program:
-    """A policy reads the warps and the local memory here. There is no SPIR-V."""
-    names, kinds = source.signature.names, source.src.signature
-    passed = [names[place] for place in _places(source) or ()]
+def _program(source: Source, compiled: Any) -> Program:
     return Program(
-        name=kernel.name,
+        name=compiled.name,
         spirv=b"",
-        params=tuple(Param(name, "ptr" if kinds[name][0] == "*" else kinds[name], 0) for name in passed),
-        num_warps=kernel.metadata.num_warps,
+        ptx=compiled.asm["ptx"],
+        triton_kernel=compiled,
+        params=tuple(Param(name, "ptr" if kind[0] == "*" else kind, 0) for name, kind in source.signature.leaves()),
+        num_warps=compiled.metadata.num_warps,
         sub_group_size=32,
-        local_memory_bytes=kernel.metadata.shared,
+        local_memory_bytes=compiled.metadata.shared,
     )
-
-
-def _places(source: Source) -> list[int] | None:
-    """The index of each run-time value among the kernel's arguments, or None where some lie inside others."""
-    places = [expression.removeprefix("a") for expression in source.signature.expressions()]
-    return [int(place) for place in places] if all(map(str.isdecimal, places)) else None

@@ -1,12 +1,15 @@
-"""The built-in plugin that offers NVIDIA GPUs, for `device="cuda"` only. There, a GRF mode is a register cap."""
+"""The built-in plugin `cuda`: NVIDIA GPUs, for `device="cuda"` only. There, a GRF mode is a register cap."""
 
 from __future__ import annotations
 
 from xpu_core._config.model import Config
 from xpu_core._model.targets import Target
-from xpu_core._model.types import Device, Unavailable
+from xpu_core._model.types import Build, Device, Launcher, NativeCode, Program, Unavailable
 from xpu_core._plugins.hookspecs import hookimpl
 from xpu_core._triton.installation import distributions
+
+_DRIVER = "cuda"
+_SPILL_SLOT_BYTES = 4 * 32  # Triton counts 32-bit slots of one lane, and our reports count a whole warp's bytes
 
 
 @hookimpl
@@ -37,7 +40,7 @@ def xpu_devices(config: Config) -> list[Device | Unavailable]:
         )
         devices.append(
             Device(
-                driver="cuda",
+                driver=_DRIVER,
                 description=gpu.name,
                 torch_type="cuda",
                 index=index,
@@ -46,3 +49,23 @@ def xpu_devices(config: Config) -> list[Device | Unavailable]:
             )
         )
     return devices
+
+
+@hookimpl
+def xpu_compile(program: Program, target: Target) -> NativeCode | None:
+    """Triton has already run ptxas. The driver tells the registers and the spills when it loads the result."""
+    if target.kind != "cuda":
+        return None
+    from xpu_core._triton import nvidia
+
+    kernel = nvidia.loaded(program, program.triton_kernel.kernel)
+    return NativeCode(binary=kernel.kernel, registers=kernel.n_regs, spill_bytes=kernel.n_spills * _SPILL_SLOT_BYTES)
+
+
+@hookimpl
+def xpu_launch(build: Build, device: Device) -> Launcher | None:
+    if device.driver != _DRIVER:
+        return None
+    from xpu_core._triton import nvidia
+
+    return nvidia.CudaLauncher(nvidia.loaded(build.program, build.binary))

@@ -10,6 +10,8 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from xpu_core._model.errors import FormatError
+
 VALUE = r"%[\w.$-]+(?:#\d+)?"
 _OPERATION = re.compile(r'(?:(?P<results>%[^=]*?) = )?"?(?P<name>[a-z_]\w*(?:\.\w+)*)"?(?P<rest>(?![\w.]).*)')
 _STRING = re.compile(r'(?<=[ (\[])"(?:[^"\\]|\\.)*"(?!\()')
@@ -50,6 +52,10 @@ class Operation:
                     yield from operation.walk()
 
 
+#: Its public name.
+IrOperation = Operation
+
+
 def parse(ir: str) -> Operation:
     """Parse a whole module, and return its top-level operation."""
     top = Block()
@@ -77,6 +83,14 @@ def parse(ir: str) -> Operation:
     if open_operations or [operation.name for operation in top.operations] != ["module"]:
         raise UnreadableError("no single, whole module")
     return top.operations[0]
+
+
+def read_ir(ir: str) -> Operation:
+    """The module in this text of Triton's IR, with or without layouts. Raises `FormatError` for an unknown form."""
+    try:
+        return parse(ir)
+    except UnreadableError as error:
+        raise FormatError(f"Triton's IR for it has {error}, which this version cannot read") from None
 
 
 def functions_of(module: Operation) -> list[Operation]:

@@ -9,12 +9,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from xpu_core._backends.cpu.checks.operands import Operand, Snapshot
-from xpu_core._model.errors import CheckError
-from xpu_core._model.types import Kernel
+from xpu_core import CheckError, Kernel
 from xpu_core._triton.ir import monitor
 from xpu_core._triton.ir.instrument import Site
 from xpu_core._triton.ir.monitor import Access, Event, Header, Record, Row
+from xpu_core_cpu._checks.operands import Operand, Snapshot
 
 _MAP_NORESERVE = 0x4000
 _ANY_ADDRESS = 2**63 - 1

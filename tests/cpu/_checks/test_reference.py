@@ -13,8 +13,8 @@ from triton.language.extra import libdevice
 import xpu_core
 from support.kernels import line_of, run_add
 from xpu_core import CheckError
-from xpu_core._backends.cpu.checks import reference
 from xpu_core_cpu import _plugin
+from xpu_core_cpu._checks import reference
 from xpu_core_cpu._codes import Op
 
 

@@ -20,7 +20,7 @@ from triton.language import core
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from xpu_core._triton.interpreter.arithmetic import library_function, scalar
+from xpu_core_cpu._checks.interpreter.arithmetic import library_function, scalar
 
 _python: dict[int, Callable[..., Any]] = {}
 

@@ -9,9 +9,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from xpu_core._formats.debug_lines import DebugLines, Frames, Position
-from xpu_core._formats.listing import Instruction
-from xpu_core._triton.ir.outline import Outline, TensorOp
+from xpu_core_l0._profile.debug_lines import DebugLines, Frames, Position
+from xpu_core_l0._profile.listing import Instruction
+from xpu_core_l0._profile.outline import Outline, TensorOp
 
 _TRITONS_OWN = "/triton/language/"
 

@@ -10,9 +10,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from xpu_core._profile.attribution import Place, Placed
-from xpu_core._profile.findings import turns
-from xpu_core._report.profile import Finding, Line, Profile
+from xpu_core import Finding, Line, Profile
+from xpu_core_l0._profile.attribution import Place, Placed
+from xpu_core_l0._profile.findings import turns
 
 _MAX_COLUMNS, _MAX_LINES = 400, 5000
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from xpu_core._triton.ir.outline import outline
+from xpu_core_l0._profile.outline import outline
 
 IR = """module {
   tt.func public @k(%a: !tt.ptr<f16> {tt.divisibility = 16 : i32}, %n: i32HINT) {

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from xpu_core._model.errors import FormatError
+from xpu_core import FormatError
 
 Kind = Literal[
     "other",

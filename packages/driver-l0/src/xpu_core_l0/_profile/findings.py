@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from xpu_core._formats.debug_lines import Frames
-from xpu_core._profile.attribution import Place, Placed
-from xpu_core._report.profile import Finding
-from xpu_core._triton.ir.outline import TensorOp
+from xpu_core import Finding
+from xpu_core_l0._profile.attribution import Place, Placed
+from xpu_core_l0._profile.debug_lines import Frames
+from xpu_core_l0._profile.outline import TensorOp
 
 #: The turns that a loop is taken to make, and the instructions that a message is taken to cost.
 _TURNS, _MESSAGE = 16, 8

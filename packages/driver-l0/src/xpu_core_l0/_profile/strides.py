@@ -11,8 +11,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from xpu_core._triton.ir.parser import VALUE, Operation
+from xpu_core import IrOperation
 
+_VALUE = r"%[^\s,:)]+"
 _KEEPS_VALUES = re.compile(r"arith\.(ext[su]i|trunci|index_cast\w*)|tt\.(broadcast|bitcast|advance)|.*convert_layout")
 _ADDS = ("arith.addi", "arith.subi", "tt.addptr")
 #: The operations that create a block pointer or a descriptor, and their operands per axis: size, stride, perhaps
@@ -41,16 +42,16 @@ _UNKNOWN = _Fact({}, frozenset({""}))
 
 
 class Strides:
-    def __init__(self, function: Operation, names: Sequence[str]) -> None:
+    def __init__(self, function: IrOperation, names: Sequence[str]) -> None:
         self._facts: dict[str, _Fact] = {}
         arguments = function.regions[0][0].arguments
         for (value, type_), name in zip(arguments.items(), names, strict=False):
             self._facts[value] = _Fact({}, frozenset() if "tt.divisibility" in type_ else frozenset({name}))
-        self._block_pointers: dict[str, Operation] = {}
+        self._block_pointers: dict[str, IrOperation] = {}
         for operation in function.walk():
             self._visit(operation)
 
-    def obstacle(self, access: Operation) -> Obstacle | None:
+    def obstacle(self, access: IrOperation) -> Obstacle | None:
         pointer, *others = access.operands
         if made := self._block_pointers.get(pointer):
             rank = (len(made.operands) - 1) // _PER_AXIS[made.name]
@@ -76,7 +77,7 @@ class Strides:
     def _fact(self, value: str) -> _Fact:
         return self._facts.get(value, _UNKNOWN)
 
-    def _visit(self, operation: Operation) -> None:
+    def _visit(self, operation: IrOperation) -> None:
         if operation.name in ("scf.for", "scf.while"):
             self._enter_loop(operation)
         elif len(operation.results) == 1:
@@ -87,17 +88,17 @@ class Strides:
             elif operation.name == "tt.advance" and operation.operands[0] in self._block_pointers:
                 self._block_pointers[result] = self._block_pointers[operation.operands[0]]
 
-    def _enter_loop(self, loop: Operation) -> None:
+    def _enter_loop(self, loop: IrOperation) -> None:
         """Loop-carried values are assumed to keep the facts of their initial values."""
-        for inner, outer in re.findall(rf"({VALUE}) = ({VALUE})", loop.text):
+        for inner, outer in re.findall(rf"({_VALUE}) = ({_VALUE})", loop.text):
             self._facts[inner] = self._fact(outer)
             if outer in self._block_pointers:
                 self._block_pointers[inner] = self._block_pointers[outer]
-        if counter := re.search(rf"({VALUE}) = ({VALUE}) to {VALUE} step ({VALUE})", loop.text):
+        if counter := re.search(rf"({_VALUE}) = ({_VALUE}) to {_VALUE} step ({_VALUE})", loop.text):
             start, step = self._fact(counter[2]), self._fact(counter[3])
             self._facts[counter[1]] = _Fact({}, start.unaligned | (_UNKNOWN if step.constant == 1 else step).unaligned)
 
-    def _evaluate(self, operation: Operation) -> _Fact:
+    def _evaluate(self, operation: IrOperation) -> _Fact:
         name, text, facts = operation.name, operation.text, [self._fact(value) for value in operation.operands]
         if name == "arith.constant":
             if not (number := re.match(r" (?:dense<)?(-?\d+)>? :", text)):

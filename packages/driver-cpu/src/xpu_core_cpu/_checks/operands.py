@@ -12,7 +12,6 @@ import ml_dtypes
 import numpy
 from numpy.typing import NDArray
 
-from xpu_core._model.locks import cached_property
 from xpu_core._triton.ir.monitor import MAX_GAP_LEVELS
 
 Array = NDArray[Any]
@@ -35,7 +34,7 @@ class Operand:
         name = str(self.tensor.dtype).removeprefix("torch.")
         return numpy.dtype(getattr(ml_dtypes, name, name))
 
-    @cached_property
+    @functools.cached_property
     def memory(self) -> Array:
         """The bytes themselves, not a copy."""
         return numpy.frombuffer(memoryview((ctypes.c_char * self.size_bytes).from_address(self.start)), numpy.uint8)

@@ -12,8 +12,6 @@ import numpy
 import triton.language as tl
 from triton.runtime import interpreter
 
-from xpu_core._triton.backend import call_with_known
-
 #: The interpreter holds these as integers, and adds their bits.
 _NARROW_FLOATS = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn, "fp8e5": ml_dtypes.float8_e5m2}
 _ROUNDED = "fadd fsub fmul fdiv fma dot exp exp2 log log2 sin cos sqrt rsqrt erf fp_trunc fp_to_fp"
@@ -103,7 +101,7 @@ def _disturbed(data: Any) -> Any:
 
 def scalar(kind: str, value: Any) -> Any:
     """A value of a type as a signature spells it."""
-    dtype = call_with_known(tl.str_to_ty, name=kind, c=None)
+    dtype = tl.str_to_ty(kind, *[None] * (tl.str_to_ty.__code__.co_argcount - 1))  # later versions take a value too
     value = value.data_ptr() if hasattr(value, "data_ptr") else value or 0 if value is None else value
     return tl.tensor(interpreter.TensorHandle(numpy.array([value], interpreter._get_np_dtype(dtype)), dtype), dtype)
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy
 import triton.language as tl
 
-from xpu_core._triton.interpreter.arithmetic import block, data_of
+from xpu_core_cpu._checks.interpreter.arithmetic import block, data_of
 
 
 def replace() -> None:

@@ -9,10 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from xpu_core._formats.debug_lines import Frames, Position
-from xpu_core._model.errors import printable
-from xpu_core._triton.ir.parser import Operation, parse
-from xpu_core._triton.ir.strides import Obstacle, Strides
+from xpu_core import IrOperation, printable, read_ir
+from xpu_core_l0._profile.debug_lines import Frames, Position
+from xpu_core_l0._profile.strides import Obstacle, Strides
 
 _Kind = Literal["load", "store", "dot", "reduction"]
 _KINDS: dict[str, _Kind] = {
@@ -54,11 +53,11 @@ class Outline:
 
 
 def outline(ttgir: str, parameters: Sequence[str]) -> Outline:
-    """`parameters` are the names of the kernel's arguments. Raises `UnreadableError`."""
+    """`parameters` are the names of the kernel's arguments. Raises `FormatError`."""
     places = _locations(ttgir)
     dpas_layouts = re.findall(r"^(#\w+) = #\w+\.dpas<", ttgir, re.MULTILINE)
-    found: dict[Operation, TensorOp] = {}
-    for function in parse(ttgir).regions[0][0].operations:
+    found: dict[IrOperation, TensorOp] = {}
+    for function in read_ir(ttgir).regions[0][0].operations:
         if function.name != "tt.func" or not function.regions:
             continue
         strides = Strides(function, parameters if "public" in function.text else ())
@@ -87,7 +86,7 @@ def _sizes(shape: str) -> list[int]:
     return [int(size) for size in shape.split("x")[:-1]]
 
 
-def _walk(operation: Operation, in_loop: bool) -> Iterator[tuple[Operation, bool]]:
+def _walk(operation: IrOperation, in_loop: bool) -> Iterator[tuple[IrOperation, bool]]:
     yield operation, in_loop
     for region in operation.regions:
         for block in region:
@@ -95,7 +94,7 @@ def _walk(operation: Operation, in_loop: bool) -> Iterator[tuple[Operation, bool
                 yield from _walk(inner, in_loop or operation.name in ("scf.for", "scf.while"))
 
 
-def _defining_chain(value: str, definitions: Mapping[str, Operation]) -> Iterator[Operation]:
+def _defining_chain(value: str, definitions: Mapping[str, IrOperation]) -> Iterator[IrOperation]:
     """The operations that define `value`, followed backwards for as long as they only move or cast it."""
     while definition := definitions.get(value):
         yield definition
@@ -104,7 +103,7 @@ def _defining_chain(value: str, definitions: Mapping[str, Operation]) -> Iterato
         value = definition.operands[0]
 
 
-def _before_widening(chains: Sequence[Sequence[Operation]]) -> str | None:
+def _before_widening(chains: Sequence[Sequence[IrOperation]]) -> str | None:
     """The operands' dtype as the author wrote it. Triton widens both operands of a dot that does not use DPAS."""
     casts = [next((step for step in chain if step.name.endswith((".fp_to_fp", ".extf"))), None) for chain in chains]
     dtypes = {_TENSOR.findall(cast.text)[0][1] if cast else None for cast in casts}

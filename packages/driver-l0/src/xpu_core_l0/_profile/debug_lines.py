@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from xpu_core._model.errors import FormatError, printable
+from xpu_core import FormatError, printable
 
 _RELOCATION_64_BIT = 1
 

@@ -4,19 +4,15 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from xpu_core._backends.cpu.checks import reference, uninit
-from xpu_core._backends.cpu.checks.launch import Finding, Instrumented, Launch, verb
-from xpu_core._backends.cpu.checks.operands import operand_of, restore
-from xpu_core._backends.protocol import Services
-from xpu_core._model.errors import CheckError, LimitError
-from xpu_core._model.types import Launcher, Param
+from xpu_core import CheckedKernel, CheckError, Launcher, LimitError, Param
 from xpu_core._triton.ir.instrument import Site
 from xpu_core._triton.ir.monitor import Event
-from xpu_core._triton.lowering import Lowered
-from xpu_core._triton.source import Source
+from xpu_core_cpu._checks import reference, uninit
+from xpu_core_cpu._checks.launch import Finding, Instrumented, Launch, verb
+from xpu_core_cpu._checks.operands import operand_of, restore
 
 _MAX_PROGRAMS = 2**32 - 1
 #: The checks that run a kernel again.
@@ -24,16 +20,15 @@ _RERUNS = frozenset({"uninit", "reference"})
 
 
 class CheckedLauncher:
-    def __init__(self, launcher: Launcher, source: Source, lowered: Lowered, services: Services) -> None:
-        facts = lowered.metadata["checks"]
+    def __init__(self, launcher: Launcher, checked: CheckedKernel) -> None:
+        facts = checked.metadata["checks"]
         sites = [Site(*site) for site in facts["sites"]]
-        self._build = Instrumented(source.kernel, launcher, sites, [tuple(load) for load in facts["bare_loads"]])
-        self._source, self._services, self._checks = source, services, services.config.check
-        self._params: Sequence[Param] = [param for param in lowered.program.params if not param.hidden][:-1]
+        self._build = Instrumented(checked.kernel, launcher, sites, [tuple(load) for load in facts["bare_loads"]])
+        self._checked, self._checks = checked, checked.checks
+        self._params: Sequence[Param] = [param for param in checked.program.params if not param.hidden][:-1]
         self._pointers = [(number, param.name) for number, param in enumerate(self._params) if param.type == "ptr"]
         self._reached = {number for site in sites for number in site.arguments}
         self._follows_all = len(self._params) not in self._reached
-        self.close: Callable[[], None] = launcher.close
 
     def __call__(self, grid_x: int, grid_y: int, grid_z: int, stream: int, /, *values: Any) -> None:
         try:
@@ -53,13 +48,9 @@ class CheckedLauncher:
         launch = Launch(self._build, grid, values, operands)
         if not sees_all:
             self._note("has addresses that are not those of a tensor. Accesses through them are not checked")
-        try:
-            passed_over = self._run_and_compare(launch, sees_all) if _RERUNS.intersection(checks) else self._run(launch)
-        except CheckError as error:  # the program may catch it, or lose it in a thread
-            self._services.checked([error.check], error)
-            raise
+        passed_over = self._run_and_compare(launch, sees_all) if _RERUNS.intersection(checks) else self._run(launch)
         if sees_all or any(operand.number in self._reached for operand in operands):
-            self._services.checked([check for check in checks if check not in passed_over], None)
+            self._checked.checked([check for check in checks if check not in passed_over])
         return None
 
     def _run(self, launch: Launch) -> frozenset[str]:
@@ -81,9 +72,9 @@ class CheckedLauncher:
             if suspects and (problem := uninit.check(launch, suspects, before, after)):
                 self._note(f"was not checked for `uninit`, as {problem}")
                 passed_over.add("uninit")
-            timeout_s = self._services.config.build_timeout_s
+            timeout_s = self._checked.config.build_timeout_s
             if "reference" in self._checks and (
-                problem := reference.check(launch, self._source, before, after, timeout_s)
+                problem := reference.check(launch, self._checked, before, after, timeout_s)
             ):
                 self._note(f"was not checked against `reference`, as {problem}")
                 passed_over.add("reference")
@@ -92,8 +83,8 @@ class CheckedLauncher:
         return frozenset(passed_over)
 
     def _note(self, text: str) -> None:
-        kernel = self._source.kernel
-        self._services.note(f"Kernel {kernel.name} ({kernel.location}) {text}.")
+        kernel = self._checked.kernel
+        self._checked.note(f"Kernel {kernel.name} ({kernel.location}) {text}.")
 
 
 def _out_of_bounds(launch: Launch, finding: Finding) -> CheckError:

@@ -10,20 +10,19 @@ import mmap
 
 import numpy
 
-from xpu_core._backends.cpu.checks.launch import Finding, Launch
-from xpu_core._backends.cpu.checks.operands import Array, Operand, Snapshot, distance, is_float, restore, rounding_unit
-from xpu_core._build.workers.fork import run_forked
-from xpu_core._model.errors import CheckError
-from xpu_core._triton.interpreter import interpret
+from xpu_core import CheckedKernel, CheckError
 from xpu_core._triton.ir.monitor import Access
-from xpu_core._triton.source import Source
+from xpu_core_cpu._checks.fork import run_forked
+from xpu_core_cpu._checks.interpreter import interpret
+from xpu_core_cpu._checks.launch import Finding, Launch
+from xpu_core_cpu._checks.operands import Array, Operand, Snapshot, distance, is_float, restore, rounding_unit
 
 _NOISY_RUNS = 8
 #: The allowance for an element, in its own units of rounding and in spreads of its tensor.
 _UNITS, _SPREADS = 2, 8
 
 
-def check(launch: Launch, source: Source, before: Snapshot, after: Snapshot, timeout_s: float) -> str | None:
+def check(launch: Launch, source: CheckedKernel, before: Snapshot, after: Snapshot, timeout_s: float) -> str | None:
     """Raises `CheckError`, or returns why nothing can be told. The caller restores the results."""
     if not any(operand.size_bytes for operand in after):
         return None
@@ -68,7 +67,7 @@ def _beyond_units(operand: Operand, expected: Array, found: Array) -> Array:
     return excess.clip(min=0)
 
 
-def _interpreted(launch: Launch, source: Source, seed: int | None, timeout_s: float) -> Snapshot | str:
+def _interpreted(launch: Launch, source: CheckedKernel, seed: int | None, timeout_s: float) -> Snapshot | str:
     """In a child, since the interpreter rewrites `triton.language` for good, and does not check its accesses."""
     shared = {
         operand: numpy.frombuffer(mmap.mmap(-1, operand.size_bytes), numpy.uint8)

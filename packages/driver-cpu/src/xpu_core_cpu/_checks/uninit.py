@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy
 
-from xpu_core._backends.cpu.checks.launch import Finding, Launch
-from xpu_core._backends.cpu.checks.operands import Array, Operand, Snapshot, distance, is_float, restore, rounding_unit
-from xpu_core._model.errors import CheckError, DeviceAssertError, MissingComponentError
+from xpu_core import CheckError, DeviceAssertError, MissingComponentError
 from xpu_core._triton.ir.monitor import JUNK, Access, Event
+from xpu_core_cpu._checks.launch import Finding, Launch
+from xpu_core_cpu._checks.operands import Array, Operand, Snapshot, distance, is_float, restore, rounding_unit
 
 
 class _Poison(NamedTuple):
