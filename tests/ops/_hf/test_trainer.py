@@ -79,3 +79,34 @@ def test_a_loss_that_reads_the_logits_trains_the_same_weights(tmp_path):
     assert "LinearCrossEntropy" in ops_in_training(ours)
     theirs.train()
     torch.testing.assert_close(ours.model.state_dict(), theirs.model.state_dict())
+
+
+def logits_made_in_evaluation(trainer):
+    made = []
+    trainer.model.register_forward_hook(lambda module, args, output: made.append(has_made_logits(output)))
+    trainer.evaluate()
+    return made
+
+
+def test_a_trainer_that_is_imported_after_patch_evaluates_without_logits(tmp_path, monkeypatch):
+    model = build("llama", DEVICE, num_hidden_layers=1)
+    patch(model)
+    monkeypatch.setattr(transformers.Trainer, "prediction_step", transformers.Trainer.prediction_step.__wrapped__)
+    assert logits_made_in_evaluation(trainer_for(tmp_path, model=model)) == [False]
+    assert has_made_logits(model(**batch(DEVICE)))
+
+
+def test_a_trainer_with_its_own_loss_evaluates_with_logits(tmp_path):
+    class Own(transformers.Trainer):
+        def compute_loss(self, *args, **kwargs):
+            return super().compute_loss(*args, **kwargs)
+
+    model = build("llama", DEVICE, num_hidden_layers=1)
+    patch(model)
+    assert logits_made_in_evaluation(trainer_for(tmp_path, Own, model=model)) == [True]
+
+
+def test_a_missing_method_of_the_trainer_is_named(monkeypatch):
+    monkeypatch.delattr(transformers.Trainer, "prediction_step")
+    with pytest.warns(UserWarning, match=r"evaluation makes all the logits.*lacks Trainer\.prediction_step"):
+        patch(build("llama", DEVICE, num_hidden_layers=1))

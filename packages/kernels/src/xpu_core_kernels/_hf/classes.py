@@ -1,4 +1,7 @@
-"""Patched modules change class, not identity, so their parameters, hooks and ties stay as they are."""
+"""A module is patched by giving it a new class, a subclass of its own (the stock class).
+
+The object stays the same, so its parameters, hooks and tied weights are untouched.
+"""
 
 import functools
 from collections.abc import Callable
@@ -7,27 +10,29 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from xpu_core_kernels._hf.labels import raise_findings
+from xpu_core_kernels._hf.labels import raise_label_errors
 from xpu_core_kernels._hf.loss import causal_lm_loss, is_replaceable
 from xpu_core_kernels._hf.warn import warn_of_exchange
 from xpu_core_kernels._hf.wrappers import rewrap, stock_function
 
 
 class Change(NamedTuple):
+    """What a patched class overrides."""
+
     recipe: str
-    """What a saved model holds of it: the ops, with commas between them, and perhaps a colon and a variant."""
+    """How a pickled model records the change: "op,op", or "op,op:variant"."""
     function: Callable[..., Any] | None = None
     method: str = "forward"
     replaces_loss: bool = False
 
 
 class _Method:
-    """Ours, for as long as the stock class has the method that it stands for."""
+    """A descriptor that returns our method until a program replaces the stock class's, and then the program's."""
 
     def __init__(self, base: type, name: str, ours: Any) -> None:
         self.base, self.name, self.ours, self.original = base, name, ours, getattr(base, name)
         self.label = f"{base.__name__}.{name}"
-        # Compiled as a frame of its own, `__get__` would build its result by asking the module for it again.
+        # If Dynamo compiled `__get__`, it would rebuild the result by looking the method up again, without end.
         torch._dynamo.eval_frame.skip_code(_Method.__get__.__code__)
 
     def __get__(self, module: Any, cls: Any = None) -> Any:
@@ -44,10 +49,13 @@ class _Method:
 
 @functools.cache
 def _forwarding(metaclass: Any) -> Any:
-    """What a program sets on `type(module)` is meant for the stock class, and must outlast the patch."""
+    """A metaclass that redirects `type(module).name = value` to the stock class.
+
+    The program means to change the class that it knows, and its change must survive `unpatch`.
+    """
 
     def is_forwarded(cls: type, name: str) -> bool:
-        # Our `state_dict` calls the stock class's, so a wrapper around ours cannot go there.
+        # Our `state_dict` calls the stock class's. Putting a wrapper of ours on the stock class would recurse.
         return "_xpu_core_stock" in vars(cls) and not name.startswith("__") and name != "state_dict"
 
     def set_attribute(cls: Any, name: str, value: Any) -> None:
@@ -69,24 +77,25 @@ def _forwarding(metaclass: Any) -> Any:
 
 @functools.cache
 def patched_class(
-    base: Any, change: Change, restore: Callable[..., nn.Module], adopt: Callable[[nn.Module, str, Any], None]
+    base: Any, change: Change, restore: Callable[..., nn.Module], on_assignment: Callable[[nn.Module, str, Any], None]
 ) -> type[nn.Module]:
-    """It keeps the name of `base`, which Transformers writes into checkpoints and matches against when it shards.
+    """The subclass of `base` that applies `change`.
 
-    `restore` is what pickle calls. `adopt` is told of each attribute that is set.
+    It keeps the name of `base`, which Transformers writes into checkpoints and matches against when it shards. Pickle
+    calls `restore` to make an instance. `adopt` is called after each assignment to an instance's attribute.
     """
 
     def set_attribute(self: nn.Module, name: str, value: Any) -> None:
         base.__setattr__(self, name, value)
-        adopt(self, name, value)
+        on_assignment(self, name, value)
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        raise_findings(self)
+        raise_label_errors(self)
         # The subclass cannot be imported by name, so pickle and deepcopy make it again.
         return restore, (base, change.recipe), self.__getstate__()
 
     def state_dict(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        raise_findings(self)
+        raise_label_errors(self)
         return base.state_dict(self, *args, **kwargs)
 
     methods: dict[str, Any] = {"state_dict": state_dict, "__reduce_ex__": reduce, "__setattr__": set_attribute}
@@ -104,7 +113,7 @@ def patched_class(
 
 
 def _loss_property(base: Any) -> property:
-    """Whatever `loss_function` the stock class would give now, or ours in the place of the usual one."""
+    """A `loss_function` property that returns our loss where the stock class would return its default one."""
     stock = base.loss_function
     getter = stock.fget
 
@@ -116,7 +125,10 @@ def _loss_property(base: Any) -> property:
 
 
 def stock_class(cls: Any) -> Any:
-    """`cls` without the patch. FSDP2 and parametrizations put a class of their own on top, which is made again."""
+    """The class that `cls` would be without the patch.
+
+    FSDP2 and parametrizations subclass a module's class too. Such a subclass is rebuilt on top of the stock class.
+    """
     if "_xpu_core_stock" in cls.__dict__:
         return cls._xpu_core_stock
     return _rebuilt(cls) if hasattr(cls, "_xpu_core_stock") else cls
@@ -128,7 +140,7 @@ def _rebuilt(cls: type) -> type:
 
 
 def set_class(module: nn.Module, cls: type[nn.Module]) -> None:
-    """Wrappers hold the `forward` that the module had, and get that of `cls` in its place."""
+    """Change a module's class, and point any wrappers around its old `forward` at the new class's."""
     old, new = type(module).forward, cls.forward
     module.__class__ = cls
     rewrap(module, lambda function: new if function is old else function)

@@ -1,4 +1,8 @@
-"""Mixtures of experts. A class that takes Transformers' exchangeable implementations declares what it computes."""
+"""Mixtures of experts.
+
+Their `forward` loops over experts and cannot be traced. But a class that supports Transformers'
+`experts_implementation` setting declares its layout in attributes, and we rely on that declaration.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -14,7 +18,7 @@ from xpu_core_kernels._hf.proof.purity import UnprovenError
 from xpu_core_kernels._hf.proof.terms import Terms, matches
 from xpu_core_kernels._hf.proof.trace import Tracer
 from xpu_core_kernels._hf.warn import warn_once
-from xpu_core_kernels._hf.wrappers import is_transformers_own, stands_for
+from xpu_core_kernels._hf.wrappers import is_transformers_own, replaces
 from xpu_core_kernels._lib.checks import FLOATS
 from xpu_core_kernels._lib.device import leaves_matrix_engine_idle
 from xpu_core_kernels._lib.origins import home_of, is_pytorchs
@@ -33,7 +37,7 @@ def is_experts(module: nn.Module) -> bool:
 
 
 def with_moe(module: Any) -> Callable[..., Tensor]:
-    """Layers that are alike share one result."""
+    """A `forward` that calls `moe`. Layers with the same layout share one."""
     original: Any = type(module).forward
     known = _known.setdefault(original, [])
     if fitting := next((forward for obstacle_in, forward in known if obstacle_in(module) is None), None):
@@ -44,7 +48,7 @@ def with_moe(module: Any) -> Callable[..., Tensor]:
     if obstacle := obstacle_in(module):
         raise UnprovenError(obstacle)
 
-    @stands_for(original)
+    @replaces(original)
     def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         if obstacle := obstacle_in(self):
             warn_once(original, f"a {type(self).__name__} keeps its own code, because {obstacle}.")
@@ -79,10 +83,10 @@ def _activation(module: Any, tracer: Tracer) -> str:
 
 
 def _obstacles(module: Any, tracer: Tracer) -> Callable[[Any], str | None]:
-    """A function that says why a module like this one cannot use `moe` now. All of that can change after `patch`."""
+    """Make the check that each call runs: it returns why a layer cannot use `moe` now, or None if it can."""
     dispatching, gate = type(module).forward, type(module)._apply_gate
     eager, table = inspect.unwrap(dispatching), inspect.getclosurevars(dispatching).nonlocals["experts_interface"]
-    # The declaration speaks for an eager `forward` only as Transformers wrote it. Most have the gate written out.
+    # Trust the declaration for an eager `forward` only if Transformers wrote it. Most inline the gate's formula.
     has_gate = "_apply_gate" in eager.__code__.co_names or is_transformers_own(gate)
     is_eager_declared = has_gate and is_transformers_own(dispatching)
     guards = (*tracer.guards.values(), Guard(("_apply_gate",), gate))

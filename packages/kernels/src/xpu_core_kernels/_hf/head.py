@@ -1,10 +1,12 @@
-"""The fused head: a model's own `forward` runs on a view of the model, whose head defers the logits."""
+"""The fused head: computes a language model's loss without storing its logits.
+
+The model's own `forward` runs unchanged, but its `self` is a proxy. The proxy's head returns deferred logits (see
+`logits.py`) in place of a tensor.
+"""
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import torch
@@ -13,26 +15,28 @@ from torch.compiler import is_compiling
 
 from xpu_core_kernels._hf import peft, sharded_head
 from xpu_core_kernels._hf.classes import stock_class
-from xpu_core_kernels._hf.logits import Deferral, made
+from xpu_core_kernels._hf.evaluation import wants_only_the_loss
+from xpu_core_kernels._hf.logits import Deferral, materialize
 from xpu_core_kernels._hf.loss import is_usual
-from xpu_core_kernels._hf.outputs import for_the_caller
+from xpu_core_kernels._hf.outputs import finalize_output
 from xpu_core_kernels._hf.proof.guards import has_own_forward
 from xpu_core_kernels._hf.proof.purity import UnprovenError
-from xpu_core_kernels._hf.questions import asks_for_a_tensor, may_ask_for_a_tensor
+from xpu_core_kernels._hf.type_checks import asks_for_a_tensor, may_ask_for_a_tensor
 from xpu_core_kernels._hf.warn import warn_once
-from xpu_core_kernels._hf.wrappers import stands_for
+from xpu_core_kernels._hf.wrappers import replaces
 from xpu_core_kernels._lib.errors import InputError
 from xpu_core_kernels._lib.modules import has_hooks, has_linear_forward
 from xpu_core_kernels._ops.linears.lora import with_low_rank
 
 _Forward = Callable[..., Any]
 ENCLOSED = "_xpu_core_is_enclosed"
-"""Set on a language model that is a part of another model of Transformers."""
+"""The attribute that marks a language model which is a submodule of another Transformers model, as in BLIP."""
 _ASKS = "its forward method may ask whether the logits are a tensor"
 _PLAIN_WEIGHTS = (nn.Parameter, torch.Tensor, type(None))
 
 
 def _path_to_head(model: Any) -> tuple[str, ...]:
+    """The attribute names that lead from `model` to its output layer. Raises if that layer cannot be fused."""
     head = model.get_output_embeddings()
     head = getattr(model, "lm_head", None) if head is None else head
     name = next((name for name, module in model.named_modules() if module is head and name), None)
@@ -51,6 +55,7 @@ def _path_to_head(model: Any) -> tuple[str, ...]:
 
 
 def _obstacle(head: Any) -> str | None:
+    """Why this output layer cannot be fused right now, or None if it can."""
     head = peft.layer_in_use(head)
     if sharded_head.input_layout(head) is not None:
         return None
@@ -64,32 +69,35 @@ def _obstacle(head: Any) -> str | None:
     return None
 
 
-class _View:
-    """A module on the way to the head, or the head. All else that is asked of it is the module's own."""
+class _Proxy:
+    """A proxy for the head, or for a module on the path from the model to the head.
 
-    _viewed: Any = None
+    Calling the head's proxy returns deferred logits. Every other attribute comes from the real module.
+    """
+
+    _target: Any = None
 
     def __init__(self, module: nn.Module, path: tuple[str, ...], deferral: Deferral) -> None:
-        object.__setattr__(self, "_viewed", (module, path, deferral))
+        object.__setattr__(self, "_target", (module, path, deferral))
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        return _View if self._viewed is None else type(self._viewed[0])
+        return _Proxy if self._target is None else type(self._target[0])
 
     def __getattr__(self, name: str) -> Any:
-        module, path, deferral = self._viewed
+        module, path, deferral = self._target
         value = getattr(module, name)
-        return _View(value, path[1:], deferral) if path and name == path[0] else value
+        return _Proxy(value, path[1:], deferral) if path and name == path[0] else value
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._viewed[0], name, made(value, f"its attribute {name}"))
+        setattr(self._target[0], name, materialize(value, f"its attribute {name}"))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module, path, deferral = self._viewed
+        module, path, deferral = self._target
         module = peft.layer_in_use(module)
-        mover = module.__dict__.get("_hf_hook")
+        accelerate_hook = module.__dict__.get("_hf_hook")
         if path:
-            is_wrapped = mover is not None or has_hooks(module) or has_own_forward(module)
+            is_wrapped = accelerate_hook is not None or has_hooks(module) or has_own_forward(module)
             obstacle = "its head is in a module with a hook" if is_wrapped else None
         else:
             obstacle = _obstacle(module)
@@ -98,8 +106,8 @@ class _View:
             return module(*args, **kwargs)
         if path:
             return stock_class(type(module)).forward(self, *args, **kwargs)
-        if mover is not None:  # Accelerate fetches an offloaded weight, which the logits then hold on to.
-            args, kwargs = mover.pre_forward(module, *args, **kwargs)
+        if accelerate_hook is not None:  # Accelerate loads an offloaded weight here. The logits keep a reference to it.
+            args, kwargs = accelerate_hook.pre_forward(module, *args, **kwargs)
         (x,) = *args, *kwargs.values()
         if (layout := sharded_head.input_layout(module)) is not None:
             bias = None if module.bias is None else module.bias.full_tensor()
@@ -109,10 +117,11 @@ class _View:
         )
         x, ups = with_low_rank(x, adapters) if adapters else (x, None)
         logits = deferral.linear(x, weight, bias, ups)
-        return logits if mover is None else mover.post_forward(module, logits)
+        return logits if accelerate_hook is None else accelerate_hook.post_forward(module, logits)
 
 
 def with_fused_head(model: Any, forward: _Forward, low_memory: bool, names_loss_function: bool) -> _Forward:
+    """A replacement for `forward` that defers the logits when the call needs only a loss."""
     path = _path_to_head(model)
     return _fused(forward, path, low_memory, names_loss_function, may_ask_for_a_tensor(model, path[0]))
 
@@ -123,25 +132,26 @@ def _fused(
 ) -> _Forward:
     position = list(inspect.signature(original).parameters).index("labels") - 1
 
-    @stands_for(original)
+    @replaces(original)
     def forward(self: Any, *args: Any, skip_logits: bool | None = None, **kwargs: Any) -> Any:
         has_labels = (args[position] if position < len(args) else kwargs.get("labels")) is not None
         if skip_logits and not has_labels:
             raise InputError("skip_logits=True leaves only a loss to return; pass labels with it.")
         defers = skip_logits
         if skip_logits is None:
-            defers = has_labels and (self.training or _trainer_wants_only_the_loss(self))
-        if not defers or type(self) is _View:
+            defers = has_labels and (self.training or wants_only_the_loss(self))
+        if not defers or type(self) is _Proxy:
             return original(self, *args, **kwargs)
         deferral = Deferral(low_memory)
         if names_loss_function and not is_usual(self.loss_function):
             deferral.obstacle = "it has a loss function of its own"
         elif may_ask and is_compiling():
             deferral.obstacle = _ASKS
-        output = original(self if deferral.obstacle else _View(self, path, deferral), *args, **kwargs)
-        # FSDP takes each field out of an output to hook it, and an enclosing model to put it in its own.
+        output = original(self if deferral.obstacle else _Proxy(self, path, deferral), *args, **kwargs)
+        # FSDP and an enclosing model both read every field of the output, only to pass it on. For them, reading the
+        # field must not compute the logits.
         is_passed_on = getattr(self, "_is_fsdp_managed_module", False) or getattr(self, ENCLOSED, False)
-        output = for_the_caller(output, drops_logits=bool(skip_logits), makes_on_access=not is_passed_on)
+        output = finalize_output(output, drops_logits=bool(skip_logits), makes_on_access=not is_passed_on)
         if deferral.obstacle or not deferral.losses:
             reason = deferral.obstacle or "it reaches its head in another way"
             warn_once(self, f"{type(self).__name__} makes all its logits, because {reason}.")
@@ -149,17 +159,3 @@ def _fused(
         return output
 
     return forward
-
-
-def _trainer_wants_only_the_loss(model: nn.Module) -> bool:
-    """Trainer passes `skip_logits` only if Liger is on. Its own `compute_loss` does not look at the logits."""
-    trainer = None if is_compiling() or torch.is_grad_enabled() else sys.modules.get("transformers.trainer")
-    frame: FrameType | None = sys._getframe() if trainer else None
-    while frame is not None and trainer is not None and (caller := frame.f_back) is not None:
-        if frame.f_code is trainer.Trainer.compute_loss.__code__:
-            trained = frame.f_locals["self"].model
-            is_direct = model is (trained.get_base_model() if hasattr(trained, "get_base_model") else trained)
-            is_step = caller.f_code is trainer.Trainer.prediction_step.__code__
-            return is_direct and is_step and bool(caller.f_locals["prediction_loss_only"])
-        frame = caller
-    return False

@@ -1,8 +1,9 @@
-"""A label out of range in a patched model ends in an error, though no good step waits for the GPU to tell.
+"""Raises an error for a label out of range, without making every step wait for the GPU.
 
-The GPU copies its finding to the host in its own time. That is looked at in the model's next loss and before a step of
-an optimizer that has its parameters, and waited for only when the model is saved. Meanwhile the loss is NaN, and the
-label is left out of the gradients: other ranks know nothing of it, and may write a checkpoint.
+Each loss copies its smallest and largest label to the host asynchronously. Results that have arrived are checked in the
+model's next loss and before its optimizer's step. Only saving the model waits for them. Until the error is raised the
+loss is NaN, and the bad label is left out of the gradients, because other ranks do not know of it and may write a
+checkpoint.
 """
 
 import collections
@@ -19,12 +20,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from xpu_core_kernels._hf.wrappers import stands_for
+from xpu_core_kernels._hf.wrappers import replaces
 from xpu_core_kernels._lib.errors import InputError
 from xpu_core_kernels._lib.origins import at_trace_time
 
 
-class _Finding(NamedTuple):
+class _LabelCheck(NamedTuple):
+    """The label range of one batch, on its way to the host."""
+
     #: The least and the greatest label that is not ignored, once `copied` has happened.
     extremes: Tensor
     copied: Any
@@ -42,15 +45,15 @@ class _Finding(NamedTuple):
             )
 
 
-class _Findings:
-    """Those of one model, oldest first."""
+class _LabelChecks:
+    """One model's label checks that have not been read yet, oldest first."""
 
     def __init__(self, model: nn.Module) -> None:
         self.number, self.model = next(_numbers), weakref.ref(model)
-        self.pending: collections.deque[_Finding] = collections.deque()
+        self.pending: collections.deque[_LabelCheck] = collections.deque()
 
     def has_bad(self, *, wait: bool) -> bool:
-        """Drops the good ones that have arrived, up to the first bad one."""
+        """Discard the checks that have passed. Returns True if the first one left has failed."""
         while self.pending and (wait or self.pending[0].copied.query()):
             self.pending[0].copied.synchronize()
             if self.pending[0].bad_label() is not None:
@@ -66,23 +69,23 @@ class _Running(threading.local):
 
 
 _numbers, _running = itertools.count(1), _Running()
-_by_id: dict[int, _Findings] = {}
-_by_number: weakref.WeakValueDictionary[int, _Findings] = weakref.WeakValueDictionary()
+_by_id: dict[int, _LabelChecks] = {}
+_by_number: weakref.WeakValueDictionary[int, _LabelChecks] = weakref.WeakValueDictionary()
 
 
-def keep_findings(model: nn.Module) -> None:
-    """From now on, and for as long as it lives."""
+def track_labels(model: nn.Module) -> None:
+    """Keep a queue of label checks for `model`, for as long as it lives."""
     if id(model) not in _by_id:
-        findings = _by_id[id(model)] = _Findings(model)
-        _by_number[findings.number] = findings
+        checks = _by_id[id(model)] = _LabelChecks(model)
+        _by_number[checks.number] = checks
         weakref.finalize(model, _by_id.pop, id(model))
 
 
 @functools.cache
-def owning_findings(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """What the losses in `forward` find then belongs to its model."""
+def with_label_tracking(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `forward`, so that the losses that it computes queue their label checks on its model."""
 
-    @stands_for(forward)
+    @replaces(forward)
     def owning(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         outer, _running.model = _running.model, _number_of(id(self))
         try:
@@ -95,7 +98,7 @@ def owning_findings(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 @at_trace_time
 def _number_of(identity: int) -> int:
-    """Unlike an address, it is the same in each run of a program, so a compiled graph is found in the cache."""
+    """A model's serial number. Unlike `id`, it is the same in every run, so compiled graphs stay cached."""
     return _by_id[identity].number if identity in _by_id else 0
 
 
@@ -109,11 +112,11 @@ def _checked_labels(labels: Tensor, classes: int, ignore_index: int, model: int)
     counted = labels.where(labels != ignore_index, 0)
     is_bad = counted != counted.clamp(0, classes - 1)
     if labels.numel() and not is_capturing(labels):
-        finding = _Finding(torch.stack(counted.aminmax()), None, classes, ignore_index)
+        check = _LabelCheck(torch.stack(counted.aminmax()), None, classes, ignore_index)
         if _is_on_host(labels) or model not in _by_number:  # Outside a model, nothing would look later.
-            finding.refuse_bad()
+            check.refuse_bad()
         else:
-            _look_later(finding, _by_number[model])
+            _check_later(check, _by_number[model])
     return labels.masked_fill(is_bad, ignore_index), torch.where(is_bad.any(), math.nan, 0.0).float()
 
 
@@ -131,15 +134,15 @@ def is_capturing(x: Tensor) -> bool:
     return not x.is_cpu and bool(getattr(torch.get_device_module(x.device), "is_current_stream_capturing", bool)())
 
 
-def _look_later(finding: _Finding, findings: _Findings) -> None:
+def _check_later(check: _LabelCheck, checks: _LabelChecks) -> None:
     _watch_optimizers()
-    if findings.has_bad(wait=False):
-        findings.pending.popleft().refuse_bad()
-    device = finding.extremes.device
+    if checks.has_bad(wait=False):
+        checks.pending.popleft().refuse_bad()
+    device = check.extremes.device
     module = torch.get_device_module(device)
-    on_host, copied = finding.extremes.to("cpu", non_blocking=True), module.Event()
+    on_host, copied = check.extremes.to("cpu", non_blocking=True), module.Event()
     copied.record(module.current_stream(device))
-    findings.pending.append(finding._replace(extremes=on_host, copied=copied))
+    checks.pending.append(check._replace(extremes=on_host, copied=copied))
 
 
 @functools.cache
@@ -149,19 +152,19 @@ def _watch_optimizers() -> None:
 
 
 def _forget() -> None:
-    for findings in _by_id.values():
-        findings.pending.clear()
+    for checks in _by_id.values():
+        checks.pending.clear()
 
 
 def _before_step(optimizer: Any, *arguments: object) -> None:
-    for findings in list(_by_id.values()):
-        if findings.has_bad(wait=False) and (model := findings.model()) is not None:
+    for checks in list(_by_id.values()):
+        if checks.has_bad(wait=False) and (model := checks.model()) is not None:
             trained = {id(each) for group in optimizer.param_groups for each in group["params"]}
             if not trained.isdisjoint(map(id, model.parameters())):
-                findings.pending.popleft().refuse_bad()
+                checks.pending.popleft().refuse_bad()
 
 
-def raise_findings(model: nn.Module) -> None:
-    """Waits for all of them."""
-    if (findings := _by_id.get(id(model))) and findings.has_bad(wait=True):
-        findings.pending.popleft().refuse_bad()
+def raise_label_errors(model: nn.Module) -> None:
+    """Wait for all the model's label checks, and raise if one has failed."""
+    if (checks := _by_id.get(id(model))) and checks.has_bad(wait=True):
+        checks.pending.popleft().refuse_bad()

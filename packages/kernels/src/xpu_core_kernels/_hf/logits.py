@@ -1,7 +1,8 @@
-"""Logits that are not made until something needs them.
+"""Deferred logits, which are not computed until something needs their values.
 
-A model's own `forward` gets one of these from its head. Scaling, capping, reshaping and slicing are noted, and a cross
-entropy then runs fused. Any other use makes the real logits by the same steps.
+A model's own `forward` gets a `Logits` object from its head. The object records scaling, soft-capping, reshaping and
+slicing. If it then reaches a cross entropy, the fused op computes the loss. Any other use materializes the real tensor,
+by running the recorded steps.
 """
 
 import math
@@ -26,11 +27,11 @@ from xpu_core_kernels._ops.losses.options import LossOptions
 
 
 class Form(NamedTuple):
-    """`scale * linear(x, weight, bias)`, or `cap * tanh` of that."""
+    """The formula of some logits: `scale * linear(x, weight, bias)`, or `cap * tanh` of that."""
 
     x: Tensor
     weight: Tensor
-    """The head's own. A copy for autocast or with adapters would live as long as the model's output."""
+    """The head's parameter itself. A cast or extended copy here would live as long as the model's output."""
     bias: Tensor | None
     ups: Tensor | None
     """More columns of the weight, for the low-rank products that adapters have added to `x`."""
@@ -55,7 +56,7 @@ class Form(NamedTuple):
 
     def value(self) -> Tensor:
         with torch.autocast(self.x.device.type, enabled=False):
-            logits = _plain(functional.linear(*_alike(self.x, self._matrix(), self.bias))).to(self.dtype)
+            logits = _plain(functional.linear(*_as_dtensors(self.x, self._matrix(), self.bias))).to(self.dtype)
         logits = logits if self.scale == 1 else logits * self.scale
         return logits if self.cap is None else logits.tanh() * self.cap
 
@@ -68,14 +69,14 @@ class Deferral:
         self.pending: list[Logits] = []
         self.is_open = True
         self.losses: list[Tensor] = []
-        """Those that ran fused."""
+        """The losses that the fused op computed."""
         self.obstacle: str | None = None
-        """Why the logits were made after all."""
+        """Why the logits had to be materialized, if they were."""
         self.snapshot = Snapshot()
         self.tracks_gradients = torch.is_grad_enabled()
 
     def close(self, *, may_be_read: bool) -> None:
-        """The logits refer back to this, and their hidden states should not wait for the garbage collector."""
+        """End the forward pass. This also breaks a reference cycle that would keep the hidden states alive."""
         if may_be_read and self.pending:
             self.snapshot.take()
         self.is_open, self.pending = False, []
@@ -85,14 +86,14 @@ class Deferral:
         self.snapshot.add_input(x)
         x, bias = autocast.operand(x), None if bias is None else autocast.operand(bias)
         form = Form(x, weight, bias, ups, x.dtype)
-        return _for_the_model(Logits(self, form, Form.value, (form,)))
+        return _as_tensor(Logits(self, form, Form.value, (form,)))
 
     def current_value(self, form: Form) -> Tensor:
         """The logits of a forward pass that has ended, if its weights are still the same."""
         return form.changed(x=self.snapshot.checked(form.x)).value()
 
-    def make(self, wanted: "Logits", obstacle: str) -> None:
-        """Make all that are pending too, in order, since the caller may go on to change one in place."""
+    def materialize(self, wanted: "Logits", obstacle: str) -> None:
+        """Materialize `wanted`, and all other pending logits in order, since one may then be changed in place."""
         self.obstacle = self.obstacle or obstacle
         pending, self.pending = self.pending, []
         with torch.set_grad_enabled(self.tracks_gradients):
@@ -103,7 +104,7 @@ class Deferral:
 
 
 def is_in_autograd_function() -> bool:
-    """The `forward` of a `torch.autograd.Function` is where forward-mode gradients are off too."""
+    """Whether we are in a `torch.autograd.Function.forward`, which turns forward-mode gradients off."""
     return not (is_compiling() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
@@ -115,8 +116,8 @@ def _value(logits: Any) -> Any:
     return logits.value
 
 
-def _alike(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Of a head that is cut by classes, only the weight is held as a DTensor."""
+def _as_dtensors(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Make all three DTensors if the weight is one, as it is in a head that is sharded along the vocabulary."""
     return (replicated(x, weight), weight, replicated(bias, weight)) if has_dtensor(weight) else (x, weight, bias)
 
 
@@ -125,12 +126,13 @@ def _plain(result: Any) -> Tensor:
     return plain
 
 
-def deferred(value: Any) -> Any:
-    """The `Logits` that a model has been given as `value`, or else `value`."""
+def unwrap_logits(value: Any) -> Any:
+    """Unwrap the `Logits` from the tensor subclass that model code gets. Other values pass through."""
     return value.logits if type(value) is _AsTensor else value
 
 
-def _for_the_model(value: Any) -> Any:
+def _as_tensor(value: Any) -> Any:
+    """Wrap `Logits` in a tensor subclass for eager code, which may check `isinstance(logits, Tensor)`."""
     if not isinstance(value, Logits) or is_compiling():
         return value
     tensor = Tensor._make_subclass(_AsTensor, value.form.x.new_empty(0))
@@ -138,11 +140,11 @@ def _for_the_model(value: Any) -> Any:
     return tensor
 
 
-def made(value: Any, use: str) -> Any:
-    """`value`, with tensors in the place of any deferred logits."""
+def materialize(value: Any, use: str) -> Any:
+    """Replace deferred logits in `value` by real tensors. `use` names what needs them, for the warning."""
     if type(value) in (tuple, list):
-        return type(value)([made(each, use) for each in value])
-    value = deferred(value)
+        return type(value)([materialize(each, use) for each in value])
+    value = unwrap_logits(value)
     if not isinstance(value, Logits):
         return value
     if value.deferral.tracks_gradients and is_in_autograd_function():
@@ -151,20 +153,22 @@ def made(value: Any, use: str) -> Any:
             "use patch(model, fuse_head=False)."
         )
     if value.value is None:
-        value.deferral.make(value, f"the model needs its logits for {use}")
+        value.deferral.materialize(value, f"the model needs its logits for {use}")
     return value.value
 
 
 def _method(name: str) -> Callable[..., Any]:
     def call(self: "Logits", *args: Any, **kwargs: Any) -> Any:
-        tensor = made(self, name.strip("_"))
-        return getattr(tensor, name)(*made(args, name), **{key: made(each, name) for key, each in kwargs.items()})
+        tensor = materialize(self, name.strip("_"))
+        return getattr(tensor, name)(
+            *materialize(args, name), **{key: materialize(each, name) for key, each in kwargs.items()}
+        )
 
     return call
 
 
 class Logits:
-    """`step(*inputs)`, which is known to have this `form`."""
+    """Deferred logits. `step(*inputs)` computes them as the model would, and `form` is the equivalent formula."""
 
     def __init__(self, deferral: Deferral, form: Form, step: Callable[..., Tensor], inputs: tuple[Any, ...]) -> None:
         self.deferral, self.form, self.step, self.inputs = deferral, form, step, inputs
@@ -173,26 +177,26 @@ class Logits:
             deferral.pending.append(self)
 
     def _then(self, form: Form | None, step: Callable[..., Tensor], *args: Any) -> Any:
-        """The next logits. Without a form, they have to be made."""
+        """Record one more step. If `form` is None, the step has no formula and the logits are materialized."""
         deferral = self.deferral
-        is_noted = deferral.is_open or step is Tensor.to  # Accelerate widens each output that has a dtype.
+        is_noted = deferral.is_open or step is Tensor.to  # Accelerate casts every output to float32 afterwards.
         if not (form and is_noted) or self.value is not None or torch.is_grad_enabled() != deferral.tracks_gradients:
-            return step(*made((self, *args), step.__name__))
+            return step(*materialize((self, *args), step.__name__))
         return Logits(deferral, form, step, (self, *args))
 
     def loss(self, target: Tensor, options: LossOptions) -> Tensor | None:
-        """Their cross entropy, unless they have to be made for it."""
+        """The fused cross entropy of these logits, or None if it cannot be fused."""
         if self.value is not None or not self.deferral.is_open or self.form.x.dtype not in FLOATS:
             return None
         (x, weight, bias, cap), dtype = self.form.linear(), self.dtype
         options = options._replace(softcap=cap, float32=options.float32 or dtype == torch.float32 or autocast.is_on(x))
-        target, alarm = checked_labels(target, len(weight), options.ignore_index)
+        target, nan_if_bad = checked_labels(target, len(weight), options.ignore_index)
         with torch.autocast(x.device.type, enabled=False):
             loss = _plain(
-                linear_cross_entropy_with(*_alike(x, weight, bias), target, options, self.deferral.low_memory)
+                linear_cross_entropy_with(*_as_dtensors(x, weight, bias), target, options, self.deferral.low_memory)
             )
         self.deferral.losses.append(loss)
-        return loss + alarm.to(loss.dtype)
+        return loss + nan_if_bad.to(loss.dtype)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -203,7 +207,7 @@ class Logits:
         if is_loss and (loss := _cross_entropy(*args, **kwargs)) is not None:
             return loss
         use = function.__name__
-        return function(*made(args, use), **{key: made(each, use) for key, each in kwargs.items()})
+        return function(*materialize(args, use), **{key: materialize(each, use) for key, each in kwargs.items()})
 
     @property
     def shape(self) -> torch.Size:
@@ -293,7 +297,7 @@ class Logits:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return getattr(made(self, name), name)
+        return getattr(materialize(self, name), name)
 
     def float(self) -> Any:
         return self.to(torch.float32)
@@ -305,7 +309,7 @@ for _name in _OPERATORS.split():
 
 
 class _AsTensor(Tensor):
-    """Deferred logits as eager code gets them, since it may ask `isinstance`. All is passed on to them."""
+    """An empty tensor that forwards every operation to the `Logits` that it holds."""
 
     logits: Logits
 
@@ -313,15 +317,15 @@ class _AsTensor(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function.__name__ == "__get__":
             return getattr(args[0].logits, function.__self__.__name__)
-        kwargs = {name: deferred(each) for name, each in (kwargs or {}).items()}
-        return _for_the_model(Logits.__torch_function__(function, types, tuple(map(deferred, args)), kwargs))
+        kwargs = {name: unwrap_logits(each) for name, each in (kwargs or {}).items()}
+        return _as_tensor(Logits.__torch_function__(function, types, tuple(map(unwrap_logits, args)), kwargs))
 
     __hash__ = object.__hash__
 
 
 def _passed_on(name: str) -> Callable[..., Any]:
     def call(self: _AsTensor, *args: Any, **kwargs: Any) -> Any:
-        return _for_the_model(getattr(self.logits, name)(*map(deferred, args), **kwargs))
+        return _as_tensor(getattr(self.logits, name)(*map(unwrap_logits, args), **kwargs))
 
     return call
 
@@ -332,7 +336,7 @@ for _name in _NOTED.split():
 
 
 def _dimensions_of(index: Any) -> float:
-    """How many dimensions one part of an index takes. Infinite for a kind that is not followed."""
+    """How many dimensions one element of an index consumes, or infinity if we do not support its type."""
     if index is None or index is Ellipsis:
         return 0
     if isinstance(index, Tensor):

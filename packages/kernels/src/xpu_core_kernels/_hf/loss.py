@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from xpu_core_kernels._hf.labels import checked_labels
-from xpu_core_kernels._hf.logits import Logits, deferred, made
+from xpu_core_kernels._hf.logits import Logits, materialize, unwrap_logits
 from xpu_core_kernels._lib.checks import FLOATS
 from xpu_core_kernels._lib.origins import home_of, is_pytorchs
 from xpu_core_kernels._lib.public import public
@@ -19,16 +19,16 @@ _STOCK = "transformers.loss.loss_utils"
 
 
 def _token_loss(logits: Any, labels: Tensor, options: LossOptions) -> Tensor:
-    logits = deferred(logits)
+    logits = unwrap_logits(logits)
     if isinstance(logits, Logits) and (fused := logits.loss(labels, options)) is not None:
         return fused
     target: Any = labels.full_tensor() if hasattr(labels, "full_tensor") else labels
-    target, alarm = checked_labels(target, logits.shape[1], options.ignore_index)
-    logits = made(logits, "its loss")
+    target, nan_if_bad = checked_labels(target, logits.shape[1], options.ignore_index)
+    logits = materialize(logits, "its loss")
     if logits.dtype is torch.float64:  # Transformers takes this loss in float32 in any case.
         logits = logits.float()
     loss = cross_entropy_with(logits, target, options)
-    return loss + alarm.to(loss.dtype)
+    return loss + nan_if_bad.to(loss.dtype)
 
 
 class CheckedLoss(nn.CrossEntropyLoss):
@@ -62,7 +62,10 @@ def causal_lm_loss(
 
 
 def is_usual(loss: object) -> bool:
-    """Whether it is Transformers' own loss or ours, with nothing exchanged. Another needs the logits to be made."""
+    """Whether `loss` is Transformers' own or ours, and no program has replaced the functions behind it.
+
+    Any other loss needs real logits.
+    """
     if loss is not causal_lm_loss and not home_of(loss).startswith("transformers.loss."):
         return False
     return home_of(sys.modules[_STOCK].fixed_cross_entropy) == _STOCK and is_pytorchs(functional.cross_entropy)
@@ -74,6 +77,9 @@ def is_replaceable(loss: Any) -> bool:
 
 
 def restore_loss(model: nn.Module) -> None:
-    """Saved models hold ours as an attribute, as does one whose `loss_function` a program has put back."""
+    """Remove our loss from the instance's attributes.
+
+    It is there in older saved models, and where a program has read `loss_function` and assigned it back.
+    """
     if vars(model).get("_loss_function") is causal_lm_loss:
         del vars(model)["_loss_function"]

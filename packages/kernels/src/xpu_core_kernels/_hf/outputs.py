@@ -1,4 +1,4 @@
-"""What a model's caller gets in the place of logits that only a fused loss has used: logits that are made when read."""
+"""Lazy logits for the output of a model whose loss was fused. They are computed if the caller reads them."""
 
 import weakref
 from types import SimpleNamespace
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.utils._pytree import tree_leaves
 
-from xpu_core_kernels._hf.logits import Deferral, Form, Logits, deferred, is_in_autograd_function, made
+from xpu_core_kernels._hf.logits import Deferral, Form, Logits, is_in_autograd_function, materialize, unwrap_logits
 from xpu_core_kernels._lib.errors import UnsupportedError
 from xpu_core_kernels._lib.operator import refuse_second_derivative
 from xpu_core_kernels._lib.origins import at_trace_time, home_of
@@ -27,26 +27,26 @@ _CLASSES = SimpleNamespace()
 
 
 class _Dropped:
-    """Reads as None. Transformers' outputs leave out a real None, and later entries would take its position."""
+    """A placeholder that reads as None. `ModelOutput` omits a real None, which would shift later positions."""
 
 
-def for_the_caller(output: Any, *, drops_logits: bool, makes_on_access: bool) -> Any:
-    """The result of a model's `forward`, with nothing left in it that only that `forward` could use."""
+def finalize_output(output: Any, *, drops_logits: bool, makes_on_access: bool) -> Any:
+    """Replace the deferred logits in a `forward`'s result by lazy ones, by real ones, or by None."""
     options = {"drops_logits": drops_logits, "makes_on_access": makes_on_access}
-    if isinstance(logits := deferred(output), Logits):
+    if isinstance(logits := unwrap_logits(output), Logits):
         if logits.value is not None or not logits.deferral.losses:
-            return made(logits, "its result")
+            return materialize(logits, "its result")
         if drops_logits:
             return None
         # A graph cannot return a tensor that it has not computed, but Dynamo builds other objects after it has run.
-        return Logits(logits.deferral, logits.form, Form.value, ()) if is_compiling() else _Unread.of(logits)
+        return Logits(logits.deferral, logits.form, Form.value, ()) if is_compiling() else _LazyLogits.of(logits)
     if type(output) in (tuple, list):
-        return type(output)([for_the_caller(each, **options) for each in output])
+        return type(output)([finalize_output(each, **options) for each in output])
     if not isinstance(output, dict):
         return output
-    entries = {key: for_the_caller(value, **options) for key, value in output.items()}
-    names = tuple([key for key, value in output.items() if isinstance(deferred(value), Logits)])
-    names = tuple([key for key in names if entries[key] is None or type(entries[key]) in (Logits, _Unread)])
+    entries = {key: finalize_output(value, **options) for key, value in output.items()}
+    names = tuple([key for key, value in output.items() if isinstance(unwrap_logits(value), Logits)])
+    names = tuple([key for key in names if entries[key] is None or type(entries[key]) in (Logits, _LazyLogits)])
     if not (names and hasattr(output, "to_tuple") and (makes_on_access or drops_logits)):
         return type(output)(**entries)
     entries = {key: _Dropped() if drops_logits and key in names else value for key, value in entries.items()}
@@ -56,14 +56,17 @@ def for_the_caller(output: Any, *, drops_logits: bool, makes_on_access: bool) ->
 def _read(value: Any) -> Any:
     if type(value) is tuple:
         return tuple([_read(each) for each in value])
-    if type(value) is _Unread:
-        value.make()
-    return None if type(value) is _Dropped else made(value, "its result")
+    if type(value) is _LazyLogits:
+        value.materialize()
+    return None if type(value) is _Dropped else materialize(value, "its result")
 
 
 @at_trace_time
 def _add_reading_class(base: Any, names: tuple[str, ...]) -> str:
-    """Its name in `_CLASSES`. Dynamo cannot make a class, and guards one only if it has found it under a name."""
+    """Store the output class in `_CLASSES`, and return its name there.
+
+    Dynamo cannot create a class, and can guard on one only if it has looked it up by name.
+    """
     name = "_".join([base.__name__, str(id(base)), *names])
     if not hasattr(_CLASSES, name):
         setattr(_CLASSES, name, _reading_class(base, names))
@@ -71,10 +74,10 @@ def _add_reading_class(base: Any, names: tuple[str, ...]) -> str:
 
 
 def _reading_class(base: Any, names: tuple[str, ...]) -> Any:
-    """An output of Transformers that makes the fields `names` when they are asked for, by name or by position.
+    """A subclass of a `ModelOutput` that computes the fields `names` when they are accessed.
 
-    Logits that a program has taken out of it then outlast the optimizer's step. Wrappers that only pass an output on
-    go through `items` or `values`, which make nothing.
+    Logits that a program has taken out of the output therefore stay valid after the optimizer's step. Wrappers that
+    only pass an output on use `items` or `values`, which compute nothing.
     """
 
     def field(name: str) -> property:
@@ -96,10 +99,10 @@ def _reading_class(base: Any, names: tuple[str, ...]) -> Any:
     return type(base)(base.__name__, (base,), {**methods, **{name: field(name) for name in names}})
 
 
-class _Unread(Tensor):
-    """Has the logits' shape and their place in the autograd graph, and one element of memory.
+class _LazyLogits(Tensor):
+    """Lazy logits: a tensor with their shape and autograd node, backed by one element of memory.
 
-    The first use of its values puts them in, and makes it a plain tensor.
+    The first operation that needs the values computes them, and turns this object into a plain tensor.
     """
 
     _deferral: Deferral
@@ -110,21 +113,21 @@ class _Unread(Tensor):
         form = logits.form
         with torch.set_grad_enabled(logits.deferral.tracks_gradients):
             tensor = _Head.apply(logits.deferral, form[4:], logits.shape, *form[:4])  # type: ignore[no-untyped-call]
-        return _Unread._from(tensor, logits.deferral, form)
+        return _LazyLogits._from(tensor, logits.deferral, form)
 
     @staticmethod
     def _from(tensor: Any, deferral: Deferral, form: Form) -> Any:
-        tensor.__class__, tensor._deferral, tensor._form = _Unread, deferral, form
+        tensor.__class__, tensor._deferral, tensor._form = _LazyLogits, deferral, form
         return tensor
 
-    def make(self) -> None:
+    def materialize(self) -> None:
         deferral, form = self._deferral, self._form
         with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(self.is_inference()), torch.no_grad():
             self.data = deferral.current_value(form).to(self)
         self.__class__ = Tensor  # type: ignore[assignment]
         del self._deferral, self._form
         if self.requires_grad:
-            _refuse_watching(self, deferral.losses)
+            _forbid_gradient_hooks(self, deferral.losses)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -132,11 +135,11 @@ class _Unread(Tensor):
             torch._dynamo.graph_break()
         kwargs = kwargs or {}
         name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
-        if args and type(self := args[0]) is _Unread:
+        if args and type(self := args[0]) is _LazyLogits:
             with torch._C.DisableTorchFunctionSubclass():
-                if name in _METADATA or (name == "register_hook" and _is_a_wrappers(*args[1:], **kwargs)):
+                if name in _METADATA or (name == "register_hook" and _is_framework_hook(*args[1:], **kwargs)):
                     return function(*args, **kwargs)
-                # Accelerate widens and moves each output, and DDP copies it inside an autograd function.
+                # Stay lazy when Accelerate casts or moves each output, or DDP clones it in an autograd function.
                 if name in ("float", "to") or (name == "clone" and is_in_autograd_function()):
                     empty = self.new_empty(0)
                     like = function(empty, *args[1:], **kwargs)
@@ -144,26 +147,30 @@ class _Unread(Tensor):
                         return self
                     if like.dtype in (self.dtype, torch.float32):
                         moved = _Moved.apply(self, like)  # type: ignore[no-untyped-call]
-                        return _Unread._from(moved, self._deferral, self._form)
+                        return _LazyLogits._from(moved, self._deferral, self._form)
         for each in tree_leaves((args, kwargs)):
-            if type(each) is _Unread:
-                each.make()
+            if type(each) is _LazyLogits:
+                each.materialize()
         return function(*args, **kwargs)
 
     __hash__ = object.__hash__
 
 
-def _is_a_wrappers(hook: Any) -> bool:
+def _is_framework_hook(hook: Any) -> bool:
+    """Whether FSDP or DeepSpeed registered this hook. They hook every output, and ignore the gradient."""
     hook = getattr(hook, "func", hook)
     return home_of(getattr(hook, "__func__", hook)).startswith(_HOOKING_EVERY_OUTPUT)
 
 
-def _refuse_watching(logits: Any, losses: list[Tensor]) -> None:
-    """The gradient of a fused loss does not pass through the logits, so whoever watches them would see too little."""
+def _forbid_gradient_hooks(logits: Any, losses: list[Tensor]) -> None:
+    """Make the backward pass raise if anything observes the gradient of `logits`.
+
+    A fused loss's gradient bypasses the logits, so the observer would silently miss that part.
+    """
     went_on: list[bool] = []
 
     def check_end() -> None:
-        """A pass that reaches the logits and goes no further is one of `torch.autograd.grad` for them."""
+        """A backward pass that stops at the logits is a `torch.autograd.grad` with respect to them."""
         if not went_on:
             raise UnsupportedError(_UNWATCHABLE)
         went_on.clear()
@@ -174,7 +181,7 @@ def _refuse_watching(logits: Any, losses: list[Tensor]) -> None:
 
     def check(gradient: Tensor) -> None:
         if getattr(alive(), "retains_grad", False) or not all(
-            key in known or _is_a_wrappers(hooks[key]) for key in hooks
+            key in known or _is_framework_hook(hooks[key]) for key in hooks
         ):
             raise UnsupportedError(_UNWATCHABLE)
 
@@ -184,12 +191,12 @@ def _refuse_watching(logits: Any, losses: list[Tensor]) -> None:
 
 
 def _placeholder(shape: torch.Size, like: Tensor, dtype: torch.dtype) -> Tensor:
-    """Code that gets at its memory behind PyTorch's back reads NaN."""
+    """A one-element tensor expanded to `shape`. It holds NaN, in case native code reads it directly."""
     return like.new_full((), torch.nan, dtype=dtype).expand(shape).detach()
 
 
 class _Head(torch.autograd.Function):
-    """Saves nothing that the model's output does not hold anyway. Its backward pass makes the logits again."""
+    """The autograd node of lazy logits. It saves no new tensor, and computes the logits in its backward pass."""
 
     @staticmethod
     def forward(ctx: Any, deferral: Deferral, rest: Any, shape: torch.Size, *tensors: Any) -> Tensor:

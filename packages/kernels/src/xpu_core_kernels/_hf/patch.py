@@ -10,8 +10,9 @@ from torch import nn
 
 from xpu_core_kernels._hf import trl
 from xpu_core_kernels._hf.classes import patched_class, set_class, stock_class
+from xpu_core_kernels._hf.evaluation import watch_evaluation
 from xpu_core_kernels._hf.head import ENCLOSED
-from xpu_core_kernels._hf.labels import raise_findings
+from xpu_core_kernels._hf.labels import raise_label_errors
 from xpu_core_kernels._hf.loss import restore_loss
 from xpu_core_kernels._hf.peft import inside_adapters, is_adapted
 from xpu_core_kernels._hf.proof.purity import UnprovenError
@@ -26,7 +27,7 @@ from xpu_core_kernels._hf.recognise import (
     is_language_model,
     recognise,
 )
-from xpu_core_kernels._hf.warn import warn_afresh, warn_once
+from xpu_core_kernels._hf.warn import reset_warnings, warn_once
 from xpu_core_kernels._hf.wrappers import rewrap, stock_function
 from xpu_core_kernels._lib.errors import InputError, InputTypeError, UnsupportedError
 from xpu_core_kernels._lib.public import public
@@ -110,7 +111,7 @@ def _patch_trainer(trainer: Any, ops: frozenset[str], low_memory: bool) -> Patch
     models, replaced, skipped = trl.models_of(trainer), {}, {}
     _restore_trainer(trainer)
     if trl.is_trls(trainer):
-        ops -= {HEAD, LOSS}  # Its loss is its own. If it does ask the model for one, it may read the logits too.
+        ops -= {HEAD, LOSS}  # TRL computes the loss itself. Where it asks the model for one, it also reads the logits.
         try:
             if trl.distills(trainer):
                 if DIVERGENCE in ops:
@@ -127,9 +128,11 @@ def _patch_trainer(trainer: Any, ops: frozenset[str], low_memory: bool) -> Patch
     return PatchReport(replaced | report.replaced, skipped | report.skipped, report.also)
 
 
-def _new_model(make: Callable[..., nn.Module], ops: frozenset[str], low_memory: bool, *trial: Any, **named: Any) -> Any:
-    """A trainer with `model_init` makes a new model for each run."""
-    model = make(*trial, **named)
+def _new_model(
+    model_init: Callable[..., nn.Module], ops: frozenset[str], low_memory: bool, *trial: Any, **named: Any
+) -> Any:
+    """Make and patch a model for a trainer with `model_init`, which makes a new one for each run."""
+    model = model_init(*trial, **named)
     _patch_model(model, ops, low_memory)
     return model
 
@@ -170,7 +173,7 @@ def unpatch(model: "nn.Module | Trainer") -> None:
         model = trl.models_of(model)
     modules = list(_checked("unpatch", model).modules())
     for module in modules:
-        raise_findings(module)
+        raise_label_errors(module)
     for module in modules:
         restore_loss(module)
         vars(module).pop(ENCLOSED, None)
@@ -196,14 +199,15 @@ def _named(argument: str, names: Iterable[str]) -> frozenset[str]:
 
 
 def patch_quietly(model: nn.Module, ops: frozenset[str] = OPS, low_memory: bool = False) -> PatchReport:
+    """Patch every module of `model`. Unlike `patch`, do not warn or raise if little could be patched."""
     unpatch(model)
-    warn_afresh()
+    reset_warnings()
     inner = inside_adapters(model)
     modules = [(name, module) for name, module in model.named_modules() if module not in inner]
-    # Children come first. One that is patched is then called by its parent, and not traced as a part of it.
+    # Patch children before parents, so that a parent's trace calls a patched child instead of inlining its code.
     verdicts = [(name, _apply(module, ops, low_memory)) for name, module in reversed(modules)][::-1]
-    wholes = [module for _, module in modules if hasattr(type(module), "get_output_embeddings")]
-    parts = {part for whole in wholes for part in whole.modules() if part is not whole}
+    outer_models = [module for _, module in modules if hasattr(type(module), "get_output_embeddings")]
+    parts = {part for outer in outer_models for part in outer.modules() if part is not outer}
     for (_, module), (_, verdict) in zip(modules, verdicts, strict=True):
         if HEAD in verdict.ops and module in parts:
             vars(module)[ENCLOSED] = True
@@ -220,18 +224,25 @@ def _apply(module: nn.Module, ops: frozenset[str], low_memory: bool) -> Verdict:
     verdict = recognise(module, ops, low_memory)
     if change := verdict.change:
         base: Any = type(module)
-        later = ops & {LORA, LOGPROBS} - {*verdict.ops}
+        later = ops & {LORA, LOGPROBS} - {*verdict.ops}  # for adapters and trainers that come after `patch`
+        if HEAD in verdict.ops:
+            watch_evaluation()
         change = change._replace(recipe=",".join([*sorted(later), change.recipe]))
-        set_class(module, patched_class(base, change, new_patched_module, _adopter(later, low_memory)))
+        set_class(module, patched_class(base, change, new_patched_module, _assignment_callback(later, low_memory)))
     return verdict
 
 
 @functools.cache
-def _adopter(ops: frozenset[str], low_memory: bool) -> Callable[[nn.Module, str, Any], None]:
-    """Patches what PEFT and TRL add to a patched module."""
+def _assignment_callback(ops: frozenset[str], low_memory: bool) -> Callable[[nn.Module, str, Any], None]:
+    """Make the callback that a patched module runs whenever one of its attributes is assigned.
 
-    def adopt(module: nn.Module, name: str, value: Any) -> None:
-        # PEFT sets each new layer on its parent, and then its config on the model.
+    It patches the layers and the `forward` that PEFT and TRL add after `patch`.
+    """
+
+    def on_assignment(module: nn.Module, name: str, value: Any) -> None:
+        if name == "training" and not value and is_language_model(module):
+            watch_evaluation()
+        # PEFT assigns each new LoRA layer to its parent module, and at the end assigns `peft_config` to the model.
         if LORA in ops and (isinstance(value, nn.Module) or name == "peft_config"):
             for layer in (value if isinstance(value, nn.Module) else module).modules():
                 is_new = is_adapted(layer) and stock_class(type(layer)) is type(layer)
@@ -241,19 +252,23 @@ def _adopter(ops: frozenset[str], low_memory: bool) -> Callable[[nn.Module, str,
         if is_trls and (obstacle := recognise(module, ops, low_memory).obstacle):
             _warn_of_trl(module, obstacle)
 
-    return adopt
+    return on_assignment
 
 
 @public
 def new_patched_module(base: Any, recipe: str) -> nn.Module:
-    """An empty module for pickle to fill. It is then patched afresh, for the code that its class has now."""
+    """Make the empty module that pickle fills when it loads a patched model.
+
+    The module is patched again once it has its state, because its class's code may have changed since it was saved.
+    """
     return object.__new__(_loading_class(base, recipe))
 
 
 @functools.cache
 def _loading_class(base: Any, recipe: str) -> type[nn.Module]:
+    """A temporary subclass of `base`, whose instances patch themselves when pickle has restored their state."""
     ops, _, variant = recipe.partition(":")
-    names = frozenset(MASK if op == "decoder" else op for op in ops.split(","))  # as release b8a5fec stored it
+    names = frozenset(MASK if op == "decoder" else op for op in ops.split(","))  # Older files call the mask "decoder".
 
     def set_state(self: nn.Module, state: Any) -> None:
         self.__class__ = base

@@ -12,18 +12,18 @@ from xpu_core_kernels._hf.classes import stock_class
 from xpu_core_kernels._hf.proof.guards import has_own_forward
 from xpu_core_kernels._hf.proof.purity import UnprovenError
 from xpu_core_kernels._hf.warn import warn_once
-from xpu_core_kernels._hf.wrappers import stands_for
+from xpu_core_kernels._hf.wrappers import replaces
 from xpu_core_kernels._lib.checks import FLOATS
 from xpu_core_kernels._lib.modules import has_hooks, is_plain_linear, is_untouched
 from xpu_core_kernels._lib.origins import home_of, is_pytorchs
 from xpu_core_kernels._ops.linears.lora import Adapter, lora_linear, needs_own_dtype
 
-_UNDERSTOOD = frozenset(
+_KNOWN_NAMES = frozenset(
     """_cast_input_dtype _check_forward_args _mixed_batch_forward VARIANT_KWARG_KEYS active_adapters base_layer
     disable_adapters dtype forward keys lora_A lora_B lora_dropout lora_variant merged pop scaling to unmerge weight
     """.split()  # noqa: SIM905
 )
-"""All that the `forward` which we stand in for names. One that names more has a feature that we lack."""
+"""The names that PEFT's LoRA `forward` uses. If a release uses another, it has a feature that ours lacks."""
 
 
 def is_adapted(module: nn.Module) -> bool:
@@ -32,7 +32,7 @@ def is_adapted(module: nn.Module) -> bool:
 
 
 def inside_adapters(model: nn.Module) -> set[nn.Module]:
-    """PEFT's own business, such as DoRA's magnitudes."""
+    """The submodules of PEFT's layers, such as DoRA's magnitudes, which `patch` leaves alone."""
     return {part for layer in model.modules() if is_adapted(layer) for part in layer.modules() if part is not layer}
 
 
@@ -49,13 +49,16 @@ def obstacle_in(layer: Any) -> str | None:
         return f"it is PEFT's {type(layer).__module__.removeprefix('peft.tuners.')}.{type(layer).__name__}"
     if home_of(forward) != lora.__name__:
         return "something has exchanged the forward method of its class"
-    if unknown := set(forward.__code__.co_names) - _UNDERSTOOD:
+    if unknown := set(forward.__code__.co_names) - _KNOWN_NAMES:
         return f"this release of PEFT has {', '.join(sorted(unknown))} in its LoRA layer"
     return _obstacle(layer, list(layer.lora_A))
 
 
 def obstacle_in_head(layer: Any) -> str | None:
-    """A fused loss takes the adapters as more columns of the head's weight, and so in that one's dtype."""
+    """As `obstacle_in`, for an adapter on the head.
+
+    The fused loss appends the adapters to the head's weight as extra columns, so they must fit that weight's dtype.
+    """
     if obstacle := obstacle_in(layer):
         return obstacle
     if any(needs_own_dtype(layer.base_layer.weight, layer.lora_A[name].weight) for name in _active(layer)):
@@ -104,7 +107,7 @@ def operands_of(layer: Any) -> tuple[Tensor, Tensor | None, list[Adapter]]:
 
 @functools.cache
 def _fused(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    @stands_for(original)
+    @replaces(original)
     def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if obstacle := "it is given adapter names or offsets" if args or kwargs else _obstacle(self, _active(self)):
             warn_once(original, f"a LoRA layer runs PEFT's own code, because {obstacle}.")
@@ -118,7 +121,7 @@ def _fused(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def layer_in_use(head: Any) -> Any:
-    """`head`, or the copy of it that `modules_to_save` trains."""
+    """The layer that a call of `head` runs: `head`, or the copy that PEFT's `modules_to_save` trains."""
     if type(head).__name__ != "ModulesToSaveWrapper" or has_hooks(head) or has_own_forward(head):
         return head
     if not home_of(type(head).forward).startswith("peft."):

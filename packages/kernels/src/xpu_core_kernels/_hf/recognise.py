@@ -1,4 +1,4 @@
-"""Decides what one module gets."""
+"""Decides which fused op one module gets, or why it gets none."""
 
 import contextlib
 import inspect
@@ -9,7 +9,7 @@ from torch import nn
 
 from xpu_core_kernels._hf import experts, head, peft, substitution, trl
 from xpu_core_kernels._hf.classes import Change, stock_class
-from xpu_core_kernels._hf.labels import keep_findings, owning_findings
+from xpu_core_kernels._hf.labels import track_labels, with_label_tracking
 from xpu_core_kernels._hf.loss import is_replaceable, is_usual
 from xpu_core_kernels._hf.proof.guards import has_own_forward
 from xpu_core_kernels._hf.proof.programs import Proof, prove
@@ -25,15 +25,15 @@ _USUAL_KINDS = {
     r"Experts$": {"moe"},
 }
 _MASKLESS = tuple(f"{name}Model" for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2"))
-"""Decoders that are known to give their mask to SDPA alone. A trace cannot show that."""
+"""Decoders known to use their mask only as SDPA's argument. They are listed because a trace cannot show it."""
 
 
 class Verdict(NamedTuple):
     ops: tuple[str, ...] = ()
-    """The chief one first."""
+    """The ops that it gets, with the main one first."""
     change: Change | None = None
     obstacle: str | None = None
-    """Why it does not get the op that one would expect."""
+    """Why it does not get the op that a module of its kind usually gets."""
 
 
 def is_language_model(module: Any) -> bool:
@@ -43,7 +43,10 @@ def is_language_model(module: Any) -> bool:
 
 
 def recognise(module: nn.Module, ops: frozenset[str], low_memory: bool) -> Verdict:
-    """`module` must not be patched. The function that TRL has added to a model is exchanged here."""
+    """Examine a module that is not patched.
+
+    The caller applies the verdict. The one exception is a `forward` that TRL has added, which is swapped here.
+    """
     try:
         if trl.added_forward(module):
             if LOGPROBS not in ops:
@@ -71,7 +74,7 @@ def _is_expected(module: nn.Module, ops: frozenset[str]) -> bool:
 
 
 def _expected_ops(module: nn.Module) -> set[str]:
-    """Only this goes by names."""
+    """The ops that a module like this usually gets, guessed from names. Only the report uses the guess."""
     expected = {op for name, ops in _USUAL_KINDS.items() if re.search(name, type(module).__name__) for op in ops}
     if peft.is_adapted(module):
         return {LORA}
@@ -87,6 +90,7 @@ def _verdict(method: str, proof: Proof, obstacle: str | None = None) -> Verdict:
 
 
 def _layer(module: nn.Module, ops: frozenset[str]) -> Verdict:
+    """Trace the layer's whole `forward`, or failing that, replace the helper functions that it calls."""
     forward = type(module).forward
     try:
         return _verdict("forward", prove(forward, module, ops))
@@ -99,6 +103,7 @@ def _layer(module: nn.Module, ops: frozenset[str]) -> Verdict:
 
 
 def _experts(module: Any, ops: frozenset[str]) -> Verdict:
+    """Use `moe` for a layer of experts, or failing that, fuse only its gated activation."""
     obstacle = None
     if "moe" in ops:
         try:
@@ -113,6 +118,7 @@ def _experts(module: Any, ops: frozenset[str]) -> Verdict:
 
 
 def _model(model: Any, ops: frozenset[str], low_memory: bool) -> Verdict:
+    """Decide for a Transformers model itself: its head, its loss and its causal mask."""
     cls, forward = type(model), type(model).forward
     if cls.__name__ in _MASKLESS and cls.__module__.startswith("transformers.models."):
         unmasked = MASK in ops and substitution.without_needless_mask(forward)
@@ -137,6 +143,6 @@ def _model(model: Any, ops: frozenset[str], low_memory: bool) -> Verdict:
             obstacle = str(error)
     if not used:
         return Verdict(obstacle=obstacle)
-    keep_findings(model)
+    track_labels(model)
     recipe = ",".join(used) + (":low_memory" if low_memory else "")
-    return Verdict(used, Change(recipe, owning_findings(forward), replaces_loss=bool(replaces_loss)), obstacle)
+    return Verdict(used, Change(recipe, with_label_tracking(forward), replaces_loss=bool(replaces_loss)), obstacle)

@@ -1,4 +1,4 @@
-"""A head that tensor parallelism has cut by classes, and whose logits it then gathers on every rank."""
+"""Recognises a head that tensor parallelism has sharded along the vocabulary, and that gathers its logits."""
 
 import inspect
 from typing import Any
@@ -11,7 +11,7 @@ from xpu_core_kernels._lib.sharding import has_dtensor
 
 
 def input_layout(head: Any) -> Any:
-    """The placement of the plain tensor that such a head takes, or None for any other head."""
+    """The DTensor placement of the input that such a head expects, or None for any other head."""
     if is_compiling() or not has_dtensor(head._parameters.get("weight")) or not has_linear_forward(head):
         return None
     if (style := _of_transformers(head) or _of_pytorch(head)) is None:

@@ -23,6 +23,8 @@ _CHANGED = (
 
 
 class Snapshot:
+    """Records the state of the tensors that deferred logits depend on."""
+
     def __init__(self) -> None:
         self._weights: list[Tensor] = []
         self._versions: list[tuple[Tensor, int]] = []
@@ -35,7 +37,7 @@ class Snapshot:
                 self.add_input(weight)
 
     def add_input(self, x: Tensor) -> None:
-        """Only its version is watched, where it has one."""
+        """Watch the version counter of `x`, if it has one. Its values are not summed."""
         if not is_compiling() and not x.is_inference():
             self._versions.append((x, x._version))
 
@@ -43,7 +45,10 @@ class Snapshot:
         self._sums = [_row_sums(_local(weight)) for weight in self._weights]
 
     def checked(self, x: Tensor) -> Tensor:
-        """`x`, if nothing has changed. In a graph it depends on the comparison, which would otherwise be dropped."""
+        """Return `x`, or raise if a watched tensor has changed.
+
+        Under `torch.compile` the result is made to depend on the comparison, so that the compiler cannot drop it.
+        """
         if self._sums is None:
             raise UnsupportedError(f"patch: this forward pass kept no logits; {_REMEDY}.")
         if not is_compiling() and any(tensor._version != version for tensor, version in self._versions):

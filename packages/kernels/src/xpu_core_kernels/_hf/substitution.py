@@ -1,4 +1,7 @@
-"""A `forward` that is too much to prove keeps its code, and sees our ops under the names of functions that it calls."""
+"""Patches a `forward` that is too complex to trace, such as an attention layer's.
+
+The function keeps its code. We run a copy whose globals name our ops in place of helper functions that it calls.
+"""
 
 import functools
 import inspect
@@ -20,7 +23,7 @@ from xpu_core_kernels._hf.proof.guards import has_own_forward
 from xpu_core_kernels._hf.proof.programs import Proof, prove
 from xpu_core_kernels._hf.proof.purity import UnprovenError
 from xpu_core_kernels._hf.warn import warn_of_exchange, warn_of_float64, warn_once
-from xpu_core_kernels._hf.wrappers import copy_of, exchanged, is_transformers_own, stands_for
+from xpu_core_kernels._hf.wrappers import copy_of, exchanged, is_transformers_own, replaces
 from xpu_core_kernels._lib.modules import has_hooks
 from xpu_core_kernels._lib.origins import home_of, is_pytorchs
 
@@ -31,15 +34,16 @@ _copies: dict[object, Any] = {}
 
 
 def names_in(forward: Any) -> tuple[str, ...]:
+    """The global and attribute names that a function's code uses, behind any decorators."""
     return getattr(getattr(inspect.unwrap(forward), "__code__", None), "co_names", ())
 
 
 def with_globals(function: Any, ours: Mapping[str, object], assumed: Iterable[Binding] = ()) -> Forward | None:
-    """A copy of `function` that sees `ours` among its globals, or None if it would not look each of them up.
+    """A copy of `function` with the globals in `ours` overridden, or None if it does not use all of them.
 
-    Transformers changes its attention code from release to release. Reusing it follows every release, and
-    leaves other models of the same class alone. The copy has the module's other globals as they are now. So
-    `function` itself runs whenever one of them, or a binding that is `assumed`, has been exchanged.
+    Transformers changes its attention code from release to release. Reusing that code follows every release, and a copy
+    leaves other models of the same class unaffected. The copy holds a snapshot of the other globals. If a program later
+    reassigns one of them, or one of the `assumed` bindings, the original function runs instead.
     """
     if not isinstance(function, FunctionType):
         return None
@@ -59,7 +63,7 @@ def with_globals(function: Any, ours: Mapping[str, object], assumed: Iterable[Bi
         return None
     are_bound, label = checker([*bind_all_globals(inner), *assumed]), inner.__qualname__
 
-    @stands_for(function)
+    @replaces(function)
     def checked(*args: Any, **kwargs: Any) -> Any:
         if are_bound():
             return copy(*args, **kwargs)
@@ -75,7 +79,7 @@ def _is_decorator(function: Any, names: Iterable[str]) -> bool:
 
 
 def _shared(function: Forward, ours: Mapping[str, object], assumed: Iterable[Binding]) -> Forward | None:
-    """`with_globals`. Layers that are alike get one copy, and so one class and one compiled graph."""
+    """A cached `with_globals`, so that layers of one type share a copy, a class and a compiled graph."""
     key = function, *ours.items()
     if key not in _copies or not _copies[key].is_current():
         if (copy := with_globals(function, ours, assumed)) is None:
@@ -85,7 +89,7 @@ def _shared(function: Forward, ours: Mapping[str, object], assumed: Iterable[Bin
 
 
 def substituted(forward: Forward, ops: frozenset[str]) -> Proof | None:
-    """`forward` with ours for each global that it names and that is proven to be one of `ops`."""
+    """A copy of `forward` that calls our ops in place of each helper that is proven to compute one of `ops`."""
     assumed: list[Binding] = []
     proofs = dict(_substitutes(forward, ops, assumed))
     copy = proofs and _shared(forward, {name: proof.function for name, proof in proofs.items()}, assumed)
@@ -117,7 +121,7 @@ def names_a_rope(forward: Forward) -> bool:
 
 
 def _plain_function(value: object) -> FunctionType | None:
-    """The package `kernels` wraps a function that it could exchange in a module."""
+    """The Python function behind a global. Hugging Face's `kernels` package wraps some in a module."""
     if isinstance(value, nn.Module) and type(value).__qualname__.startswith("_create_func_module."):
         value = inspect.getclosurevars(type(value).forward).nonlocals.get("func")
     return value if isinstance(value, FunctionType) and not is_pytorchs(value) else None
@@ -153,9 +157,11 @@ _FUNCTIONAL = _Functional()
 
 
 def without_needless_mask(original: Forward) -> Forward | None:
-    """Transformers leaves the causal mask to SDPA where the positions' values allow it, which it cannot see in a graph.
+    """A `forward` that skips building the causal mask under `torch.compile`, or None if that is not safe.
 
-    Attention with a mask is far slower. Where no mask, positions or cache are given, no value needs to be seen.
+    In eager mode, Transformers looks at the position ids and lets SDPA apply causality itself, which is far faster than
+    a mask. In a graph it cannot look, so it always builds the mask. If the call has no mask, positions or cache, there
+    is nothing to look at and the mask is not needed.
     """
     create: Any = is_transformers_own(original) and bind_global(inspect.unwrap(original), "create_causal_mask").value
     if not is_transformers_own(create):
@@ -175,7 +181,7 @@ def _no_mask(*args: Any, **kwargs: Any) -> None:
 def _unmasking(original: Forward, unmasked: Forward) -> Forward:
     masks = sys.modules["transformers.masking_utils"].ALL_MASK_ATTENTION_FUNCTIONS
 
-    @stands_for(original)
+    @replaces(original)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         is_plain = (
             is_compiling()

@@ -1,4 +1,4 @@
-"""Tells the user, once, that a patched model does not get what it was promised."""
+"""Warns, once, when a patched model falls back to its own code."""
 
 import warnings
 import weakref
@@ -8,20 +8,20 @@ from torch.compiler import is_compiling
 
 from xpu_core_kernels._lib.origins import at_trace_time
 
-_said: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()
+_warned: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()
 
 
 def warn_once(subject: object, message: str) -> None:
-    """Under `torch.compile`, once for each graph that is traced."""
+    """Warn once for each subject and message. Under `torch.compile`, warn once for each graph."""
     if is_compiling():
         _warn_while_tracing(message)
     else:
         _warn(subject, message)
 
 
-def warn_afresh() -> None:
-    """After a new `patch`, a fallback is news again."""
-    _said.clear()
+def reset_warnings() -> None:
+    """Forget earlier warnings, so that a newly patched model gets its own."""
+    _warned.clear()
 
 
 def warn_of_exchange(subject: object, name: str) -> None:
@@ -34,12 +34,12 @@ def warn_of_float64(subject: object, name: str) -> None:
 
 @at_trace_time
 def _warn_while_tracing(message: str) -> bool:
-    """A warning that was itself traced would break the graph."""
+    """Warn at trace time. Tracing into `warnings.warn` would break the graph."""
     _warn(TracingContext.try_get() or TracingContext, message)
     return True
 
 
 def _warn(subject: object, message: str) -> None:
-    if message not in _said.setdefault(subject, set()):
-        _said[subject].add(message)
+    if message not in _warned.setdefault(subject, set()):
+        _warned[subject].add(message)
         warnings.warn(f"patch: {message}", stacklevel=4)

@@ -1,4 +1,8 @@
-"""Functions that wrap a `forward`: ours, and those that Accelerate, TRL and programs put around a module's own."""
+"""Handles the wrappers that Accelerate, TRL and user programs put around a module's `forward`.
+
+A wrapper captures the function that it wraps, so changing the module's class does not reach it. This file copies such
+wrappers with the captured function swapped.
+"""
 
 import functools
 import inspect
@@ -15,8 +19,11 @@ Swap = Callable[[FunctionType], Any]
 _ORIGINAL = "_xpu_core_original"
 
 
-def stands_for(original: Any) -> Callable[[Any], Callable[..., Any]]:
-    """Gives a function of ours the name and signature of `original`, which Trainer and `generate` read."""
+def replaces(original: Any) -> Callable[[Any], Callable[..., Any]]:
+    """A decorator that marks a function as our replacement for `original`.
+
+    The function takes the name and signature of `original`, because `Trainer` and `generate` inspect them.
+    """
 
     def mark(ours: Any) -> Any:
         functools.update_wrapper(ours, original)
@@ -31,7 +38,10 @@ def stands_for(original: Any) -> Callable[[Any], Callable[..., Any]]:
 
 
 def stock_function(function: Any) -> Any:
-    """What `function` stands for, if it is ours. `functools.wraps` copies the mark to others."""
+    """The function that `function` replaces, or `function` itself if it is not one of our replacements.
+
+    The marker attribute alone does not tell, because `functools.wraps` copies it to other people's wrappers.
+    """
     while home_of(function).startswith("xpu_core_kernels.") and hasattr(function, _ORIGINAL):
         function = getattr(function, _ORIGINAL)
     return function
@@ -44,7 +54,7 @@ def is_transformers_own(function: Any) -> bool:
 
 
 def wrappers_of(module: nn.Module) -> Iterator[Any]:
-    """What has been put around the instance's `forward`, from the outside in."""
+    """The functions that wrap this instance's `forward`, from the outermost to the innermost."""
     layer = vars(module).get("forward")
     while layer is not None:
         yield (function := getattr(layer, "__func__", layer))
@@ -52,7 +62,7 @@ def wrappers_of(module: nn.Module) -> Iterator[Any]:
 
 
 def rewrap(module: nn.Module, swap: Swap) -> None:
-    """Exchange functions inside the wrappers of the instance's `forward`, and in Accelerate's notes of it."""
+    """Apply `swap` inside the wrappers of this instance's `forward`, and to the copies that Accelerate keeps."""
     exchange = _Exchange(swap, module)
     for name in ("forward", "_old_forward", "_original_forward"):
         if name in vars(module):
@@ -66,12 +76,12 @@ def reaches_class_forward(module: nn.Module) -> bool:
 
 
 def exchanged(function: Any, swap: Swap) -> Any:
-    """`function` with others exchanged inside its decorators, or itself if none of them is held there."""
+    """A copy of the decorated `function` with `swap` applied inside it, or `function` if nothing was swapped."""
     return _Exchange(swap, None)(function)
 
 
 def copy_of(function: Any, scope: dict[str, Any], closure: Any = None) -> Any:
-    """It has a code object of its own, since Dynamo keeps graphs by that."""
+    """Copy a function with other globals. It gets its own code object, by which Dynamo caches graphs."""
     code, closure = function.__code__.replace(), closure or function.__closure__
     copy = FunctionType(code, scope, function.__name__, function.__defaults__, closure)
     for name in (*functools.WRAPPER_ASSIGNMENTS, "__kwdefaults__"):
@@ -81,7 +91,10 @@ def copy_of(function: Any, scope: dict[str, Any], closure: Any = None) -> Any:
 
 
 class _Exchange:
-    """Copies each wrapper on the way to a function that is swapped. A model's copies share the old ones."""
+    """Applies a swap through a chain of wrappers.
+
+    Each wrapper on the way is copied, never changed, because copies of the model may share it.
+    """
 
     def __init__(self, swap: Swap, module: nn.Module | None) -> None:
         self._swap, self._module = swap, module
@@ -122,7 +135,7 @@ class _Exchange:
         return functools.partial(function, *args, **(keywords or partial.keywords))
 
     def _of_object(self, value: Any) -> Any:
-        """One of a plain Python class, which holds the function as an attribute."""
+        """Copy a callable object of a plain Python class, if it holds a swapped function as an attribute."""
         cls: Any = type(value)
         held = {name: each for name, each in getattr(value, "__dict__", {}).items() if name != "__wrapped__"}
         is_python = isinstance(cls.__call__, FunctionType) and cls.__new__ is object.__new__
@@ -144,7 +157,7 @@ class _Exchange:
         return copy
 
     def _each(self, values: Any) -> list[Any] | None:
-        """None if all stay as they are."""
+        """The values with the swap applied, or None if none of them changed."""
         new = [self(each) for each in values]
         return None if all(a is b for a, b in zip(new, values, strict=True)) else new
 

@@ -1,6 +1,9 @@
 """Proves that a function computes a fused op's formula, and rewrites it to call the op.
 
-`purity` reads its code, `trace` runs it on symbols, `terms` puts the graph in one spelling, `formulas` says what to
-look for, `rewrite` replaces that, and `programs` picks the result that fits a call, if the `guards` on its module
-and the `bindings` of its names still hold. Nothing here knows Transformers.
+`purity` checks that the code has no side effects. `trace` runs it on symbolic tensors, which gives a graph. `terms`
+normalises the graph's expressions, `formulas` has the patterns to find in them, and `rewrite` replaces each match. At
+each call, `programs` picks the rewritten function that fits the arguments. It first checks that the module's attributes
+(`guards`) and the function's globals (`bindings`) have not changed.
+
+Nothing here depends on Transformers.
 """

@@ -1,4 +1,7 @@
-"""What the names in a function meant when it was read, to be checked before each call. Programs exchange them."""
+"""Bindings: what a function's global names referred to when it was traced.
+
+Programs monkey-patch such names, so they are checked before each call.
+"""
 
 import dis
 import functools
@@ -32,14 +35,14 @@ def _look_up(holder: Any, name: Any) -> Any:
 
 
 def bind_global(function: Any, name: str) -> Binding:
-    """By the module where there is one. Dynamo adds keys to a module's dict, which a guard on the dict would notice."""
+    """Bind a global through its module if possible. Dynamo adds keys to the dict, which would fail a guard."""
     scope = function.__globals__
     module = sys.modules.get(scope.get("__name__"))
     return bind(module if getattr(module, "__dict__", None) is scope else scope, name)
 
 
 def bind_code(function: Any) -> list[Binding]:
-    """A notebook's reloader puts new code into the function that is there."""
+    """Bind a function's code and defaults, which a notebook's autoreload replaces in place."""
     return [bind(function, "__code__"), bind(function, "__defaults__")]
 
 
@@ -49,7 +52,7 @@ def bind_all_globals(function: Any) -> list[Binding]:
 
 
 def instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    """With those of the functions and comprehensions inside it."""
+    """The instructions of `code`, and of the functions and comprehensions nested in it."""
     yield from _own_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -71,14 +74,14 @@ def checker(bindings: Iterable[Binding]) -> Callable[[], bool]:
         return _hold(every)
 
     def are_bound() -> bool:
-        # What Dynamo sees compared, it guards: an exchange after compiling then compiles again.
+        # Dynamo guards on each comparison that it traces, so a later reassignment causes a recompile.
         return all_hold() and (not is_compiling() or _hold(traced))
 
     return are_bound
 
 
 def _is_worth_a_guard(value: object) -> bool:
-    """Dynamo cannot compare every kind of object. These it can, and they are what programs exchange."""
+    """Whether Dynamo can guard on this value. These types are also the ones that programs replace."""
     is_function = isinstance(value, FunctionType | BuiltinFunctionType | nn.Module)
     return is_function or (type(value) in _SCALARS and value is not MISSING)
 

@@ -1,4 +1,4 @@
-"""The fused ops, for arguments in the shapes that formulas are given them."""
+"""Adapters that call the fused ops with arguments in the shapes that model code uses."""
 
 import functools
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ def cast(x: Tensor, *sources: Tensor | torch.dtype | float) -> Tensor:
 
 
 def gated_unit(a: Tensor, b: Tensor | float | None = None, *, activation: str) -> Tensor:
-    """A trace cannot tell a unit's second factor from a mask, a count or a Python number. Those just scale."""
+    """`activation(a) * b`. A trace cannot tell if `b` is a float tensor, so masks and numbers are handled here."""
     approximate: Literal["none", "tanh"] = "none" if activation == "gelu" else "tanh"
     if b is None or (isinstance(b, Tensor) and b.is_floating_point()):
         return swiglu(a, b) if activation == "silu" else geglu(a, b, approximate=approximate)
@@ -71,7 +71,7 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, *, size: int | None, interleaved: 
 
 
 def rope_both(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
-    """In one launch, where the heads are the second of four dimensions, as they nearly always are."""
+    """Rotate queries and keys in one launch if they are (batch, heads, tokens, size), or else in two."""
     size = options["size"] or q.shape[-1]
     is_usual = q.ndim == k.ndim == cos.ndim == sin.ndim == 4 and cos.shape[1] == sin.shape[1] == 1
     if is_usual and cos.shape[3] == sin.shape[3] == size and q.shape[3] == k.shape[3]:

@@ -1,4 +1,4 @@
-"""What a trace took for granted about a module, to be checked before each call."""
+"""Guards: the attributes of a module that a trace relied on, which are checked before each call."""
 
 import functools
 from types import MethodType
@@ -31,7 +31,7 @@ def has_own_forward(module: nn.Module) -> bool:
 
 
 def fingerprint(value: Any) -> object:
-    """As much of an attribute as a trace can depend on."""
+    """The properties of an attribute that a trace can depend on, in a form that can be compared."""
     if isinstance(value, Tensor):
         return VECTOR if value.ndim == 1 and value.shape[0] != 1 else "a tensor"
     if isinstance(value, nn.Module):

@@ -1,4 +1,4 @@
-"""A function's rewritten forms, one for each way to call it, and the choice among them."""
+"""Rewrites a function once for each way that it can be called, and picks the right version at each call."""
 
 import inspect
 import itertools
@@ -14,7 +14,7 @@ from xpu_core_kernels._hf.proof.purity import UnprovenError, require_pure
 from xpu_core_kernels._hf.proof.rewrite import rewrite
 from xpu_core_kernels._hf.proof.trace import Tracer, is_inlined
 from xpu_core_kernels._hf.warn import warn_of_exchange, warn_of_float64, warn_once
-from xpu_core_kernels._hf.wrappers import stands_for
+from xpu_core_kernels._hf.wrappers import replaces
 
 _MOST_OPTIONAL = 3
 
@@ -61,6 +61,7 @@ def _prove(
     read: list[Guard],
     bindings: list[Binding],
 ) -> Proof:
+    """Trace for each combination of None arguments, and for each mode and dtype that the code branches on."""
     parameters = list(inspect.signature(function, follow_wrapped=False).parameters.values())[module is not None :]
     parameters = [each for each in parameters if each.kind is not each.VAR_KEYWORD]
     choices = [(False, True) if each.default is None else (False,) for each in parameters]
@@ -87,10 +88,10 @@ def _prove(
             asked |= {path[-1] for path in tracer.guards}
     if not used:
         raise reasons[0]
-    return Proof(_choosing(function, parameters, programs, checker(bindings), module is not None), tuple(used))
+    return Proof(_dispatcher(function, parameters, programs, checker(bindings), module is not None), tuple(used))
 
 
-def _choosing(
+def _dispatcher(
     original: Callable[..., Any],
     parameters: list[inspect.Parameter],
     programs: list[_Program],
@@ -101,7 +102,7 @@ def _choosing(
     defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
     first, label = int(is_method), original.__qualname__
 
-    @stands_for(original)
+    @replaces(original)
     def choose(*args: Any, **kwargs: Any) -> Any:
         if not are_bound():
             warn_of_exchange(original, label)

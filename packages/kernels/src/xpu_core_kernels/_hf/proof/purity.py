@@ -1,4 +1,4 @@
-"""Refuses code that does something which a trace would miss: a side effect, or a question about the state of things."""
+"""Rejects code whose behaviour a trace would not capture: side effects, and reads of global state."""
 
 import builtins
 import functools
@@ -31,7 +31,7 @@ class UnprovenError(Exception):
 
 
 def require_pure(function: object, read: list[Binding]) -> None:
-    """`read` gets what the verdict rests on: the meaning of each name in `function`, and in the functions it names."""
+    """Raise unless `function` and all that it calls are pure. Appends the bindings that it relied on to `read`."""
     if isinstance(function, functools.partial):
         function = function.func
     if isinstance(function, FunctionType):
@@ -43,7 +43,10 @@ def require_pure(function: object, read: list[Binding]) -> None:
 
 
 def _checked(function: FunctionType, read: list[Binding]) -> list[FunctionType]:
-    """The functions that it names, which must be checked too. A library's code is trusted, but not its names."""
+    """Check one function, and return the functions that it refers to, which must be checked too.
+
+    A library's code is trusted, but its globals are still bound, since a program may replace them.
+    """
     is_trusted, named = _is_library(function), []
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     steps = list(instructions(function.__code__))

@@ -31,7 +31,7 @@ def rewrite(graph: fx.Graph, ops: Collection[str]) -> tuple[Callable[..., Any], 
 
 
 def _plan(graph: fx.Graph, ops: Collection[str]) -> _Plan:
-    """From the output back, so that the largest formula is found first."""
+    """Choose the replacements. Walking back from the output finds the largest formula first."""
     terms, needed = Terms(), {node for node in graph.nodes if node.op in ("placeholder", "output")}
     plan: _Plan = {}
     for node in reversed(graph.nodes):

@@ -1,7 +1,7 @@
-"""One spelling for each expression of a graph, and patterns to find in it.
+"""A normal form for the expressions of a graph, and a pattern matcher for it.
 
-Terms are equal if they are in exact arithmetic, so they leave out casts to float32 and to another tensor's dtype.
-`dtype_sources` says what those did to a result.
+Two terms are equal if they are equal in exact arithmetic, so they omit casts to float32 and to another tensor's dtype.
+`dtype_sources` recovers the effect of those casts on a result's dtype.
 """
 
 import math

@@ -65,7 +65,7 @@ class Tracer(fx.proxy.GraphAppendingTracer):
     def run(self, function: Callable[..., Any], module: nn.Module | None, given: Mapping[str, bool]) -> fx.Graph:
         """The graph takes the module, if any, and then all arguments. Those that are not `given` are None."""
         require_pure(function, self.bindings)
-        owner = [] if module is None else [_View(self, module, (), self.graph.placeholder("module"))]
+        owner = [] if module is None else [_Proxy(self, module, (), self.graph.placeholder("module"))]
         symbols = {name: self.proxy(self.graph.placeholder(f"_{name}")) for name in given}
         try:
             with _SymbolsOnly():
@@ -102,7 +102,11 @@ class Tracer(fx.proxy.GraphAppendingTracer):
         raise UnprovenError("it branches on its input")
 
     def iter(self, obj: fx.Proxy) -> Iterator[Any]:
-        """Only `*x.shape[:-1]` and `*leading, last = x.shape` can be followed without the number of dimensions."""
+        """Support `f(*x.shape[:-1])` and `*leading, last = x.shape`, which work for any number of dimensions.
+
+        Python calls `__iter__` for these and for a loop alike. As in `torch.fx`, the instruction that the traced
+        function is executing tells them apart. Any other instruction leaves the function unproven.
+        """
         frame = sys._getframe(2)
         step = next(each for each in dis.get_instructions(frame.f_code) if each.offset >= frame.f_lasti)
         shape, last = obj.node, []
@@ -132,7 +136,7 @@ class _Symbol(fx.Proxy):
 
 
 class _SymbolsOnly(TorchFunctionMode):
-    """Nothing is computed, so no random number is drawn."""
+    """Rejects operations on real tensors, so that tracing computes nothing and draws no random number."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_property = func.__name__ == "__get__"
@@ -141,8 +145,8 @@ class _SymbolsOnly(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-class _View:
-    """Stands for a module or its config, and guards all that is read of it."""
+class _Proxy:
+    """A proxy for a module or its config, which records a guard for each attribute that is read."""
 
     def __init__(self, tracer: Tracer, target: Any, path: tuple[str, ...], node: fx.Node) -> None:
         self.__state = tracer, target, path, node
@@ -155,14 +159,14 @@ class _View:
         path, expected = (*path, name), fingerprint(value)
         is_module = isinstance(value, nn.Module)
         if hasattr(value, "to_dict") and not is_module:
-            return _View(tracer, value, path, tracer.graph.call_function(getattr, (owner, name)))
+            return _Proxy(tracer, value, path, tracer.graph.call_function(getattr, (owner, name)))
         tracer.guards[path] = Guard(path, ANY_MODULE if is_module and not is_inlined(value) else expected)
         if value is MISSING:
             raise AttributeError(name)
         if is_module or isinstance(value, Tensor):
             node = tracer.graph.call_function(getattr, (owner, name))
             node.meta.update(path=path, is_vector=expected is VECTOR)
-            return _View(tracer, value, path, node) if is_module else tracer.proxy(node)
+            return _Proxy(tracer, value, path, node) if is_module else tracer.proxy(node)
         if isinstance(value, MethodType) and value.__self__ is target:
             require_pure(value.__func__, tracer.bindings)
             return MethodType(value.__func__, self)

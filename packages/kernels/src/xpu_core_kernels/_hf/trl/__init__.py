@@ -1,4 +1,7 @@
-"""TRL's trainers keep their own code. Each reaches the head through one autograd function, which ours stand in for."""
+"""Support for TRL's trainers.
+
+They keep their own code. Each applies the head through one autograd function, which we replace with ours.
+"""
 
 import sys
 from types import FunctionType, MethodType
@@ -6,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from xpu_core_kernels._hf.labels import keep_findings, owning_findings
+from xpu_core_kernels._hf.labels import track_labels, with_label_tracking
 from xpu_core_kernels._hf.proof.purity import UnprovenError
 from xpu_core_kernels._hf.substitution import with_globals
 from xpu_core_kernels._hf.trl.functions import Divergence, Logprobs
@@ -43,13 +46,14 @@ def added_forward(model: nn.Module) -> FunctionType | None:
 
 
 def use_logprobs(model: nn.Module, low_memory: bool) -> None:
+    """Make the `forward` that TRL has added to `model` call `linear_logprobs`."""
     added: Any = added_forward(model)
     stock = added.__globals__.get(_LOGPROBS)
     copy = stock and with_globals(added, {_LOGPROBS: Logprobs(stock, low_memory)})
     if not copy:
         raise UnprovenError("this release of TRL reaches the head in a way that xpu-core does not know")
-    keep_findings(model)
-    ours = owning_findings.__wrapped__(copy)  # It holds this model, so it must stay out of the cache.
+    track_labels(model)
+    ours = with_label_tracking.__wrapped__(copy)  # It holds this model, so it must stay out of the cache.
     rewrap(model, lambda function: ours if stock_function(function) is added else function)
 
 
@@ -58,6 +62,7 @@ def distills(trainer: object) -> bool:
 
 
 def use_divergence(trainer: Any, low_memory: bool) -> None:
+    """Make a distillation trainer's `_compute_loss` call our divergence."""
     method = getattr(type(trainer), "_compute_loss", None)
     scope = getattr(method, "__globals__", {})
     stand_in = _DIVERGENCE in scope and Divergence(scope[_DIVERGENCE], low_memory)

@@ -1,4 +1,7 @@
-"""Stand-ins for TRL's autograd functions. Each first holds TRL's against our formula on a small problem."""
+"""Replacements for TRL's autograd functions.
+
+Each constructor runs TRL's function on a small problem, and raises unless the result matches our formula.
+"""
 
 import inspect
 from collections.abc import Sequence
@@ -58,13 +61,13 @@ class Logprobs:
             rest = (temperature, chunk_size, softcap, logit_scale, outputs, support_ids, score_ids)
             return self._stock.apply(*head, targets, *rest)
         model, classes = _model(head, temperature, softcap, logit_scale), len(weight)
-        targets, alarm = checked_labels(targets, classes, _IGNORED)
+        targets, nan_if_bad = checked_labels(targets, classes, _IGNORED)
         moments = "log_sum_sq_probs" in outputs or "mean_logits" in outputs
         logprobs, entropy, predicted, sums = score(
             model, targets, _IGNORED, moments=moments, low_memory=self._low_memory
         )
         return (
-            logprobs + alarm,
+            logprobs + nan_if_bad,
             entropy if "entropy" in outputs else None,
             sums[:, SQUARES].log() - 2 * sums[:, TOTAL].log() if "log_sum_sq_probs" in outputs else None,
             sums[:, PLAIN] * (model.softmax.sharpness / classes) if "mean_logits" in outputs else None,

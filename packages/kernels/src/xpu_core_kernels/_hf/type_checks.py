@@ -1,4 +1,7 @@
-"""Whether a model may ask if its logits are a tensor. Under `torch.compile`, deferred ones would say no."""
+"""Finds out whether a model's code may call `isinstance(logits, Tensor)` or `torch.is_tensor(logits)`.
+
+Under `torch.compile`, deferred logits are not a tensor, so such code would take the wrong branch.
+"""
 
 import dis
 import functools
@@ -14,21 +17,21 @@ from xpu_core_kernels._hf.proof.bindings import instructions
 from xpu_core_kernels._hf.wrappers import stock_function
 from xpu_core_kernels._lib.origins import home_of
 
-_QUESTIONS = {"Tensor", "is_tensor"}
+_TYPE_CHECKS = {"Tensor", "is_tensor"}
 _TRUSTED = {"torch", "transformers", "peft", "xpu_core_kernels", *sys.stdlib_module_names}
 
 
 def asks_for_a_tensor(model: Any, head: str) -> bool:
-    """In its `forward` itself."""
-    return not _QUESTIONS.isdisjoint(_names_from(head, inspect.unwrap(type(model).forward)))
+    """Whether the model's `forward` itself has such a check after it calls the head."""
+    return not _TYPE_CHECKS.isdisjoint(_names_from(head, inspect.unwrap(type(model).forward)))
 
 
 def may_ask_for_a_tensor(model: Any, head: str) -> bool:
-    """In anything that is reached from there, but for the libraries' own code."""
+    """Whether `forward`, or any code outside the trusted libraries that it may call, has such a check."""
     forward = inspect.unwrap(type(model).forward)
     pending, seen = [(forward, model, _names_from(head, forward))], {forward}
     for function, owner, names in pending:
-        if not _QUESTIONS.isdisjoint(names):
+        if not _TYPE_CHECKS.isdisjoint(names):
             return True
         for value in _values_of(names, function, owner):
             if value is torch.Tensor or value is torch.is_tensor:
@@ -40,7 +43,7 @@ def may_ask_for_a_tensor(model: Any, head: str) -> bool:
 
 
 def _names_from(head: str, forward: Any) -> list[str]:
-    """Those in the first statement that names the head, and in all that follow."""
+    """The names that `forward` uses, from the first statement that mentions the head to its end."""
     steps = list(instructions(forward.__code__))
     start = next((index for index, step in enumerate(steps) if step.opcode in dis.hasname and step.argval == head), 0)
     while start and not steps[start - 1].opname.startswith(("STORE_", "POP_")):
@@ -53,7 +56,7 @@ def _names_in(function: FunctionType) -> list[str]:
 
 
 def _values_of(names: list[str], function: FunctionType, owner: nn.Module) -> list[Any]:
-    """All that the names may mean. No property is run, nor the lazy import of a package."""
+    """Every object that the names may refer to, found without running a property or a lazy import."""
     values = [*map(function.__globals__.get, names), *inspect.getclosurevars(function).nonlocals.values()]
     holders = [owner, *(each for each in values if isinstance(each, ModuleType))]
     attributes = [inspect.getattr_static(holder, name, None) for holder in holders for name in names]
