@@ -13,7 +13,7 @@ import xpu_core_kernels
 from ops.helpers import BF16, arguments, results
 from ops.models import batch, build
 from xpu_core_kernels._lib.device import Device
-from xpu_core_kernels._ops.losses.linear_cross_entropy import _accumulate
+from xpu_core_kernels._ops.losses.chunks import accumulate_product
 
 
 class Cards:
@@ -54,7 +54,7 @@ def test_a_gradient_on_xpu_is_summed_in_float32_by_the_product_itself():
     with FakeTensorMode():
         total, a = torch.empty(4, 4, device="xpu:0"), torch.empty(4, 4, dtype=BF16, device="xpu:0")
         with Seen():
-            _accumulate(total, a, a)
+            accumulate_product(total, a, a)
     assert seen == [torch.ops.aten.addmm.dtype_out]
 
 

@@ -12,6 +12,7 @@ from ops.helpers import BF16, DEVICE, F16, F32, arguments, assert_identical, che
 from ops.spills import assert_lean, build
 from xpu_core._model.chips import KNOWN_TARGETS
 from xpu_core_kernels._lib.public import FORMULAS
+from xpu_core_kernels._ops.losses import chunks
 from xpu_core_kernels._ops.losses.distributions import passes
 from xpu_core_kernels._ops.losses.distributions.operator import checked_model, score
 
@@ -109,8 +110,8 @@ def test_a_frozen_head_takes_one_product_beyond_its_logits(op, products, monkeyp
         return call
 
     flops = []
-    for name in ("forward", "backward"):
-        monkeypatch.setattr(passes, name, counted(getattr(passes, name)))
+    for module, name in ((passes, "forward"), (chunks, "head_gradients")):
+        monkeypatch.setattr(module, name, counted(getattr(module, name)))
     x, weight = randn(40, 16), randn(64, 16, grad=False)
     if op == "linear_logprobs":
         ops.linear_logprobs(x, weight, labels(40, classes=64)).logprobs.sum().backward()

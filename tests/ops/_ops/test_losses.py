@@ -23,7 +23,7 @@ from ops.helpers import (
 )
 from xpu_core_kernels import cross_entropy, linear_cross_entropy
 from xpu_core_kernels._lib.public import FORMULAS
-from xpu_core_kernels._ops.losses import linear_cross_entropy as chunking
+from xpu_core_kernels._ops.losses import chunks as chunking
 
 both_losses = pytest.mark.parametrize("op", ["cross_entropy", "linear_cross_entropy"])
 every_reduction = pytest.mark.parametrize("reduction", ["mean", "sum", "none"])

@@ -80,5 +80,5 @@ def _compare(weight: Tensor, sums: Tensor) -> Tensor:
 
 
 # They are operators so that a compiled graph adds in the same order as the eager code that compares.
-_row_sums = define("row_sums", _sum_rows, _sum_rows, 1)
-_require_sums = define("require_row_sums", _compare, lambda weight, sums: sums.new_zeros(()), 2)
+_row_sums = define("row_sums", _sum_rows, _sum_rows)
+_require_sums = define("require_row_sums", _compare, lambda weight, sums: sums.new_zeros(()))

@@ -11,12 +11,12 @@ def is_on(x: Tensor) -> bool:
 
 
 def operand(x: Tensor) -> Tensor:
-    """As a matrix product would take it."""
+    """`x` in the dtype to which autocast would convert an operand of a matrix product."""
     return x.to(torch.get_autocast_dtype(x.device.type)) if is_on(x) else x
 
 
 def operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
-    """As `linear` would take them."""
+    """The arguments of `linear`, converted as autocast would convert them."""
     if not is_on(x):
         return x, weight, bias
     return operand(x), operand(weight), None if bias is None else operand(bias)

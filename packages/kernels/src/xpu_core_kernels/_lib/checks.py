@@ -10,37 +10,37 @@ INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _DENSE = torch.strided
 
 
-def check_tensor(op: str, name: str, value: object, like: Tensor | None = None) -> None:
-    """Require a dense tensor, on the device of `like` if that is given."""
+def check_tensor(op: str, name: str, value: object, first: Tensor | None = None) -> None:
+    """Require a dense tensor, on the device of `first` if that is given."""
     if not isinstance(value, Tensor):
         raise InputTypeError(f"{op}: {name} is a {type(value).__name__}; pass a torch.Tensor.")
     if value.layout is not _DENSE or value.is_nested:
         raise InputTypeError(f"{op}: {name} is a sparse or nested tensor; pass a dense one.")
-    if like is not None and value.device != like.device:
+    if first is not None and value.device != first.device:
         raise InputError(
-            f"{op}: {name} is on {value.device} but the first argument is on {like.device}; "
+            f"{op}: {name} is on {value.device} but the first argument is on {first.device}; "
             "move them to one device with .to()."
         )
 
 
-def check_float(op: str, name: str, value: Tensor, like: Tensor | None = None) -> None:
+def check_float(op: str, name: str, value: Tensor, first: Tensor | None = None) -> None:
     """Require a dense tensor of a dtype that the kernels are built for."""
     if (
         isinstance(value, Tensor)
         and value.dtype in FLOATS
         and value.layout is _DENSE
         and not value.is_nested
-        and (like is None or value.device == like.device)
+        and (first is None or value.device == first.device)
     ):
         return
-    check_tensor(op, name, value, like)
+    check_tensor(op, name, value, first)
     raise InputTypeError(f"{op}: {name} is {value.dtype}; convert it to float32, bfloat16 or float16.")
 
 
-def check_vector(op: str, name: str, value: Tensor | None, length: int, like: Tensor) -> None:
+def check_vector(op: str, name: str, value: Tensor | None, length: int, first: Tensor) -> None:
     """Require None, or a float vector with `length` entries."""
     if value is not None:
-        check_float(op, name, value, like)
+        check_float(op, name, value, first)
         if value.shape != (length,):
             raise InputError(f"{op}: {name} has shape {tuple(value.shape)}; pass one of shape ({length},).")
 

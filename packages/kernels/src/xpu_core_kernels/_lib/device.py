@@ -13,10 +13,10 @@ from triton.errors import TritonError
 from xpu_core import BuildError, LimitError, Runtime, Target, XpuCoreError, active, dispatcher, ensure_active
 from xpu_core_kernels._lib.errors import InputError
 from xpu_core_kernels._lib.layout import access, bulk_width, ceil_div
+from xpu_core_kernels._lib.origins import at_trace_time
 from xpu_core_kernels._lib.tiles import LANES, Budget, IntelLimits, Tile, Tiling, choose, cuda_budgets
 
 _Plan = TypeVar("_Plan")
-_Query = TypeVar("_Query", bound=Callable[..., bool])
 _REMEMBERED = 1024
 _RESERVED_SHARED_BYTES = 16384
 
@@ -29,7 +29,7 @@ class Grid(NamedTuple):
     tile: Tile
     ends: bool
     constants: tuple[int, ...]
-    """ROWS, COLUMNS, BLOCKS, STAGES, VEC and ENDS."""
+    """The kernel's constants ROWS, COLUMNS, BLOCKS, STAGES, VEC and ENDS."""
 
 
 class Device:
@@ -73,12 +73,12 @@ class Device:
         return choose(self._budgets(tiling, item_bytes, vector, ends), bulk_width(width, ends), item_bytes)
 
     def access(self, tiling: Tiling, width: int, *strides: int) -> tuple[int, bool]:
-        """VEC and ENDS, for inputs with those row strides, and contiguous outputs."""
+        """The constants VEC and ENDS, for inputs with those row strides, and contiguous outputs."""
         vector, ends = access(width, width, *strides)
         return (1, False) if ends and self._is_cuda and width < tiling.narrowest_cut_on_cuda else (vector, ends)
 
     def _grid(self, tiling: Tiling, elements: int, width: int, item_bytes: int, *strides: int) -> Grid:
-        """For inputs with those row strides, and contiguous outputs."""
+        """The launch grid and constants for inputs with those row strides, and contiguous outputs."""
         vector, ends = self.access(tiling, width, *strides)
         height, tile = elements // width, self.tile(tiling, width, item_bytes, vector, ends)
         constants = (tile.rows, tile.columns, tile.blocks * tile.whole_rows, tile.stages, vector, ends)
@@ -108,7 +108,7 @@ class Device:
         return launch((programs,), *tensors, *scalars)
 
     def run_first_built(self, kind: tuple[object, ...], plans: Sequence[_Plan], run: Callable[[_Plan], None]) -> None:
-        """Run the first plan that builds. One that gave way to another is not tried again for calls of this kind."""
+        """Run the first plan that builds. A plan that failed is remembered, and skipped for this `kind` of call."""
         failures: dict[_Plan, Exception] = {}
         for plan in plans:
             if self._unbuilt and (*kind, plan) in self._unbuilt and plan is not plans[-1]:
@@ -142,22 +142,16 @@ def _device_at(where: torch.device) -> Device:
     return device
 
 
-def _asked_while_tracing(query: _Query) -> _Query:
-    """`torch.compiler.assume_constant_result`, without the seconds that it takes to import Dynamo."""
-    vars(query)["_dynamo_marked_constant"] = True
-    return query
-
-
-@_asked_while_tracing
+@at_trace_time
 def activate_for_graph(where: torch.device) -> bool:
-    """Activate before a graph is compiled. Its first run would do so too, and too late for Inductor's kernels."""
+    """Activate xpu-core while a graph is traced. At its first run, Inductor would already have built its kernels."""
     if where.type in ("cpu", "xpu") and not getattr(torch.compiler, "is_exporting", bool)():
-        with contextlib.suppress(XpuCoreError):  # the run raises it, outside Dynamo's traceback
+        with contextlib.suppress(XpuCoreError):  # running the graph raises it again, without Dynamo's traceback
             ensure_active(where.type)
     return True
 
 
-@_asked_while_tracing
+@at_trace_time
 def leaves_matrix_engine_idle(where: torch.device) -> bool:
     """Whether the GPU has a matrix engine that PyTorch's products use and `tl.dot` does not, as on dg2 and arl-h."""
     runtime = active()

@@ -11,6 +11,8 @@ moved element by element. No access leaves its row.
 A row that fits a tile is held as a tuple of BLOCKS blocks. Their number need not be a power of two, so little is
 padding, and a narrow row is spread over few lanes, which have little to exchange. BLOCKS is 0 for a wider row.
 
+A parameter called `dtype_ptr` is never read. Its element type tells a function how accurate its result must be.
+
 Parameters come in the order that `Device.launch` takes: tensors, scalars, constants.
 """
 
@@ -36,10 +38,10 @@ def kernel(function):
 
 @triton.jit
 def rows_from(first, ROWS: tl.constexpr, STEP: tl.constexpr = 1):
-    """ROWS rows as a column, or one as a scalar.
+    """The numbers of ROWS rows, as a (ROWS, 1) column, or as a scalar if ROWS is 1.
 
-    Whatever there is one of for each row has that shape. A scalar is loaded once instead of once per element, and does
-    not drag the small block of ends into the layout of the bulk.
+    Every per-row value has that shape. A scalar is loaded once instead of once per element, and does not force
+    the small block of ends into the register layout of the bulk.
     """
     return first if ROWS == 1 else first + tl.arange(0, ROWS)[:, None] * STEP
 
@@ -68,7 +70,7 @@ def bulk_start(rows, stride, ENDS: tl.constexpr):
 
 @triton.jit
 def row_ends(rows, live, width, stride):
-    """The `start` and the mask with which a block of VEC = 1 is the ends of `rows`."""
+    """The `start` and the mask to pass to `load_block` or `store_block`, with VEC = 1, to move the ends of `rows`."""
     index, bulk = tl.arange(0, 16)[None, :], bulk_width(width, True)
     return tl.where(index < bulk_start(rows, stride, True), 0, bulk), live & (index < width - bulk)
 
@@ -108,7 +110,7 @@ def load_raw(base, rows, stride, start, mask, VEC: tl.constexpr, OTHER: tl.const
 
 @triton.jit
 def load_block(base, rows, stride, start, mask, VEC: tl.constexpr, OTHER: tl.constexpr = 0.0):
-    """The same as float32."""
+    """A block as float32, with OTHER outside `mask`."""
     return load_raw(base, rows, stride, start, mask, VEC, OTHER).to(tl.float32)
 
 
@@ -135,9 +137,9 @@ def load_row(
 
 @triton.jit
 def widen_again(raw):
-    """`raw` as float32, spelt so that compilers do not merge it with a plain conversion before it.
+    """`raw` as float32, written so that the compiler does not reuse an earlier conversion of the same values.
 
-    NVIDIA's would hold both forms of a row across a reduction.
+    NVIDIA's compiler would otherwise keep the float32 row in registers across a reduction, beside the 16-bit one.
     """
     if raw.dtype == tl.bfloat16:
         return (raw.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
@@ -197,7 +199,7 @@ def _add_pairs(a, b, other_a, other_b):
 
 @triton.jit
 def row_sums(a, b):
-    """Two row sums for the barriers of one."""
+    """The row sums of `a` and of `b`. They are reduced together, so that the warps synchronise once."""
     if a.shape[0] == 1:
         sum_a, sum_b = tl.reduce((_flat(a), _flat(b)), 0, _add_pairs)
     else:
@@ -207,9 +209,9 @@ def row_sums(a, b):
 
 
 @triton.jit
-def exp(x, like):
-    """e**x, accurate enough for the dtype that `like` points to."""
-    return libdevice.exp(x) if like.dtype.element_ty == tl.float32 else tl.exp2(x * 1.4426950408889634)
+def exp(x, dtype_ptr):
+    """e**x, accurate enough for the dtype that `dtype_ptr` points to."""
+    return libdevice.exp(x) if dtype_ptr.dtype.element_ty == tl.float32 else tl.exp2(x * 1.4426950408889634)
 
 
 @triton.jit
@@ -229,9 +231,25 @@ def rsqrt(x):
 
 
 @triton.jit
-def sigmoid(u, like):
-    """sigmoid(u) and its derivative, accurate for the dtype that `like` points to. Neither overflows or cancels."""
-    small = exp(-tl.abs(u), like)
-    upper = divide(1.0, 1.0 + small) if like.dtype.element_ty == tl.float32 else 1.0 / (1.0 + small)
+def sigmoid(u, dtype_ptr):
+    """sigmoid(u) and its derivative, computed so that neither overflows or loses digits to cancellation."""
+    small = exp(-tl.abs(u), dtype_ptr)
+    upper = divide(1.0, 1.0 + small) if dtype_ptr.dtype.element_ty == tl.float32 else 1.0 / (1.0 + small)
     lower = small * upper
     return tl.where(u < 0.0, lower, upper), lower * upper
+
+
+@triton.jit
+def _tanh(x, dtype_ptr):
+    """tanh(x). For a 16-bit result, one exponential is accurate enough."""
+    if dtype_ptr.dtype.element_ty == tl.float32:
+        return libdevice.tanh(x)
+    else:
+        series = x * (1.0 + x * x * (-1.0 / 3.0 + x * x * (2.0 / 15.0)))
+        return tl.where(tl.abs(x) < 0.125, series, 1.0 - 2.0 / (1.0 + exp(2.0 * x, dtype_ptr)))
+
+
+@triton.jit
+def cap_ratio(x, softcap, dtype_ptr):
+    """tanh(x / softcap), accurate for the dtype that `dtype_ptr` points to. Times `softcap`, it is the capped `x`."""
+    return _tanh(divide(x, softcap) if dtype_ptr.dtype.element_ty == tl.float32 else x * (1.0 / softcap), dtype_ptr)

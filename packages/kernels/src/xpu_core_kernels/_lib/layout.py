@@ -8,7 +8,7 @@ from torch import Tensor
 _VECTOR = 8
 """Elements in the widest access: 16 bytes of a 16-bit type."""
 _NARROWEST_CUT = 64
-"""Of narrower rows, the ends would be too large a part."""
+"""Narrower rows are not cut into a bulk and ends, since the ends would be too large a part of them."""
 
 
 def row_width(x: Tensor) -> int:
@@ -32,13 +32,13 @@ def as_rows(x: Tensor, width: int) -> tuple[Tensor, int]:
 
 
 def dense(x: Tensor | None) -> Tensor | None:
-    """`x` without gaps, or None for None."""
+    """`x.contiguous()`, for a tensor that may be None."""
     return None if x is None else x.contiguous()
 
 
-def empty_dense(like: Tensor, dtype: torch.dtype) -> Tensor:
-    """An uninitialised contiguous tensor with the shape and device of `like`."""
-    return torch.empty_like(like, dtype=dtype, memory_format=torch.contiguous_format)
+def empty_dense(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """An uninitialised contiguous tensor with the shape and device of `x`."""
+    return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
 
 
 def vector_size(sizes: int) -> int:
@@ -49,7 +49,7 @@ def vector_size(sizes: int) -> int:
 def access(width: int, *strides: int) -> tuple[int, bool]:
     """VEC and ENDS of a kernel that moves rows of `width` elements in matrices with these strides.
 
-    A row's bulk must start at the same column in all of them.
+    Wide accesses need a row's aligned bulk to start at the same column in all of the matrices.
     """
     offset = strides[0] % _VECTOR
     for stride in strides:
@@ -63,6 +63,11 @@ def access(width: int, *strides: int) -> tuple[int, bool]:
 def bulk_width(width: int, ends: bool) -> int:
     """The columns of a row that a kernel's blocks must cover."""
     return max((width - _VECTOR + 1) // _VECTOR * _VECTOR, 1) if ends else width
+
+
+def padded_width(width: int) -> int:
+    """`width` rounded up to whole vectors."""
+    return ceil_div(width, _VECTOR) * _VECTOR
 
 
 def ceil_div(a: int, b: int) -> int:

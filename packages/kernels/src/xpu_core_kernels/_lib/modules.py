@@ -1,4 +1,4 @@
-"""When an op may take a module's parameters, and not call the module."""
+"""Tests of whether an op may use a module's parameters directly, without calling the module."""
 
 from torch import Tensor, nn
 from torch.nn import functional
@@ -23,12 +23,12 @@ def has_global_hooks() -> bool:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether a call of it runs a hook: its own, or one that is registered for all modules."""
+    """Whether calling the module runs a hook: its own, or one that is registered for all modules."""
     return has_own_hooks(module) or has_global_hooks()
 
 
 def is_untouched(module: nn.Module) -> bool:
-    """Whether a call of it runs the `forward` that its class was written with, and nothing else."""
+    """Whether calling the module runs the `forward` that its class was written with, and nothing else."""
     return (
         "forward" not in module.__dict__
         and not has_hooks(module)
@@ -37,13 +37,13 @@ def is_untouched(module: nn.Module) -> bool:
 
 
 def has_linear_forward(layer: nn.Module) -> bool:
-    """Whether its class computes what `nn.Linear` was written to."""
+    """Whether the layer's `forward` is PyTorch's own, unpatched, `nn.Linear.forward`."""
     forward = type(layer).forward
     return forward is nn.Linear.forward and is_pytorchs(forward) and is_pytorchs(functional.linear)
 
 
 def is_plain_linear(layer: nn.Module) -> bool:
-    """Whether it is only its weight and bias: no adapter, quantiser, hook or sharding of its own."""
+    """Whether the layer is only its weight and bias: no adapter, quantiser, hook or sharding of its own."""
     return (
         type(layer) is nn.Linear
         and type(layer.weight) in (nn.Parameter, Tensor)

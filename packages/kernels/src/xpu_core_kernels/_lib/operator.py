@@ -1,6 +1,7 @@
 """Turns a function that launches kernels into a PyTorch operator."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
 import torch
@@ -9,6 +10,7 @@ from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_d
 from torch.autograd import forward_ad, profiler
 from torch.compiler import is_compiling, is_dynamo_compiling
 
+from xpu_core_kernels._lib.bundles import Field, fields_of, flatten, leaves, tensors_in, unflatten
 from xpu_core_kernels._lib.device import activate_for_graph
 from xpu_core_kernels._lib.errors import UnsupportedError
 
@@ -29,28 +31,33 @@ def is_plain(*tensors: Tensor | None) -> bool:
 
 
 def refuse_second_derivative(name: str) -> None:
-    """For the start of a backward pass."""
+    """Call this first in a backward pass: it raises if that pass is itself being differentiated."""
     if torch.is_grad_enabled():
         raise UnsupportedError(
             f"{name} has first derivatives only; use its PyTorch formula where you need create_graph=True."
         )
 
 
+def only_wanted(ctx: Any, gradients: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+    """Put None in place of the gradients that autograd did not ask for. An operator returns those as empty tensors."""
+    return tuple(each if wanted else None for each, wanted in zip(gradients, ctx.needs_input_grad, strict=False))
+
+
 @overload
 def define(
-    name: str, run: Callable[_Inputs, _Output], allocate: _Function, tensors: int, *gradient: _Function
+    name: str, run: Callable[_Inputs, _Output], allocate: _Function, *gradient: _Function, mutates: Sequence[str] = ()
 ) -> Callable[_Inputs, _Output]: ...
 @overload
 def define(
-    name: str, run: Callable[_Inputs, Any], allocate: _Function, tensors: int, *gradient: _Function, first_only: bool
+    name: str, run: Callable[_Inputs, Any], allocate: _Function, *gradient: _Function, first_only: bool
 ) -> Callable[_Inputs, Tensor]: ...
 def define(
     name: str,
     run: _Function,
     allocate: _Function,
-    tensors: int,
     *gradient: _Function,
     first_only: bool = False,
+    mutates: Sequence[str] = (),
 ) -> _Function:
     """Register `run` as `torch.ops.xpu_core_kernels.<name>`, and return a function that calls it at the least cost.
 
@@ -59,34 +66,41 @@ def define(
 
     Args:
         name: The operator's name.
-        run: Computes the outputs. Its annotations give the schema.
+        run: Computes the outputs. Its annotations give the schema. Its first parameters are tensors, and only those
+            can have gradients. Later ones may be bundles, whose members the schema lists one by one.
         allocate: Takes the same arguments and returns the outputs uninitialised.
-        tensors: How many of the leading arguments are tensors or None.
-        gradient: Nothing, or `save(ctx, inputs, output)` and `backward(ctx, *grads)`, which returns the gradients of
-            the leading arguments.
+        gradient: Nothing, or `save(ctx, output, *inputs)` and `backward(ctx, *grads)`, which returns the gradients of
+            the first arguments.
         first_only: The outputs after the first are only for `save`: the caller gets none, and they have no gradients.
+        mutates: The parameters that `run` writes to.
     """
-    definition = torch.library.custom_op(f"xpu_core_kernels::{name}", run, mutates_args=())
-    definition.register_fake(allocate)
+    fields = fields_of(run)
+    definition = torch.library.custom_op(
+        f"xpu_core_kernels::{name}", _with_flat_schema(run, fields), mutates_args=mutates
+    )
+    definition.register_fake(lambda *flat: allocate(*unflatten(fields, iter(flat))))
     registered = getattr(torch.ops.xpu_core_kernels, name).default
-    recorded = _add_gradient(definition, name, run, first_only, *gradient) if gradient else None
+    recorded = _add_gradient(definition, name, run, fields, first_only, *gradient) if gradient else None
+    is_tensor = [leaf.annotation in (Tensor, Tensor | None) for leaf in leaves(fields)]
+    count = sum(is_tensor)
+    tensors_come_first = all(is_tensor[:count]) and not any(field.members for field in fields[:count])
 
     def call(*inputs: Any) -> Any:
-        leading = inputs[:tensors]
-        if not is_plain(*leading):
+        tensors = inputs[:count] if tensors_come_first else tensors_in(inputs)
+        if not is_plain(*tensors):
             if is_dynamo_compiling():
-                activate_for_graph(next(tensor for tensor in leading if tensor is not None).device)
-            output = registered(*inputs)
+                activate_for_graph(next(tensor for tensor in tensors if tensor is not None).device)
+            output = registered(*flatten(fields, inputs))
             return output[0] if first_only else output
         if recorded is not None:
             if torch.is_grad_enabled():
-                for tensor in leading:
+                for tensor in tensors:
                     if tensor is not None and tensor.requires_grad:
                         return recorded(*inputs)
             # `run` would drop forward-mode tangents silently; autograd refuses them aloud.
             if forward_ad._current_level >= 0:
                 return recorded(*inputs)
-        if profiler._is_profiler_enabled:  # it counts a kernel's time for the operator that launches it
+        if profiler._is_profiler_enabled:  # it attributes a kernel's time to the enclosing record
             with profiler.record_function(f"xpu_core_kernels::{name}"):
                 output = run(*inputs)
         else:
@@ -96,26 +110,44 @@ def define(
     return call
 
 
+def _with_flat_schema(run: _Function, fields: Sequence[Field]) -> _Function:
+    """`run` as a function of its bundles' members, with the signature from which PyTorch infers a schema."""
+
+    def flat_run(*flat: Any) -> Any:
+        return run(*unflatten(fields, iter(flat)))
+
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    parameters = [inspect.Parameter(leaf.name, kind, annotation=leaf.annotation) for leaf in leaves(fields)]
+    vars(flat_run)["__signature__"] = inspect.signature(run).replace(parameters=parameters)
+    return flat_run
+
+
 def _add_gradient(
-    definition: Any, name: str, run: _Function, first_only: bool, save: _Function, backward: _Function
+    definition: Any,
+    name: str,
+    run: _Function,
+    fields: Sequence[Field],
+    first_only: bool,
+    save: _Function,
+    backward: _Function,
 ) -> Any:
     """Give the registered operator its gradient, and return `run` as an autograd function with the same one."""
 
     def differentiate(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_second_derivative(name)
         grads = grads[:1] if first_only else grads
-        leading = backward(ctx, *grads) if any(grad is not None for grad in grads) else ()
-        return (*leading, *[None] * (len(ctx.needs_input_grad) - len(leading)))
+        firsts = backward(ctx, *grads) if any(grad is not None for grad in grads) else ()
+        return (*firsts, *[None] * (len(ctx.needs_input_grad) - len(firsts)))
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        save(ctx, inputs, output)
+        save(ctx, output, *unflatten(fields, iter(inputs)))
         if first_only:
             ctx.mark_non_differentiable(*output[1:])
             ctx.set_materialize_grads(False)
 
     def forward(ctx: Any, *inputs: Any) -> Any:
         output = run(*inputs)
-        save(ctx, inputs, output)
+        save(ctx, output, *inputs)
         return output[0] if first_only else output
 
     definition.register_autograd(differentiate, setup_context=setup_context)

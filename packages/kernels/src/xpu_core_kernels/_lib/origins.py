@@ -17,7 +17,7 @@ def at_trace_time(function: _Function) -> _Function:
 
 
 def home_of(function: object) -> str:
-    """The name of the module whose code it is. `functools.wraps` does not disguise that. Empty for other callables."""
+    """The name of the module that defines a function, even under `functools.wraps`. Empty for other callables."""
     return _home_of(function) if isinstance(function, (FunctionType, BuiltinFunctionType)) else ""
 
 

@@ -32,7 +32,7 @@ class Vocabulary(NamedTuple):
 
 
 def has_dtensor(*values: object) -> bool:
-    """Importing the class would take long, and some builds of PyTorch lack it."""
+    """Whether any value is a DTensor. The class is not imported: that is slow, and some builds of PyTorch lack it."""
     for value in values:  # noqa: SIM110
         if hasattr(value, "device_mesh"):
             return True
@@ -47,13 +47,13 @@ def on_shards(op: str, function: Callable[..., _Output], results: str, *inputs: 
     return cast(_Output, tuple(joined) if type(output) is tuple else joined[0])
 
 
-def replicated(value: Any, like: Any) -> Any:
-    """`value` as a DTensor on the mesh of `like`, if it is a plain tensor. All ranks must have the same."""
+def replicated(value: Any, other: Any) -> Any:
+    """`value` as a DTensor on the mesh of `other`, if it is a plain tensor. All ranks must have the same."""
     from torch.distributed.tensor import DTensor, Replicate
 
     if not isinstance(value, Tensor) or has_dtensor(value):
         return value
-    return DTensor.from_local(value, like.device_mesh, [Replicate()] * like.device_mesh.ndim, run_check=False)
+    return DTensor.from_local(value, other.device_mesh, [Replicate()] * other.device_mesh.ndim, run_check=False)
 
 
 def gathered(part: Tensor, group: str) -> Tensor:
@@ -71,7 +71,11 @@ def _names(tensor: Tensor, last: str) -> list[_Name]:
 
 
 class Shards:
-    """The first of the inputs that a dimension of the mesh splits decides for all. Partial sums are added up."""
+    """Redistributes an op's inputs alike, and joins its results.
+
+    For each dimension of the mesh, the first input that is sharded along it decides how all are. Partial sums are
+    added up first.
+    """
 
     def __init__(self, op: str, *inputs: tuple[Any, str]) -> None:
         from torch.distributed.tensor import DTensor, Shard
@@ -118,7 +122,7 @@ class Shards:
         return [Shard(names.index(name)) if name is not None and name in names else Replicate() for name in self._split]
 
     def _local(self, value: Any, names: list[_Name]) -> Tensor:
-        """Where a rank has all of a tensor and a part of the work, it gives a part of that tensor's gradient."""
+        """This rank's part of `value`. If it has all of it but does only part of the work, the gradient is partial."""
         from torch.distributed.tensor import Partial
 
         placements = self._placements(
@@ -165,14 +169,14 @@ class Shards:
         )
 
     def total(self, local: Tensor, reduction: str = "sum") -> Tensor:
-        """The sum or the "avg" of `local` over the ranks that have different tokens, which is not yet taken."""
+        """The sum or the "avg" of `local` over the ranks that have different tokens, as a partial DTensor."""
         from torch.distributed.tensor import DTensor, Partial, Replicate
 
         placements = [Replicate() if name in (None, CLASSES) else Partial(reduction) for name in self._split]
         return DTensor.from_local(local, self._mesh, placements, run_check=False)
 
     def mean(self, total: Tensor, shares: Tensor, dtype: torch.dtype) -> Tensor:
-        """From this rank's tokens' `total`, and what each counts for."""
+        """The mean over all ranks, from the `total` of this rank's tokens and the weight (`shares`) of each."""
         count: Any = self.total(shares.sum())
         part = total / count.full_tensor()
         if not is_compiling() and _leaves_means_partial(self._mesh):
@@ -185,7 +189,7 @@ class Shards:
 
 @functools.cache
 def _leaves_means_partial(mesh: Any) -> bool:
-    """PyTorch's own loss does, up to 2.13. Meta tensors exchange nothing."""
+    """Whether PyTorch's own mean loss is a partial DTensor, as up to 2.13. Meta tensors need no communication."""
     from torch.distributed.tensor import DTensor, Shard
 
     parts = torch.empty(2, 2, device="meta"), torch.empty(2, dtype=torch.int64, device="meta")

@@ -36,11 +36,11 @@ class Budget(NamedTuple):
     """What one kind of kernel can afford on one kind of hardware."""
 
     per_lane: int
-    """Elements of a block that a lane holds by choice."""
+    """The elements of a block that each lane holds."""
     warps: int
-    """Warps by choice. Narrow rows are stacked to fill them."""
+    """The preferred number of warps. Narrow rows are stacked to fill them."""
     max_warps: int
-    """Warps that may be spent on keeping a row whole."""
+    """The most warps that a program may have, if it takes more to hold a row whole."""
     min_columns: int = 16
     """Narrower rows are padded to this width, and share a build."""
     max_columns: float = math.inf
@@ -84,18 +84,18 @@ class CudaLimits(NamedTuple):
     """The elements that a lane moves at once."""
 
     def blocks(self, most: int, warps: int, max_warps: int, **rest: Any) -> Budget:
-        """For a row held as at most `most` blocks, in each of which a lane makes one access."""
+        """A budget for a row held as at most `most` blocks, in each of which a lane makes one access."""
         return Budget(self.access, warps, max_warps, max_blocks=most, **rest)
 
     def short_rows(self, warps: int, **rest: Any) -> list[Budget]:
-        """For rows so short that wider blocks would leave a program too little to do."""
+        """Budgets for rows so short that wider blocks would leave a program too little to do."""
         if self.access == 1:
             return [Budget(2, 4, 4, max_blocks=4, max_columns=16, **rest)]
         pair = 2 * self.access
         return [] if self.ragged else [self.blocks(3, warps, warps, min_columns=pair, max_columns=pair, **rest)]
 
     def rows(self) -> list[Budget]:
-        """For a kernel that holds little besides its rows, as long as several programs fit a core."""
+        """Budgets for a kernel that holds little besides its rows, as long as several programs fit a core."""
         if self.access == 1:
             return [
                 *self.short_rows(4),
@@ -129,14 +129,14 @@ class IntelLimits:
         self.has_costly_ends = ends and target.register_bytes < 64
 
     def whole_rows(self) -> Budget:
-        """Spends all warps, if need be, on keeping a row whole."""
+        """A budget that takes as many warps as a work-group has, if that lets it hold a row whole."""
         return self.single_rows(1, 32) if self._ends else self._budget(1, 8, 32)
 
     def stacked_rows(self, share: int) -> Budget:
         return self._budget(share, 8, 8)
 
     def single_rows(self, share: int, max_warps: int) -> Budget:
-        """Stacked rows would need their addresses and statistics in every lane."""
+        """A budget of one row a program. Stacked rows would need their addresses and statistics in every lane."""
         budget = self._budget(share, 1, max_warps)
         return budget._replace(min_columns=budget.per_lane * budget.lanes, warps_per_core=64)
 

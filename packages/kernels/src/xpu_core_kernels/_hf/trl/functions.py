@@ -19,7 +19,7 @@ from xpu_core_kernels._lib.checks import FLOATS
 from xpu_core_kernels._lib.public import FORMULAS
 from xpu_core_kernels._ops.losses.distributions.launch import PLAIN, SQUARES, TOTAL, Softmax
 from xpu_core_kernels._ops.losses.distributions.operator import Model, score
-from xpu_core_kernels._ops.losses.distributions.passes import Head
+from xpu_core_kernels._ops.losses.head import Head
 
 _IGNORED = -100
 _EXTRAS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")

@@ -13,7 +13,6 @@ that the loss and the z-loss were divided by.
 """
 
 # Triton 3.3 goes on compiling what follows a `return` inside an `if`, so the `else` is needed.
-# ruff: noqa: RET505
 # A tuple of blocks grows from an empty one, which Triton lets nothing annotate.
 # mypy: disable-error-code="assignment, misc"
 
@@ -28,6 +27,7 @@ from xpu_core_kernels._lib.kernels import (
     blocks_max,
     bulk_start,
     bulk_width,
+    cap_ratio,
     columns_inside,
     divide,
     exp,
@@ -45,23 +45,8 @@ from xpu_core_kernels._lib.kernels import (
 
 
 @triton.jit
-def _tanh(x, like):
-    """tanh, from one exponential where the logits have 16 bits."""
-    if like.dtype.element_ty == tl.float32:
-        return libdevice.tanh(x)
-    else:
-        series = x * (1.0 + x * x * (-1.0 / 3.0 + x * x * (2.0 / 15.0)))
-        return tl.where(tl.abs(x) < 0.125, series, 1.0 - 2.0 / (1.0 + exp(2.0 * x, like)))
-
-
-@triton.jit
-def _shrink(x, softcap, like):
-    return _tanh(divide(x, softcap) if like.dtype.element_ty == tl.float32 else x * (1.0 / softcap), like)
-
-
-@triton.jit
-def _capped(x, mask, softcap, like, CAP: tl.constexpr):
-    return tl.where(mask, softcap * _shrink(x, softcap, like), NEGATIVE_INFINITY) if CAP else x
+def _capped(x, mask, softcap, dtype_ptr, CAP: tl.constexpr):
+    return tl.where(mask, softcap * cap_ratio(x, softcap, dtype_ptr), NEGATIVE_INFINITY) if CAP else x
 
 
 @triton.jit
@@ -77,7 +62,7 @@ def _piece_at(summary_ptr, piece, height, SMOOTH: tl.constexpr):
 
 @triton.jit
 def _load_piece(pointers, height, live, SMOOTH: tl.constexpr):
-    """Outside `live`, it is that of no classes."""
+    """Load a piece of a summary. Outside `live`, the values are those of a piece with no classes."""
     peak = tl.load(pointers, mask=live, other=LOWEST)
     total = tl.load(pointers + height, mask=live, other=0.0)
     picked = tl.load(pointers + 2 * height, mask=live, other=0.0)
@@ -196,14 +181,14 @@ def loss_scan(
             mass += row_sum(in_ends.to(tl.float32))
         peak = higher
     if CAP:
-        picked = softcap * _shrink(picked, softcap, logits_ptr)
+        picked = softcap * cap_ratio(picked, softcap, logits_ptr)
     pointers = _piece_at(summary_ptr, first_piece + piece, height, SMOOTH) + rows
     _store_piece(pointers, height, live, peak, total, picked, gap, mass, SMOOTH)
 
 
 @triton.jit
 def _join(summary_ptr, rows, height, pieces, SMOOTH: tl.constexpr, PIECES: tl.constexpr):
-    """What a single piece would hold."""
+    """Merge the pieces of `rows` into the values of a single piece."""
     peak = tl.full(rows.shape, LOWEST, tl.float32)
     total = tl.zeros(rows.shape, tl.float32)
     picked = tl.zeros(rows.shape, tl.float32)
@@ -232,7 +217,7 @@ def _add_fours(a, b, c, d, other_a, other_b, other_c, other_d):
 
 @triton.jit
 def _four_sums(a, b, c, d):
-    """Of four columns, for the barriers of one."""
+    """The sums of four columns. They are reduced together, so that the warps synchronise once."""
     a, b, c, d = tl.reduce((a, b, c, d), 0, _add_fours)
     return tl.sum(a, 0), tl.sum(b, 0), tl.sum(c, 0), tl.sum(d, 0)
 
@@ -399,11 +384,13 @@ def _near(column, COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def _gradient(x, column, peak, scale, on_all, on_target, on_each, softcap, like, CAP: tl.constexpr):
-    """Of a block of logits, in which the label has that column."""
+def _gradient(x, column, peak, scale, on_all, on_target, on_each, softcap, dtype_ptr, CAP: tl.constexpr):
+    """The gradient of a block of logits, in which the label is at `column`."""
     if CAP:
-        shrunk = _shrink(x, softcap, like)
-        x = softcap * shrunk
-    dx = exp(x - peak, like) * scale * on_all - tl.where(tl.arange(0, x.shape[1])[None, :] == column, on_target, 0.0)
+        ratio = cap_ratio(x, softcap, dtype_ptr)
+        x = softcap * ratio
+    dx = exp(x - peak, dtype_ptr) * scale * on_all - tl.where(
+        tl.arange(0, x.shape[1])[None, :] == column, on_target, 0.0
+    )
     dx -= on_each
-    return dx * (1.0 - shrunk * shrunk) if CAP else dx
+    return dx * (1.0 - ratio * ratio) if CAP else dx

@@ -37,7 +37,7 @@ PIECE_CLASSES = 16384
 
 
 class Labels(NamedTuple):
-    """Everything about a loss except its logits, in the order in which the operators take it."""
+    """Everything about a loss except its logits."""
 
     target: Tensor
     class_weight: Tensor | None
@@ -46,13 +46,13 @@ class Labels(NamedTuple):
     ignore_index: int
     smoothing: float
     softcap: float
-    """0 for none."""
+    """0 if the logits are not capped."""
     z_loss: float
     reduction: str
     dtype: torch.dtype
-    """Of the loss."""
+    """The loss's dtype."""
     first_class: int
-    """Of those that this rank has logits for."""
+    """The first of the classes that this rank has logits for."""
     group: str
     """The process group whose ranks share the classes, if any does."""
 
@@ -81,13 +81,13 @@ def _blend(labels: Labels) -> _Blend:
 
 
 def _access(weight: Tensor | None, first_class: int, width: int, *strides: int) -> tuple[int, bool]:
-    """Weights are not aligned with the bulk of rows that have ends."""
+    """VEC and ENDS. Class weights are not aligned with the bulk of rows that have ends, so they rule those out."""
     vector, ends = access(width, *strides)
     return (1, False) if weight is not None and (ends or vector_size(first_class) < vector) else (vector, ends)
 
 
 def _blocks(tile: Tile, width: int, ends: bool) -> int:
-    """BLOCKS, for a chunk of the classes that the tile was chosen for."""
+    """The constant BLOCKS, for a chunk of the classes that the tile was chosen for."""
     return ceil_div(bulk_width(width, ends), tile.columns) if tile.whole_rows else 0
 
 
@@ -167,7 +167,7 @@ def merge(summary: Tensor | None, labels: Labels, loss: Tensor, statistics: Tens
 
 
 def merge_ranks(labels: Labels, loss: Tensor, statistics: Tensor) -> None:
-    """After `merge` of this rank's classes, if others have the rest."""
+    """If other ranks have some of the classes, merge their statistics in. Call it after `merge`."""
     if labels.group:
         merge(gathered(piece_of(statistics), labels.group), labels, loss, statistics)
 

@@ -16,7 +16,7 @@ Reduction = Literal["mean", "sum", "none"]
 
 
 class LossOptions(NamedTuple):
-    """As the caller gave them."""
+    """A loss's options as the caller gave them, not yet checked."""
 
     class_weight: Tensor | None = None
     ignore_index: int = -100
@@ -30,10 +30,13 @@ class LossOptions(NamedTuple):
 
 
 def checked_labels(
-    op: str, target: Tensor, shape: tuple[int, ...], classes: int, options: LossOptions, like: Tensor
+    op: str, target: Tensor, shape: tuple[int, ...], classes: int, options: LossOptions, logits: Tensor
 ) -> Labels:
-    """Check `target`, which must have `shape`, and the options, and put them as the kernels take them."""
-    check_tensor(op, "target", target, like)
+    """Check `target`, which must have `shape`, and the options, and bundle them for the kernels.
+
+    `logits` gives the device and the dtype. For a fused head, it is the hidden states.
+    """
+    check_tensor(op, "target", target, logits)
     if target.dtype not in INTEGERS:
         raise InputTypeError(f"{op}: target is {target.dtype}; pass integer class indices.")
     if target.shape != shape:
@@ -41,7 +44,7 @@ def checked_labels(
     if classes == 0:
         raise InputError(f"{op}: there are no classes; pass at least one.")
     class_weight, (first, classes, group) = options.class_weight, options.vocabulary or (0, classes, "")
-    check_vector(op, "the class weight", class_weight, classes, like)
+    check_vector(op, "the class weight", class_weight, classes, logits)
     if class_weight is not None and class_weight.requires_grad and torch.is_grad_enabled():
         raise UnsupportedError(f"{op}: the class weight requires a gradient, which it has none of; pass it detached.")
     if not isinstance(options.ignore_index, int):
@@ -58,7 +61,7 @@ def checked_labels(
     class_weight = None if class_weight is None else class_weight.float()
     if target.dim() != 1 or target.dtype != torch.int64:
         target = target.reshape(-1).long()
-    dtype = torch.float32 if options.float32 or autocast.is_on(like) else like.dtype
+    dtype = torch.float32 if options.float32 or autocast.is_on(logits) else logits.dtype
     terms = smoothing, softcap, z_loss
     return Labels(target, class_weight, classes, options.ignore_index, *terms, options.reduction, dtype, first, group)
 

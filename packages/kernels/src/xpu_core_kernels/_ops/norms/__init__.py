@@ -1,1 +1,1 @@
-"""Norms. They share their kernels."""
+"""Norms. All share `planning`. RMSNorm and LayerNorm also share `kernels` and `launch`."""

@@ -1,8 +1,8 @@
 """RMSNorm, residual add + RMSNorm and LayerNorm, which differ in a few terms.
 
 A row that fits a tile is read once in each direction. A wider one is read again after its sums are known.
-LayerNorm is told by `moments_ptr`, where it saves each row's mean and reciprocal deviation. RMSNorm saves nothing: its
-backward pass gets the mean square from a reduction that it needs anyway.
+A `moments_ptr` selects LayerNorm, which saves each row's mean and reciprocal deviation there. RMSNorm saves nothing:
+its backward pass gets the mean square from a reduction that it needs anyway.
 
 With ENDS, the weight and the bias come as the eight rows of `shifted_copies`, so that one of them is aligned with the
 bulk of any row.
@@ -69,7 +69,7 @@ def _moments(total, square_total, count, eps, CENTER: tl.constexpr):
 
 
 @triton.jit
-def _padded(width):
+def padded_stride(width):
     """The row stride of a parameter's copies and of its partial sums."""
     return (width + 7) // 8 * 8
 
@@ -81,7 +81,7 @@ def _copy_for(rows, width, VEC: tl.constexpr, ENDS: tl.constexpr):
         # This is 0. If Triton knew, it would lay the parameter out for wide loads, and not as it does the rows.
         return width >> 62
     else:
-        return bulk_start(rows, width, ENDS) * _padded(width) if ENDS else 0
+        return bulk_start(rows, width, ENDS) * padded_stride(width) if ENDS else 0
 
 
 @kernel
@@ -90,13 +90,13 @@ def shifted_copies(vector_ptr, copies_ptr, width: tl.int64, COLUMNS: tl.constexp
     shift, start = tl.program_id(0) % 8, (tl.program_id(0) // 8).to(tl.int64) * COLUMNS
     columns = start + tl.arange(0, COLUMNS)
     mask = columns < width - shift
-    tl.store(copies_ptr + shift * _padded(width) + columns, tl.load(vector_ptr + shift + columns, mask), mask)
+    tl.store(copies_ptr + shift * padded_stride(width) + columns, tl.load(vector_ptr + shift + columns, mask), mask)
 
 
 @triton.jit
-def _scale_and_shift(normed, like, weight_ptr, bias_ptr, offset, start, mask, ROUND: tl.constexpr):
+def _scale_and_shift(normed, dtype_ptr, weight_ptr, bias_ptr, offset, start, mask, ROUND: tl.constexpr):
     if ROUND:
-        normed = widen_again(normed.to(like.dtype.element_ty))
+        normed = widen_again(normed.to(dtype_ptr.dtype.element_ty))
     if weight_ptr is not None:
         normed *= load_vector(weight_ptr, start, mask) + offset
     if bias_ptr is not None:
@@ -130,8 +130,8 @@ def norm_forward(
     """ROUND rounds the normalised row to the input's dtype before the weight is applied, as Llama does."""
     CENTER: tl.constexpr = moments_ptr is not None
     rows = row_numbers(tl.program_id(0), ROWS)
-    live, bulk, copy = rows < height, bulk_width(width, ENDS), _copy_for(rows, width, VEC, ENDS)
-    like = x_ptr if sum_ptr is None else sum_ptr
+    live, bulk, copy_at = rows < height, bulk_width(width, ENDS), _copy_for(rows, width, VEC, ENDS)
+    dtype_ptr = x_ptr if sum_ptr is None else sum_ptr
     if ENDS:
         at_ends, in_ends = row_ends(rows, live, width, width)
         ends = _load_input(x_ptr, residual_ptr, sum_ptr, rows, x_stride, residual_stride, at_ends, in_ends, 1)
@@ -186,7 +186,7 @@ def norm_forward(
         for index in tl.static_range(BLOCKS):
             start, mask = index * COLUMNS, live & block_inside(bulk, index, BLOCKS, COLUMNS, VEC)
             normed = (widen_again(blocks[index]) - drift if CENTER else widen_again(blocks[index])) * rstd
-            y = _scale_and_shift(normed, like, weight_ptr, bias_ptr, offset, copy + start, mask, ROUND)
+            y = _scale_and_shift(normed, dtype_ptr, weight_ptr, bias_ptr, offset, copy_at + start, mask, ROUND)
             store_block(y_ptr, rows, width, start, mask, y, VEC)
     else:
         if sum_ptr is not None:
@@ -194,12 +194,12 @@ def norm_forward(
         for done in tl.range(0, bulk, COLUMNS, num_stages=STAGES):
             start = last_block(bulk, COLUMNS) - done
             mask = live & columns_inside(bulk, start, COLUMNS, VEC)
-            x = load_block(like, rows, x_stride if sum_ptr is None else width, start, mask, VEC)
+            x = load_block(dtype_ptr, rows, x_stride if sum_ptr is None else width, start, mask, VEC)
             normed = (x - mean - drift) * rstd
-            y = _scale_and_shift(normed, like, weight_ptr, bias_ptr, offset, copy + start, mask, ROUND)
+            y = _scale_and_shift(normed, dtype_ptr, weight_ptr, bias_ptr, offset, copy_at + start, mask, ROUND)
             store_block(y_ptr, rows, width, start, mask, y, VEC)
     if ENDS:
-        ends = _scale_and_shift((ends - drift) * rstd, like, weight_ptr, bias_ptr, offset, at_ends, in_ends, ROUND)
+        ends = _scale_and_shift((ends - drift) * rstd, dtype_ptr, weight_ptr, bias_ptr, offset, at_ends, in_ends, ROUND)
         store_block(y_ptr, rows, width, at_ends, in_ends, ends, 1)
     if CENTER:
         _store_pair(moments_ptr, rows, height, mean + drift, rstd)
@@ -226,19 +226,19 @@ def _store_pair(pairs_ptr, rows, height, first, second):
 
 
 @triton.jit
-def _average(total, count, like):
-    return divide(total, count) if like.dtype.element_ty == tl.float32 else total * divide(1.0, count)
+def _average(total, count, dtype_ptr):
+    return divide(total, count) if dtype_ptr.dtype.element_ty == tl.float32 else total * divide(1.0, count)
 
 
 @triton.jit
 def _weighted(dy, weight, offset):
-    # Fused into a later subtraction, the product would no longer cancel against its own mean.
+    # The explicit fma rounds the product. Fused into a later subtraction, it would not cancel against its own mean.
     return tl.fma(dy, weight.to(tl.float32) + offset, 0.0)
 
 
 @triton.jit
 def _terms(x, g, mean, rstd, CENTER: tl.constexpr):
-    """Of the two sums over a row that its gradient needs. `g` is the gradient of the normalised row."""
+    """The terms of the two sums over a row that its gradient needs. `g` is the gradient of the normalised row."""
     if CENTER:
         return g, g * ((x - mean) * rstd)
     else:
@@ -273,7 +273,7 @@ def norm_row_sums(
     CENTER: tl.constexpr = moments_ptr is not None
     # Last rows first, so that `norm_backward` finds the first ones in the cache.
     rows = row_numbers(tl.num_programs(0) - 1 - tl.program_id(0), ROWS)
-    live, bulk, copy = rows < height, bulk_width(width, ENDS), _copy_for(rows, width, VEC, ENDS)
+    live, bulk, copy_at = rows < height, bulk_width(width, ENDS), _copy_for(rows, width, VEC, ENDS)
     mean, rstd = 0.0, 1.0
     if CENTER:
         mean, rstd = _load_pair(moments_ptr, rows, height)
@@ -284,7 +284,7 @@ def norm_row_sums(
         x = load_block(x_ptr, rows, x_stride, start, mask, VEC)
         g = load_block(dy_ptr, rows, dy_stride, start, mask, VEC)
         if weight_ptr is not None:
-            g = _weighted(g, load_vector(weight_ptr, copy + start, mask), offset)
+            g = _weighted(g, load_vector(weight_ptr, copy_at + start, mask), offset)
         more_firsts, more_products = _terms(x, g, mean, rstd, CENTER)
         firsts, products = firsts + more_firsts, products + more_products
     first, product = row_sums(firsts, products)
@@ -321,7 +321,7 @@ def norm_backward(
     dy_stride: tl.int64,
     x_stride: tl.int64,
     dsum_stride: tl.int64,
-    groups: tl.int64,
+    shares: tl.int64,
     eps,
     offset,
     ROWS: tl.constexpr,
@@ -332,33 +332,33 @@ def norm_backward(
     VEC: tl.constexpr,
     ENDS: tl.constexpr,
 ):
-    """Each program takes BLOCKS blocks of columns of every `groups`-th tile of rows.
+    """Each program takes BLOCKS blocks of columns of every `shares`-th tile of rows.
 
     It leaves one row of partial weight and bias gradients for `column_sums`: atomics would not repeat from run to run.
     RELOAD reads the weight again for each row, which frees registers.
 
-    With ENDS, `groups` is a multiple of 8 and a tile is every eighth row, so that all of a program's rows have their
+    With ENDS, `shares` is a multiple of 8 and a tile is every eighth row, so that all of a program's rows have their
     bulk in the same columns. The first block's programs take the ends, and load them a turn ahead.
     """
     CENTER: tl.constexpr = moments_ptr is not None
     STEP: tl.constexpr = 8 if ENDS else 1
     if sums_ptr is None:
-        group = tl.program_id(0).to(tl.int64)
+        share = tl.program_id(0).to(tl.int64)
         start = 0
     else:
-        group = (tl.program_id(0) % groups.to(tl.int32)).to(tl.int64)
-        start = (tl.program_id(0) // groups.to(tl.int32)).to(tl.int64) * COLUMNS
-    begin = group // STEP * STEP * ROWS + group % STEP
+        share = (tl.program_id(0) % shares.to(tl.int32)).to(tl.int64)
+        start = (tl.program_id(0) // shares.to(tl.int32)).to(tl.int64) * COLUMNS
+    begin = share // STEP * STEP * ROWS + share % STEP
     left, count = bulk_width(width, ENDS) - start, width.to(tl.float32)
     if weight_ptr is not None:
-        at_weight = _copy_for(group, width, VEC, ENDS) + start
+        at_weight = _copy_for(share, width, VEC, ENDS) + start
         kept_weights = load_row(weight_ptr, 0, 0, at_weight, True, left, BLOCKS, COLUMNS, VEC)
     dweights, dbiases = (), ()
     for _ in tl.static_range(BLOCKS):
         dweights += (tl.zeros((ROWS, COLUMNS), tl.float32),)
         dbiases += (tl.zeros((ROWS, COLUMNS), tl.float32),)
     if ENDS:
-        at_ends, in_ends = row_ends(group, start == 0, width, width)
+        at_ends, in_ends = row_ends(share, start == 0, width, width)
         if weight_ptr is not None:
             weight_ends = load_vector(weight_ptr, at_ends, in_ends)
         dweight_ends = tl.zeros((ROWS, 16), tl.float32)
@@ -368,7 +368,7 @@ def norm_backward(
         next_dy = load_raw(dy_ptr, ahead, dy_stride, at_ends, (ahead < height) & in_ends, 1)
         if dsum_ptr is not None:
             next_dsum = load_raw(dsum_ptr, ahead, dsum_stride, at_ends, (ahead < height) & in_ends, 1)
-    for first_row in tl.range(begin, height, groups * ROWS, num_stages=STAGES):
+    for first_row in tl.range(begin, height, shares * ROWS, num_stages=STAGES):
         rows = rows_from(first_row, ROWS, STEP)
         live = True if ROWS == 1 else rows < height
         xs = load_row(x_ptr, rows, x_stride, start, live, left, BLOCKS, COLUMNS, VEC)
@@ -383,7 +383,7 @@ def norm_backward(
         if ENDS:
             x_ends, dy_ends = next_x.to(tl.float32), next_dy.to(tl.float32)
             g_ends = dy_ends if weight_ptr is None else _weighted(dy_ends, weight_ends, offset)
-            ahead = rows + groups * ROWS
+            ahead = rows + shares * ROWS
             next_x = load_raw(x_ptr, ahead, x_stride, at_ends, (ahead < height) & in_ends, 1)
             next_dy = load_raw(dy_ptr, ahead, dy_stride, at_ends, (ahead < height) & in_ends, 1)
             if dsum_ptr is not None:
@@ -434,21 +434,21 @@ def norm_backward(
             if dsum_ptr is not None:
                 dx_ends += dsum_ends
             store_block(dx_ptr, rows, width, at_ends, (rows < height) & in_ends, dx_ends, 1)
-    start += bulk_start(group, width, ENDS)
+    start += bulk_start(share, width, ENDS)
     for index in tl.static_range(BLOCKS):
         inside = block_inside(left, index, BLOCKS, COLUMNS, VEC)
-        _store_partial(dweight_ptr, group, width, start + index * COLUMNS, inside, dweights[index])
-        _store_partial(dbias_ptr, group, width, start + index * COLUMNS, inside, dbiases[index])
+        _store_partial(dweight_ptr, share, width, start + index * COLUMNS, inside, dweights[index])
+        _store_partial(dbias_ptr, share, width, start + index * COLUMNS, inside, dbiases[index])
     if ENDS:
-        _store_partial(dweight_ptr, group, width, at_ends, in_ends, dweight_ends)
-        _store_partial(dbias_ptr, group, width, at_ends, in_ends, dbias_ends)
+        _store_partial(dweight_ptr, share, width, at_ends, in_ends, dweight_ends)
+        _store_partial(dbias_ptr, share, width, at_ends, in_ends, dbias_ends)
 
 
 @triton.jit
-def _store_partial(partial_ptr, group, width, start, mask, terms):
+def _store_partial(partial_ptr, share, width, start, mask, terms):
     """The rows of partial sums are padded to a multiple of 8."""
     if partial_ptr is not None:
-        store_block(partial_ptr, group, _padded(width), start, mask, tl.sum(terms, axis=0)[None, :], 8)
+        store_block(partial_ptr, share, padded_stride(width), start, mask, tl.sum(terms, axis=0)[None, :], 8)
 
 
 @kernel
@@ -474,7 +474,7 @@ def column_sums(
 
 @triton.jit
 def _sum_block(partial_ptr, out_ptr, block, height, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    start, padded = block.to(tl.int64) * COLUMNS, _padded(width)
+    start, padded = block.to(tl.int64) * COLUMNS, padded_stride(width)
     inside = columns_inside(padded, start, COLUMNS, 8)
     totals = tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in range(0, height, ROWS):

@@ -1,15 +1,16 @@
-"""The launches behind all three norms."""
+"""The launches behind `rms_norm`, `fused_add_rms_norm` and `layer_norm`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from xpu_core_kernels._lib.device import device_of
-from xpu_core_kernels._lib.layout import as_rows, bulk_width, ceil_div, dense, empty_dense
+from xpu_core_kernels._lib.layout import as_rows, bulk_width, ceil_div, dense, empty_dense, padded_width
 from xpu_core_kernels._lib.operator import define, is_plain
-from xpu_core_kernels._lib.tiles import Budget, CudaLimits, IntelLimits, Tile, Tiling
-from xpu_core_kernels._ops.norms.kernels import column_sums, norm_backward, norm_forward, norm_row_sums, shifted_copies
+from xpu_core_kernels._lib.tiles import Budget, CudaLimits, IntelLimits, Tiling
+from xpu_core_kernels._ops.norms.kernels import column_sums, norm_backward, norm_forward, norm_row_sums
+from xpu_core_kernels._ops.norms.planning import aligned_parameter, row_shares
 
 
 def _backward_on_cuda(gpu: CudaLimits, ragged_blocks: int, wide_blocks: int, widest: Budget) -> list[Budget]:
@@ -84,27 +85,20 @@ def forward(
         norm_forward,
         programs,
         tile,
-        (x, residual, _parameter(weight, ends), _parameter(bias, ends), y, total, moments),
+        (x, residual, aligned_parameter(weight, ends), aligned_parameter(bias, ends), y, total, moments),
         (height, width, x_stride, residual_stride, eps, offset),
         (round_first, *constants),
     )
 
 
-def _padded(width: int) -> int:
-    return ceil_div(width, 8) * 8
+class Backward(NamedTuple):
+    """The options of a backward pass."""
 
-
-def _parameter(vector: Tensor | None, ends: bool) -> Tensor | None:
-    """A weight or a bias, as the kernels read it."""
-    if vector is None or not ends:
-        return dense(vector)
-    width = len(vector)
-    copies = vector.new_empty(8 * _padded(width))
-    # There is little to copy, so it is spread over as many lanes as can each move a word.
-    tile = Tile(1, 128 * 4 // vector.itemsize, warps=4, whole_rows=False)
-    programs = 8 * ceil_div(width, tile.columns)
-    device_of(vector).launch(shifted_copies, programs, tile, (vector.contiguous(), copies), (width,), (tile.columns,))
-    return copies
+    eps: float
+    offset: float
+    dweight_dtype: torch.dtype | None
+    """None if that gradient is not wanted."""
+    dbias_dtype: torch.dtype | None
 
 
 def gradients(
@@ -113,19 +107,17 @@ def gradients(
     weight: Tensor | None,
     dsum: Tensor | None,
     moments: Tensor | None,
-    eps: float,
-    offset: float,
-    dweight_dtype: torch.dtype | None,
-    dbias_dtype: torch.dtype | None,
+    options: Backward,
     in_place: bool = False,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The gradients of x (with `dsum` added), weight and bias. A dtype of None means that one is not wanted."""
+    """The gradients of x (with `dsum` added), weight and bias."""
+    _, _, dweight_dtype, dbias_dtype = options
     if in_place and is_plain(dy, x, weight, dsum) and dy.is_contiguous() and dy.dtype == x.dtype:
-        dx, dweight, dbias = dy, _vector(x, dweight_dtype), _vector(x, dbias_dtype)
-        _fill(dy, x, weight, dsum, moments, dx, dweight, dbias, eps, offset)
+        dx, dweight, dbias = outputs = dy, _vector(x, dweight_dtype), _vector(x, dbias_dtype)
+        _fill(dy, x, weight, dsum, moments, options, outputs)
         torch.autograd.graph.increment_version(dy)
     else:
-        dx, dweight, dbias = _backward_op(dy, x, weight, dsum, moments, eps, offset, dweight_dtype, dbias_dtype)
+        dx, dweight, dbias = _backward_op(dy, x, weight, dsum, moments, options)
     return dx, None if dweight_dtype is None else dweight, None if dbias_dtype is None else dbias
 
 
@@ -135,32 +127,16 @@ def _vector(x: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 
 def _allocate(
-    dy: Tensor,
-    x: Tensor,
-    weight: Tensor | None,
-    dsum: Tensor | None,
-    moments: Tensor | None,
-    eps: float,
-    offset: float,
-    dweight_dtype: torch.dtype | None,
-    dbias_dtype: torch.dtype | None,
+    dy: Tensor, x: Tensor, weight: Tensor | None, dsum: Tensor | None, moments: Tensor | None, options: Backward
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return empty_dense(x, x.dtype), _vector(x, dweight_dtype), _vector(x, dbias_dtype)
+    return empty_dense(x, x.dtype), _vector(x, options.dweight_dtype), _vector(x, options.dbias_dtype)
 
 
 def _backward(
-    dy: Tensor,
-    x: Tensor,
-    weight: Tensor | None,
-    dsum: Tensor | None,
-    moments: Tensor | None,
-    eps: float,
-    offset: float,
-    dweight_dtype: torch.dtype | None,
-    dbias_dtype: torch.dtype | None,
+    dy: Tensor, x: Tensor, weight: Tensor | None, dsum: Tensor | None, moments: Tensor | None, options: Backward
 ) -> tuple[Tensor, Tensor, Tensor]:
-    outputs = _allocate(dy, x, weight, dsum, moments, eps, offset, dweight_dtype, dbias_dtype)
-    _fill(dy, x, weight, dsum, moments, *outputs, eps, offset)
+    outputs = _allocate(dy, x, weight, dsum, moments, options)
+    _fill(dy, x, weight, dsum, moments, options, outputs)
     return outputs
 
 
@@ -170,12 +146,10 @@ def _fill(
     weight: Tensor | None,
     dsum: Tensor | None,
     moments: Tensor | None,
-    dx: Tensor,
-    dweight: Tensor,
-    dbias: Tensor,
-    eps: float,
-    offset: float,
+    options: Backward,
+    outputs: tuple[Tensor, Tensor, Tensor],
 ) -> None:
+    (dx, dweight, dbias), (eps, offset, _, _) = outputs, options
     if not x.numel():
         dweight.zero_()
         dbias.zero_()
@@ -190,7 +164,7 @@ def _fill(
     tiling = _RMS_NORM_BACKWARD if moments is None else _LAYER_NORM_BACKWARD
     vector, ends = device.access(tiling, width, dy_stride, x_stride, dsum_stride)
     tile = device.tile(tiling, width, item_bytes, vector, ends)
-    weight, moments = _parameter(weight, ends), dense(moments)
+    weight, moments = aligned_parameter(weight, ends), dense(moments)
 
     sums = None
     if not tile.whole_rows:
@@ -205,21 +179,18 @@ def _fill(
             (scan.rows, scan.columns, scan.stages, vector, ends),
         )
 
-    blocks, step = ceil_div(bulk_width(width, ends), tile.columns * tile.blocks), 8 if ends else 1
-    row_tiles = ceil_div(height, tile.rows * step) * step
-    # A long running sum in one register loses digits that a float32 result would show.
-    longest_sum = 16 if torch.float32 in (dweight.dtype, dbias.dtype) else 1024
-    wave = max(device.cores * tile.programs_per_core // blocks // step, 1) * step
-    groups = min(row_tiles, wave * ceil_div(row_tiles, wave * longest_sum))
+    blocks = ceil_div(bulk_width(width, ends), tile.columns * tile.blocks)
+    shares = row_shares(device, tile, height, blocks, ends, torch.float32 in (dweight.dtype, dbias.dtype))
     partials = [
-        x.new_empty((groups, _padded(width)), dtype=torch.float32) if out.numel() else None for out in (dweight, dbias)
+        x.new_empty((shares, padded_width(width)), dtype=torch.float32) if out.numel() else None
+        for out in (dweight, dbias)
     ]
     device.launch(
         norm_backward,
-        groups * blocks,
+        shares * blocks,
         tile,
         (dy, x, weight, dsum, moments, sums, dx, *partials),
-        (height, width, dy_stride, x_stride, dsum_stride, groups, eps, offset),
+        (height, width, dy_stride, x_stride, dsum_stride, shares, eps, offset),
         (tile.rows, tile.columns, tile.blocks, tile.stages, tile.register_bound and dsum is None, vector, ends),
     )
     pairs = [(partial, out) for partial, out in zip(partials, (dweight, dbias), strict=True) if partial is not None]
@@ -230,9 +201,9 @@ def _fill(
             len(pairs) * ceil_div(width, tile.columns),
             tile,
             (*pairs[0], *(pairs[1] if len(pairs) > 1 else (None, None))),
-            (groups, width),
+            (shares, width),
             (tile.rows, tile.columns),
         )
 
 
-_backward_op = define("norm_backward", _backward, _allocate, tensors=5)
+_backward_op = define("norm_backward", _backward, _allocate)

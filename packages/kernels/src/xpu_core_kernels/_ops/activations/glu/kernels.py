@@ -1,29 +1,21 @@
 """The gated units, all of the form `a * gate(a) * (b + offset)`.
 
-The gate of GELU's approximation is a sigmoid too, because `(1 + tanh(u / 2)) / 2` is `sigmoid(u)`. PAIRED says that `a`
-and `b` are the even and the odd columns of one matrix, and CLAMP that `limit` applies.
+PAIRED says that `a` and `b` are the even and the odd columns of one matrix, and CLAMP that `limit` applies.
 """
 
 import triton
 import triton.language as tl
 
+from xpu_core_kernels._lib.activations import gate_and_slope
 from xpu_core_kernels._lib.kernels import (
     bulk_width,
     columns_inside,
-    exp,
     kernel,
     load_block,
     row_ends,
     row_numbers,
-    sigmoid,
     store_block,
 )
-
-SILU, GELU_TANH, GELU = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
-_LINEAR = tl.constexpr(1.5957691216057308)  # 2 * sqrt(2 / pi)
-_CUBIC = tl.constexpr(0.07135481627260025)  # 0.044715 times that
-_ROOT_OF_HALF = tl.constexpr(0.7071067811865476)
-_NORMAL_PEAK = tl.constexpr(0.3989422804014327)  # 1 / sqrt(2 * pi)
 
 
 @triton.jit
@@ -48,30 +40,15 @@ def _load_pairs(base, rows, live, width, stride, start, ROWS: tl.constexpr, COLU
 
 @triton.jit
 def _clamped(a, b, limit):
-    """NaN stays NaN."""
+    """Clamp `a` from above and `b` on both sides. Unlike with `tl.minimum`, NaN stays NaN."""
     return tl.where(a > limit, limit, a), tl.where(b > limit, limit, tl.where(b < -limit, -limit, b))
 
 
 @triton.jit
-def _gate(a, alpha, like, ACTIVATION: tl.constexpr):
-    """gate(a), and `a` times its derivative."""
-    if ACTIVATION == GELU:
-        gate = 0.5 + 0.5 * tl.erf(a * _ROOT_OF_HALF)
-        slope = a * _NORMAL_PEAK * exp(-0.5 * a * a, like)
-    elif ACTIVATION == GELU_TANH:
-        gate, slope = sigmoid(a * (_LINEAR + _CUBIC * a * a), like)
-        slope = slope * a * (_LINEAR + 3.0 * _CUBIC * a * a)
-    else:
-        gate, slope = sigmoid(alpha * a, like)
-        slope *= alpha * a
-    return gate, slope
-
-
-@triton.jit
-def _product(a, b, limit, alpha, offset, like, ACTIVATION: tl.constexpr, CLAMP: tl.constexpr):
+def _product(a, b, limit, alpha, offset, dtype_ptr, ACTIVATION: tl.constexpr, CLAMP: tl.constexpr):
     if CLAMP:
         a, b = _clamped(a, b, limit)
-    gate, _ = _gate(a, alpha, like, ACTIVATION)
+    gate, _ = gate_and_slope(a, dtype_ptr, ACTIVATION, alpha)
     return a * gate * (b + offset)
 
 
@@ -112,12 +89,12 @@ def glu_forward(
 
 
 @triton.jit
-def _gradients(dy, given_a, given_b, limit, alpha, offset, like, ACTIVATION: tl.constexpr, CLAMP: tl.constexpr):
-    """Those of `a` and `b`, and the product."""
+def _gradients(dy, given_a, given_b, limit, alpha, offset, dtype_ptr, ACTIVATION: tl.constexpr, CLAMP: tl.constexpr):
+    """The gradients of `a` and `b`, and the forward pass's product."""
     a, b = given_a, given_b
     if CLAMP:
         a, b = _clamped(a, b, limit)
-    gate, slope = _gate(a, alpha, like, ACTIVATION)
+    gate, slope = gate_and_slope(a, dtype_ptr, ACTIVATION, alpha)
     da, db = dy * (b + offset) * (gate + slope), dy * (a * gate)
     if CLAMP:
         da, db = tl.where(given_a <= limit, da, 0.0), tl.where(tl.abs(given_b) <= limit, db, 0.0)

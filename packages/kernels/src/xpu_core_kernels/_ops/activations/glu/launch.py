@@ -1,16 +1,25 @@
 """The launches behind the gated units. Where `b` is None, the halves of the last dimension of `a` are both factors."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, dtype
 
+from xpu_core_kernels._lib.activations import ACTIVATIONS
 from xpu_core_kernels._lib.device import device_of
 from xpu_core_kernels._lib.layout import access, as_rows, bulk_width, ceil_div, empty_dense, row_width
 from xpu_core_kernels._lib.tiles import LONG_ROW, Budget, Tiling
-from xpu_core_kernels._ops.activations.glu.kernels import GELU, GELU_TANH, SILU, glu_backward, glu_forward
+from xpu_core_kernels._ops.activations.glu.kernels import glu_backward, glu_forward
 
-ACTIVATIONS: dict[str, int] = {"silu": SILU.value, "gelu_tanh": GELU_TANH.value, "gelu": GELU.value}
 _GLU = Tiling(cuda=lambda gpu: [Budget(8, 8, 8)], intel=lambda gpu: gpu.stacked_rows(2))
+
+
+class Unit(NamedTuple):
+    """Which gated unit to compute. The last three are the options of `swiglu`."""
+
+    activation: str
+    limit: float | None = None
+    alpha: float = 1.0
+    offset: float = 0.0
 
 
 def empty_product(a: Tensor, b: Tensor | None, result_type: dtype) -> Tensor:
@@ -20,41 +29,24 @@ def empty_product(a: Tensor, b: Tensor | None, result_type: dtype) -> Tensor:
 
 
 def empty_gradients(a: Tensor, b: Tensor | None) -> tuple[Tensor, Tensor]:
-    """An operator cannot return None, so the gradient of no `b` is empty."""
+    """An operator cannot return None, so without `b` its gradient is an empty tensor."""
     return empty_dense(a, a.dtype), a.new_empty(0) if b is None else empty_dense(b, b.dtype)
 
 
-def forward(
-    a: Tensor,
-    b: Tensor | None,
-    result_type: dtype,
-    activation: str,
-    limit: float | None = None,
-    alpha: float = 1.0,
-    offset: float = 0.0,
-) -> Tensor:
+def forward(a: Tensor, b: Tensor | None, result_type: dtype, unit: Unit) -> Tensor:
     y = empty_product(a, b, result_type)
     if y.numel():
         factors = _halves(a) if b is None else (a, b)
-        _launch(glu_forward, factors, (y,), (), activation, limit, alpha, offset)
+        _launch(glu_forward, factors, (y,), (), unit)
     return y
 
 
-def gradients(
-    dy: Tensor,
-    a: Tensor,
-    b: Tensor | None,
-    y: Tensor | None,
-    activation: str,
-    limit: float | None = None,
-    alpha: float = 1.0,
-    offset: float = 0.0,
-) -> tuple[Tensor, Tensor]:
-    """Those of `a` and `b`. A contiguous `y` is filled with the forward pass's result."""
+def gradients(dy: Tensor, a: Tensor, b: Tensor | None, y: Tensor | None, unit: Unit) -> tuple[Tensor, Tensor]:
+    """The gradients of `a` and `b`. A contiguous `y` is filled with the forward pass's result."""
     da, db = empty_gradients(a, b)
     if da.numel():
         factors, outputs = (_halves(a), _halves(da)) if b is None else ((a, b), (da, db))
-        _launch(glu_backward, (dy, *factors), (*outputs, y), (row_width(da),), activation, limit, alpha, offset)
+        _launch(glu_backward, (dy, *factors), (*outputs, y), (row_width(da),), unit)
     return da, db
 
 
@@ -64,7 +56,7 @@ def _halves(packed: Tensor) -> tuple[Tensor, ...]:
 
 
 def _is_dense(x: Tensor, width: int) -> bool:
-    """A single row of a wider matrix is not, so that it shares its build with more such rows."""
+    """Whether `x` is contiguous. One row of a wider matrix does not count, so that it builds as several rows do."""
     return x.is_contiguous() and (x.numel() > width or x.dim() < 2 or x.stride(-2) == width)
 
 
@@ -83,13 +75,10 @@ def _launch(
     inputs: tuple[Tensor, ...],
     outputs: tuple[Tensor | None, ...],
     out_strides: tuple[int, ...],
-    activation: str,
-    limit: float | None,
-    alpha: float,
-    offset: float,
+    unit: Unit,
 ) -> None:
     """The last two inputs are the factors."""
-    first = inputs[0]
+    first, (activation, limit, alpha, offset) = inputs[0], unit
     elements, width, pairs = first.numel(), row_width(first), None
     for tensor in inputs:
         if not _is_dense(tensor, width):
@@ -112,5 +101,5 @@ def _launch(
         tile,
         (*inputs, *outputs),
         (height, width, blocks, *strides, *out_strides, limit or 0.0, alpha, offset),
-        (ACTIVATIONS[activation], limit is not None, pairs is not None, tile.rows, tile.columns, vector, ends),
+        (ACTIVATIONS[activation].code, limit is not None, pairs is not None, tile.rows, tile.columns, vector, ends),
     )

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from xpu_core_kernels._lib import autocast
+from xpu_core_kernels._lib.activations import check_activation
 from xpu_core_kernels._lib.checks import FLOATS
-from xpu_core_kernels._lib.errors import InputError
 from xpu_core_kernels._lib.layout import as_matrix
 from xpu_core_kernels._lib.modules import is_plain_linear
 from xpu_core_kernels._lib.operator import is_plain, refuse_second_derivative
@@ -22,8 +22,7 @@ from xpu_core_kernels._ops.activations.glu.units import geglu, swiglu
 
 def feed_forward(x: Tensor, gate: nn.Module, up: nn.Module | None, down: nn.Module, activation: str) -> Tensor:
     """`down(activation(gate(x)) * up(x))`. Without `up`, the halves of `gate(x)` are both factors."""
-    if activation not in launch.ACTIVATIONS:
-        raise InputError(f'feed_forward: activation is {activation!r}; pass "silu", "gelu" or "gelu_tanh".')
+    check_activation("feed_forward", activation)
     if _applies(x, gate, up, down):
         return _recomputing(x, gate, up, down, activation)
     a, b = gate(x), None if up is None else up(x)
@@ -91,7 +90,7 @@ def _recomputing(x: Tensor, gate_layer: Any, up_layer: Any, down_layer: Any, act
         b = None if up is None else as_matrix(nn.functional.linear(x, up))
     # The result is filled only after all is saved, since activation checkpointing stops its second run there.
     y: Tensor = _Recomputing.apply(x, gate, up, down, a, b, activation)  # type: ignore[no-untyped-call]
-    torch.mm(launch.forward(a, b, a.dtype, activation), down.detach().t(), out=as_matrix(y.detach()))
+    torch.mm(launch.forward(a, b, a.dtype, launch.Unit(activation)), down.detach().t(), out=as_matrix(y.detach()))
     return y
 
 
@@ -111,7 +110,7 @@ class _Recomputing(torch.autograd.Function):
         shape, (want_x, want_gate, want_up) = x.shape, ctx.needs_input_grad[:3]
         x, dy = as_matrix(x), as_matrix(dy)
         product = launch.empty_product(a, b, a.dtype)
-        da, db = launch.gradients(dy @ down, a, b, product, ctx.activation)
+        da, db = launch.gradients(dy @ down, a, b, product, launch.Unit(ctx.activation))
         ddown = dy.t() @ product
         del product
         dx = (da @ gate if up is None else (da @ gate).addmm_(db, up)).view(shape) if want_x else None

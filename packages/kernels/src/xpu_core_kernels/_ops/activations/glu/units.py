@@ -12,6 +12,7 @@ from xpu_core_kernels._lib.operator import define
 from xpu_core_kernels._lib.public import formula_of, public
 from xpu_core_kernels._lib.sharding import has_dtensor, on_shards
 from xpu_core_kernels._ops.activations.glu import launch
+from xpu_core_kernels._ops.activations.glu.launch import Unit
 
 
 @public
@@ -22,7 +23,7 @@ def geglu(a: Tensor, b: Tensor | None = None, *, approximate: Literal["tanh", "n
     """
     if approximate not in ("tanh", "none"):
         raise InputError(f'geglu: approximate is {approximate!r}; pass "tanh" or "none".')
-    return _glu("geglu", a, b, "gelu_tanh" if approximate == "tanh" else "gelu", None, 1.0, 0.0)
+    return _glu("geglu", a, b, Unit("gelu_tanh" if approximate == "tanh" else "gelu"))
 
 
 @public
@@ -42,7 +43,9 @@ def swiglu(
         limit = number("swiglu", "limit", limit)
         if not limit >= 0:
             raise InputError(f"swiglu: limit is {limit}; pass a number that is not negative, or None.")
-    return _glu("swiglu", a, b, "silu", limit, number("swiglu", "alpha", alpha), number("swiglu", "offset", offset))
+    return _glu(
+        "swiglu", a, b, Unit("silu", limit, number("swiglu", "alpha", alpha), number("swiglu", "offset", offset))
+    )
 
 
 @formula_of("geglu")
@@ -63,55 +66,45 @@ def _swiglu_formula(
     return (functional.silu(a) if alpha == 1 else a * torch.sigmoid(alpha * a)) * (b + offset if offset else b)
 
 
-def _glu(
-    op: str, a: Tensor, b: Tensor | None, activation: str, limit: float | None, alpha: float, offset: float
-) -> Tensor:
+def _glu(op: str, a: Tensor, b: Tensor | None, unit: Unit) -> Tensor:
     if has_dtensor(a, b):
-        last, unit = "." if b is None else "", (activation, limit, alpha, offset)
-        return on_shards(op, lambda a, b: _glu(op, a, b, *unit), last, (a, last), (b, last))
+        last = "." if b is None else ""
+        return on_shards(op, lambda a, b: _glu(op, a, b, unit), last, (a, last), (b, last))
     check_float(op, "a", a)
     if b is None:
         if last_size(op, "a", a) % 2:
             raise InputError(f"{op}: a has shape {tuple(a.shape)}; pass b too, or an even last dimension to halve.")
-        return _glu_op(a, None, a.dtype, activation, limit, alpha, offset)
+        return _glu_op(a, None, a.dtype, unit)
     check_float(op, "b", b, a)
     dtype = promoted(a, b)
     if a.shape != b.shape:
         shape = common_shape(op, "a and b", a.shape, b.shape)
         a, b = a.expand(shape), b.expand(shape)
-    return _glu_op(a, b, dtype, activation, limit, alpha, offset)
+    return _glu_op(a, b, dtype, unit)
 
 
-def _allocate(a: Tensor, b: Tensor | None, dtype: torch.dtype, *unit: object) -> Tensor:
+def _allocate(a: Tensor, b: Tensor | None, dtype: torch.dtype, unit: Unit) -> Tensor:
     return launch.empty_product(a, b, dtype)
 
 
-def _allocate_gradients(dy: Tensor, a: Tensor, b: Tensor | None, *unit: object) -> tuple[Tensor, Tensor]:
+def _allocate_gradients(dy: Tensor, a: Tensor, b: Tensor | None, unit: Unit) -> tuple[Tensor, Tensor]:
     return launch.empty_gradients(a, b)
 
 
-def _gradients(
-    dy: Tensor, a: Tensor, b: Tensor | None, activation: str, limit: float | None, alpha: float, offset: float
-) -> tuple[Tensor, Tensor]:
-    return launch.gradients(dy, a, b, None, activation, limit, alpha, offset)
+def _gradients(dy: Tensor, a: Tensor, b: Tensor | None, unit: Unit) -> tuple[Tensor, Tensor]:
+    return launch.gradients(dy, a, b, None, unit)
 
 
-def _forward(
-    a: Tensor, b: Tensor | None, dtype: torch.dtype, activation: str, limit: float | None, alpha: float, offset: float
-) -> Tensor:
-    return launch.forward(a, b, dtype, activation, limit, alpha, offset)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(inputs[0], inputs[1])
-    ctx.unit = inputs[3:]
+def _save(ctx: Any, y: Tensor, a: Tensor, b: Tensor | None, dtype: torch.dtype, unit: Unit) -> None:
+    ctx.save_for_backward(a, b)
+    ctx.unit = unit
 
 
 def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor | None]:
     a, b = ctx.saved_tensors
-    da, db = _gradients_op(dy, a, b, *ctx.unit)
+    da, db = _gradients_op(dy, a, b, ctx.unit)
     return da, None if b is None else db
 
 
-_gradients_op = define("glu_backward", _gradients, _allocate_gradients, 3)
-_glu_op = define("glu", _forward, _allocate, 2, _save, _backward)
+_gradients_op = define("glu_backward", _gradients, _allocate_gradients)
+_glu_op = define("glu", launch.forward, _allocate, _save, _backward)

@@ -53,13 +53,13 @@ def _gradient(dy: Tensor, x: Tensor) -> Tensor:
     return _map(x, dy, _allocate_gradient(dy, x))
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(inputs[0])
+def _save(ctx: Any, y: Tensor, x: Tensor, dtype: torch.dtype) -> None:
+    ctx.save_for_backward(x)
 
 
 def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor]:
     return (_gradient_op(dy, *ctx.saved_tensors),)
 
 
-_gradient_op = define("relu_squared_backward", _gradient, _allocate_gradient, 2)
-_relu_squared_op = define("relu_squared", _forward, empty_dense, 1, _save, _backward)
+_gradient_op = define("relu_squared_backward", _gradient, _allocate_gradient)
+_relu_squared_op = define("relu_squared", _forward, empty_dense, _save, _backward)

@@ -77,14 +77,14 @@ def _gradient(dy: Tensor, y: Tensor, dtype: torch.dtype) -> Tensor:
     return dx
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(output)
-    ctx.dtype = inputs[0].dtype
+def _save(ctx: Any, y: Tensor, x: Tensor, dtype: torch.dtype) -> None:
+    ctx.save_for_backward(y)
+    ctx.dtype = x.dtype
 
 
 def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor]:
     return (_gradient_op(dy, ctx.saved_tensors[0], ctx.dtype),)
 
 
-_gradient_op = define("softmax_backward", _gradient, _allocate_gradient, 2)
-_softmax_op = define("softmax", _forward, _allocate, 1, _save, _backward)
+_gradient_op = define("softmax_backward", _gradient, _allocate_gradient)
+_softmax_op = define("softmax", _forward, _allocate, _save, _backward)

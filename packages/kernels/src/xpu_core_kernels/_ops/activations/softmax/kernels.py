@@ -31,9 +31,9 @@ from xpu_core_kernels._lib.kernels import (
 
 
 @triton.jit
-def _shares(powers, total, like):
-    """In float32, a rounded reciprocal would show as a bias of the whole row."""
-    return divide(powers, total) if like.dtype.element_ty == tl.float32 else powers * (1.0 / total)
+def _shares(powers, total, dtype_ptr):
+    """`powers / total`. In float32 it divides, since a rounded reciprocal would bias the whole row."""
+    return divide(powers, total) if dtype_ptr.dtype.element_ty == tl.float32 else powers * (1.0 / total)
 
 
 @kernel
@@ -114,7 +114,7 @@ def softmax_backward(
     if BLOCKS > 0:
         dys = load_row(dy_ptr, rows, dy_stride, 0, live, bulk, BLOCKS, COLUMNS, VEC)
         ys = load_row(y_ptr, rows, y_stride, 0, live, bulk, BLOCKS, COLUMNS, VEC)
-        # The second turn takes what rounding left of the first sum, which float32 is fine enough to show.
+        # A second pass corrects the rounding error of the first sum, which a float32 result would show.
         for _ in tl.static_range(2 if dx_ptr.dtype.element_ty == tl.float32 else 1):
             products = ys[0].to(tl.float32) * dys[0].to(tl.float32)
             for index in tl.static_range(1, BLOCKS):

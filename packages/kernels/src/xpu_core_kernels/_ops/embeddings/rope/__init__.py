@@ -12,6 +12,7 @@ from xpu_core_kernels._lib.operator import define
 from xpu_core_kernels._lib.public import formula_of, public
 from xpu_core_kernels._lib.sharding import has_dtensor, on_shards
 from xpu_core_kernels._ops.embeddings.rope import launch
+from xpu_core_kernels._ops.embeddings.rope.launch import Rotation
 
 
 @public
@@ -55,7 +56,7 @@ def rope(
         and (sections is None or not (cos.requires_grad or sin.requires_grad))
     ):
         q_dtype, k_dtype = _result_dtype(q, cos, sin), _result_dtype(k, cos, sin)
-        return _rope_op(q, k, cos, sin, q_dtype, k_dtype, bool(interleaved), second, third, False)
+        return _rope_op(q, k, cos, sin, Rotation(q_dtype, k_dtype, bool(interleaved), second, third))
     if sections is not None:
         cos, sin = _one_plane(cos, sections), _one_plane(sin, sections)
     return _rotate_broadcast("q", q, cos, sin, interleaved), _rotate_broadcast("k", k, cos, sin, interleaved)
@@ -63,7 +64,7 @@ def rope(
 
 @public
 class RoPE(nn.Module):
-    """`rope`."""
+    """`rope` as a module."""
 
     def forward(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         return rope(q, k, cos, sin)
@@ -90,7 +91,7 @@ def _rope_formula(
 
 
 def _partners(x: Tensor, interleaved: bool) -> Tensor:
-    """What the sine multiplies."""
+    """Each element's signed partner, which the sine multiplies: Hugging Face's `rotate_half`."""
     if interleaved:
         return torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
     half = x.shape[-1] // 2
@@ -121,7 +122,7 @@ def _result_dtype(x: Tensor, cos: Tensor, sin: Tensor) -> torch.dtype:
 
 
 def _rotate_shards(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, sections: Sequence[int] | None) -> Tensor:
-    """Queries and keys may be laid out differently."""
+    """Rotate one DTensor. Queries and keys are taken separately, since they may be sharded differently."""
 
     def local(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         return rope(x, x.detach()[:, :0], cos, sin, interleaved=interleaved, sections=sections)[0]
@@ -147,30 +148,29 @@ def _rotate_broadcast(name: str, x: Tensor, cos: Tensor, sin: Tensor, interleave
         raise InputError(f"rope: {rotated} elements of a head cannot be interleaved pairs; rotate an even number.")
     table, dtype = (shape[0], shape[2], rotated), _result_dtype(x, cos, sin)
     x, cos, sin = x.expand(shape), cos.expand(table), sin.expand(table)
-    return _rope_op(x, x.detach()[:, :0], cos, sin, dtype, dtype, bool(interleaved), 0, 0, False)[0]
+    return _rope_op(x, x.detach()[:, :0], cos, sin, Rotation(dtype, dtype, bool(interleaved)))[0]
 
 
-def _allocate(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_dtype: torch.dtype, k_dtype: torch.dtype, *options: object
-) -> tuple[Tensor, Tensor]:
-    return launch.allocate(q, q_dtype), launch.allocate(k, k_dtype)
+def _allocate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
+    return launch.allocate(q, rotation.q_dtype), launch.allocate(k, rotation.k_dtype)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, cos, sin = inputs[:4]
+def _save(
+    ctx: Any, output: tuple[Tensor, Tensor], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation
+) -> None:
     if cos.requires_grad or sin.requires_grad:
         ctx.save_for_backward(cos, sin, q, k)
     else:
         ctx.save_for_backward(cos, sin)
         if not (q.requires_grad and k.requires_grad):
             ctx.mark_non_differentiable(output[1] if q.requires_grad else output[0])
-    ctx.options = (q.dtype, k.dtype, *inputs[6:])
+    ctx.rotation, ctx.dtypes = rotation, (q.dtype, k.dtype)
 
 
 def _backward(ctx: Any, dq_out: Tensor, dk_out: Tensor) -> tuple[Tensor | None, ...]:
     cos, sin, *inputs = ctx.saved_tensors
-    q_dtype, k_dtype, interleaved, second, third, inverse = ctx.options
-    dq, dk = _rope_op(dq_out, dk_out, cos, sin, q_dtype, k_dtype, interleaved, second, third, not inverse)
+    (q_dtype, k_dtype), (_, _, interleaved, second, third, inverse) = ctx.dtypes, ctx.rotation
+    dq, dk = _rope_op(dq_out, dk_out, cos, sin, Rotation(q_dtype, k_dtype, interleaved, second, third, not inverse))
     if not inputs:
         return dq, dk
     # Learnt tables are rare, so PyTorch's own ops give their gradients. They come here as one plane.
@@ -182,4 +182,4 @@ def _backward(ctx: Any, dq_out: Tensor, dk_out: Tensor) -> tuple[Tensor | None, 
     return dq, dk, dcos.to(cos.dtype), dsin.to(sin.dtype)
 
 
-_rope_op = define("rope", launch.rotate, _allocate, 4, _save, _backward)
+_rope_op = define("rope", launch.rotate, _allocate, _save, _backward)

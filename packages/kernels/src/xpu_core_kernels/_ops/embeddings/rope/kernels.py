@@ -13,7 +13,7 @@ from xpu_core_kernels._lib.kernels import kernel
 
 @triton.jit
 def _whole(value, VEC: tl.constexpr):
-    """`value`, which is a multiple of VEC, spelt so that the compiler knows."""
+    """`value`, which is a multiple of VEC, written so that the compiler can prove it."""
     return value // VEC * VEC
 
 

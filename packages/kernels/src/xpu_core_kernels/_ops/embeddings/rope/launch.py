@@ -21,6 +21,19 @@ _ROPE = Tiling(
 )
 
 
+class Rotation(NamedTuple):
+    """The options of one launch."""
+
+    q_dtype: torch.dtype
+    k_dtype: torch.dtype
+    interleaved: bool
+    second: int = 0
+    """The column of each half at which a table of three planes changes to its second plane."""
+    third: int = 0
+    inverse: bool = False
+    """Apply the transpose of the rotation, which gives its gradient."""
+
+
 class _Geometry(NamedTuple):
     q_strides: tuple[int, ...]
     k_strides: tuple[int, ...]
@@ -35,19 +48,8 @@ def allocate(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.new_empty_strided(x.shape, _result_strides(x.shape, _with_dense_heads(x).stride()), dtype=dtype)
 
 
-def rotate(
-    q: Tensor,
-    k: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    q_dtype: torch.dtype,
-    k_dtype: torch.dtype,
-    interleaved: bool,
-    second: int,
-    third: int,
-    inverse: bool,
-) -> tuple[Tensor, Tensor]:
-    """Tables of three planes change to the later ones at the columns `second` and `third` of each half."""
+def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
+    q_dtype, k_dtype, interleaved, second, third, inverse = rotation
     q_shape, k_shape, q_in, k_in, table = q.shape, k.shape, q.stride(), k.stride(), cos.stride()
     batch, q_heads, length, size = q_shape
     if not batch * (q_heads + k_shape[1]) * length * size:
@@ -80,17 +82,17 @@ def _with_dense_heads(x: Tensor) -> Tensor:
 
 
 def _result_strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
-    """Dense, and with a token's heads side by side if the input has them so, as projections give them."""
+    """Dense strides, with a token's heads side by side if the input has them so, as projections give them."""
     _, heads, length, size = shape
     if strides[1] < strides[2]:
         return length * heads * size, size, heads * size, 1
     return length * heads * size, length * size, size, 1
 
 
-def _empty(like: Tensor, like_strides: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    if strides == like_strides and dtype is like.dtype:
-        return torch.empty_like(like)  # The same, in half the time.
-    return like.new_empty_strided(like.shape, strides, dtype=dtype)
+def _empty(x: Tensor, x_strides: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    if strides == x_strides and dtype is x.dtype:
+        return torch.empty_like(x)  # This takes half the time of `new_empty_strided`.
+    return x.new_empty_strided(x.shape, strides, dtype=dtype)
 
 
 @functools.lru_cache(maxsize=64)
@@ -105,7 +107,7 @@ def _geometry(
     second: int,
     third: int,
 ) -> _Geometry:
-    """Every layer of a model asks the same."""
+    """The layouts and scalars of a launch. They are cached, since every layer of a model has the same."""
     (batch, q_heads, _, size), k_heads, rotated = q_shape, k_shape[1], table_shape[-1]
     q_out, k_out = _result_strides(q_shape, q_in), _result_strides(k_shape, k_in)
     layouts = [(q_heads, q_in), (k_heads, k_in), (q_heads, q_out), (k_heads, k_out)]

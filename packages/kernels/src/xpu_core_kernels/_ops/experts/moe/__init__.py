@@ -1,6 +1,5 @@
 """The gated experts of a mixture."""
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -8,17 +7,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from xpu_core_kernels._lib import autocast
+from xpu_core_kernels._lib.activations import ACTIVATIONS, check_activation
 from xpu_core_kernels._lib.checks import INTEGERS, check_float, check_tensor
 from xpu_core_kernels._lib.errors import InputError, InputTypeError
 from xpu_core_kernels._lib.public import formula_of, public
 from xpu_core_kernels._lib.sharding import has_dtensor, on_shards
 from xpu_core_kernels._ops.experts.moe import operators
-
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-}
+from xpu_core_kernels._ops.experts.moe.routing import Order
 
 
 @public
@@ -46,9 +41,9 @@ def moe(
             f"moe: x, gate_up and down are {x.dtype}, {gate_up.dtype} and {down.dtype}; "
             "convert them to one dtype, or use autocast."
         )
-    rows, bounds = operators.route(experts, gate_up.shape[0])
-    projected = operators.project_up(x, gate_up, rows, bounds)
-    return operators.project_down(projected, down, weights, rows, bounds, activation, x.dtype)
+    order = Order(*operators.route(experts, gate_up.shape[0]))
+    projected = operators.project_up(x, gate_up, order)
+    return operators.project_down(projected, down, weights, order, activation, x.dtype)
 
 
 @formula_of("moe")
@@ -59,7 +54,7 @@ def _formula(
     for expert, (first, second) in enumerate(zip(gate_up, down, strict=True)):
         tokens, choices = (experts == expert).nonzero(as_tuple=True)
         gate, up = functional.linear(x[tokens], first).tensor_split(2, dim=1)
-        answers = functional.linear(_ACTIVATIONS[activation](gate) * up, second)
+        answers = functional.linear(ACTIVATIONS[activation].formula(gate) * up, second)
         total = total.index_add(0, tokens, (answers * weights[tokens, choices].unsqueeze(1)).to(x.dtype))
     return total
 
@@ -72,8 +67,7 @@ def _check(x: Tensor, gate_up: Tensor, down: Tensor, experts: Tensor, weights: T
     check_tensor("moe", "experts", experts, x)
     if experts.dtype not in INTEGERS:
         raise InputTypeError(f"moe: experts is {experts.dtype}; pass the experts' ids as int64 or int32.")
-    if not isinstance(activation, str) or activation not in _ACTIVATIONS:
-        raise InputError(f"moe: activation is {activation!r}; pass one of {', '.join(_ACTIVATIONS)}.")
+    check_activation("moe", activation)
     if x.dim() != 2:
         raise InputError(f"moe: x has shape {tuple(x.shape)}; reshape it to (tokens, hidden).")
     tokens, hidden = x.shape

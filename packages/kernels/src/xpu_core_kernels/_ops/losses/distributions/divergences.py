@@ -14,7 +14,7 @@ from xpu_core_kernels._lib.sharding import CLASSES, Shards, has_dtensor
 from xpu_core_kernels._ops.losses.distributions.kernels import FLOOR
 from xpu_core_kernels._ops.losses.distributions.logprobs import log_distribution
 from xpu_core_kernels._ops.losses.distributions.operator import checked_model, score
-from xpu_core_kernels._ops.losses.distributions.passes import Head
+from xpu_core_kernels._ops.losses.head import Head
 from xpu_core_kernels._ops.losses.options import LossOptions, Reduction, checked_labels
 
 
@@ -124,7 +124,7 @@ def _divergence(
 
 
 def _sum(values: Tensor) -> Tensor:
-    """With one rounding, and without float64, which some GPUs lack: the leading digits add up exactly."""
+    """The sum with one rounding, without float64, which some GPUs lack. Its leading digits are added up exactly."""
     grid = 2 * values.detach().abs().sum()
     leading = ((values.detach() + grid) - grid).nan_to_num(0.0, 0.0, 0.0)
     return leading.sum() + (values - leading).sum()

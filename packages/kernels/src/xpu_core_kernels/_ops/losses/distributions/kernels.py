@@ -18,6 +18,7 @@ from triton.language.extra import libdevice
 from xpu_core_kernels._lib.kernels import (
     LOWEST,
     NEGATIVE_INFINITY,
+    cap_ratio,
     columns_inside,
     divide,
     exp,
@@ -27,7 +28,6 @@ from xpu_core_kernels._lib.kernels import (
     row_sums,
     store_block,
 )
-from xpu_core_kernels._ops.losses.kernels import _shrink
 
 FLOOR = tl.constexpr(-1e30)
 """Stands for a log-probability of -inf, which times its probability would be NaN."""
@@ -45,8 +45,8 @@ def _place(width, COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def _capped(x, softcap, like, CAP: tl.constexpr):
-    return softcap * _shrink(x, softcap, like) if CAP else x
+def _capped(x, softcap, dtype_ptr, CAP: tl.constexpr):
+    return softcap * cap_ratio(x, softcap, dtype_ptr) if CAP else x
 
 
 @triton.jit
@@ -157,15 +157,15 @@ def distribution_merge(pieces_ptr, summary_ptr, pieces: tl.int64, sharpness, PIE
 
 
 @triton.jit
-def _probabilities(x, summary, sharpness, softcap, like, CAP: tl.constexpr):
-    """Of a block of logits, with their s and the row's sum(e)."""
-    s = _shifted(_capped(x, softcap, like, CAP), tl.load(summary), sharpness)
+def _probabilities(x, summary, sharpness, softcap, dtype_ptr, CAP: tl.constexpr):
+    """The probabilities of a block of logits, with their s and the row's sum(e)."""
+    s = _shifted(_capped(x, softcap, dtype_ptr, CAP), tl.load(summary), sharpness)
     total = tl.load(summary + 1)
-    return exp(s, like) * divide(1.0, total), s, total
+    return exp(s, dtype_ptr) * divide(1.0, total), s, total
 
 
 @triton.jit
-def _log_ratios(s, total, teacher_s, teacher_total, beta, rest, like, KIND: tl.constexpr):
+def _log_ratios(s, total, teacher_s, teacher_total, beta, rest, dtype_ptr, KIND: tl.constexpr):
     """log(p / m) and log(q / m), for the student's p and the teacher's q.
 
     m is p for FORWARD_KL, q for REVERSE_KL, and `rest * p + beta * q` for JSD.
@@ -178,10 +178,10 @@ def _log_ratios(s, total, teacher_s, teacher_total, beta, rest, like, KIND: tl.c
     else:
         # m is taken over the distribution that gives the most to it, so that nothing overflows or cancels.
         is_q = gap < tl.log(beta / rest)
-        ratio, share = exp(tl.where(is_q, gap, -gap), like), tl.where(is_q, rest, beta)
+        ratio, share = exp(tl.where(is_q, gap, -gap), dtype_ptr), tl.where(is_q, rest, beta)
         excess = share * (ratio - 1.0)
         mixture = tl.where(excess > -0.5, 1.0 + excess, tl.where(is_q, beta, rest) + share * ratio)
-        of_most = -tl.log(mixture) - tl.where(excess > -0.5, excess - (mixture - 1.0), 0.0)  # what rounding took
+        of_most = -tl.log(mixture) - tl.where(excess > -0.5, excess - (mixture - 1.0), 0.0)  # rounding error
         return of_most + tl.where(is_q, gap, 0.0), of_most - tl.where(is_q, 0.0, gap)
 
 
@@ -273,6 +273,6 @@ def distribution_backward(
         dentropy = tl.load(dentropy_ptr + row) * sharpness
         dz -= dentropy * p * (s - divide(tl.load(summary_ptr + row * 8 + 2), total))
     if CAP:
-        shrunk = _shrink(x, softcap, logits_ptr)
-        dz *= 1.0 - shrunk * shrunk
+        ratio = cap_ratio(x, softcap, logits_ptr)
+        dz *= 1.0 - ratio * ratio
     store_block(logits_ptr, row, stride, start, padded, tl.where(counted, dz, 0.0), 8)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from xpu_core_kernels._lib.device import Device, device_of
-from xpu_core_kernels._lib.layout import ceil_div
+from xpu_core_kernels._lib.layout import ceil_div, padded_width
 from xpu_core_kernels._lib.sharding import gathered
 from xpu_core_kernels._lib.tiles import LANES, LONG_ROW, Budget, Tile, Tiling
 from xpu_core_kernels._ops.losses.distributions import kernels
@@ -24,7 +24,7 @@ class Softmax(NamedTuple):
     sharpness: float
     """1 / temperature."""
     softcap: float
-    """0 for none."""
+    """0 if the logits are not capped."""
 
 
 class Objective(NamedTuple):
@@ -37,13 +37,13 @@ class Objective(NamedTuple):
     """None for the target's log-probability."""
     beta: float
     first_class: int
-    """Of those that this rank's heads have."""
+    """The first of the classes that this rank's heads have."""
     group: str
     """The process group whose ranks share the classes, if any does."""
 
     @property
     def weights(self) -> tuple[float, float]:
-        """Of KL(student || mixture) and of KL(teacher || mixture) in the divergence."""
+        """The weights of KL(student || mixture) and of KL(teacher || mixture) in the divergence."""
         return (1.0 - self.beta, self.beta) if 0.0 < self.beta < 1.0 else (self.beta, 1.0 - self.beta)
 
 
@@ -60,9 +60,9 @@ class Rows(NamedTuple):
         return Rows(*(each[rows] for each in self))
 
 
-def new_logits(like: Tensor, height: int, width: int) -> Tensor:
-    """Its rows are padded to whole vectors, which an odd vocabulary's matrix products gain from too."""
-    return like.new_empty((height, ceil_div(width, 8) * 8))[:, :width]
+def new_logits(x: Tensor, height: int, width: int) -> Tensor:
+    """An uninitialised matrix with rows padded to whole vectors. That also speeds up an odd vocabulary's products."""
+    return x.new_empty((height, padded_width(width)))[:, :width]
 
 
 def _blocks(tiling: Tiling, logits: Tensor) -> tuple[Device, Tile, int]:
@@ -73,7 +73,7 @@ def _blocks(tiling: Tiling, logits: Tensor) -> tuple[Device, Tile, int]:
 
 def _pair(objective: Objective) -> tuple[tuple[float, ...], tuple[int, ...]]:
     """The last scalars and the first constants of the kernels that see both heads."""
-    student, teacher, beta = objective[2:5]
+    student, teacher, beta = objective.student, objective.teacher, objective.beta
     kind = {0.0: kernels.FORWARD_KL, 1.0: kernels.REVERSE_KL}.get(beta, kernels.JSD) if teacher else kernels.LOGPROB
     teacher = teacher or Softmax(1.0, 0.0)
     return (*student, *teacher, beta, objective.weights[0]), (kind.value, student.softcap > 0, teacher.softcap > 0)
@@ -113,7 +113,7 @@ def compare(logits: Tensor, teacher_logits: Tensor, rows: Rows, objective: Objec
         kernels.divergence_scan,
         height * blocks,
         tile,
-        (logits, teacher_logits, *rows[:3], pieces),
+        (logits, teacher_logits, rows.target, rows.summary, rows.teacher_summary, pieces),
         (width, logits.stride(0), objective.ignore_index, *scalars),
         (*constants, tile.columns),
     )
@@ -136,7 +136,7 @@ def gradient(
     device, tile, blocks = _blocks(_PAIRS, logits)
     scalars, constants = _pair(objective)
     first_class += objective.first_class
-    known = (*rows[:2], None, None) if teacher_logits is None else rows
+    known = (rows.target, rows.summary, None, None) if teacher_logits is None else rows
     device.launch(
         kernels.distribution_backward,
         height * blocks,

@@ -10,7 +10,7 @@ from xpu_core_kernels._lib.public import formula_of, public
 from xpu_core_kernels._lib.sharding import CLASSES, Shards, has_dtensor
 from xpu_core_kernels._ops.losses.distributions.kernels import FLOOR
 from xpu_core_kernels._ops.losses.distributions.operator import checked_model, score
-from xpu_core_kernels._ops.losses.distributions.passes import Head
+from xpu_core_kernels._ops.losses.head import Head
 from xpu_core_kernels._ops.losses.options import LossOptions, checked_labels
 
 
@@ -56,12 +56,12 @@ def linear_logprobs(
     model = checked_model(op, Head(x, weight, bias), temperature, softcap)
     labels = checked_labels(op, target, x.shape[:-1], weight.shape[0], LossOptions(ignore_index=ignore_index), x)
     scores = score(model, labels.target, ignore_index, vocabulary=shards.vocabulary if shards else None)
-    results = [each.view(target.shape) for each in scores[:3]]
+    results = [each.view(target.shape) for each in (scores.value, scores.entropy, scores.predicted)]
     return Logprobs(*[shards.join(each, "") if shards else each for each in results])
 
 
 def log_distribution(logits: Tensor, temperature: float, softcap: float | None) -> Tensor:
-    """For the formulas: in at least float32."""
+    """The formulas' log-softmax, computed in at least float32."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     if softcap is not None:
         logits = softcap * torch.tanh(logits / softcap)

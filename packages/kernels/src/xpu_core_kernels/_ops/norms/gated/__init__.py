@@ -14,6 +14,7 @@ from xpu_core_kernels._lib.operator import define
 from xpu_core_kernels._lib.public import formula_of, public
 from xpu_core_kernels._lib.sharding import has_dtensor, on_shards
 from xpu_core_kernels._ops.norms.gated import launch
+from xpu_core_kernels._ops.norms.gated.launch import Options
 
 
 @public
@@ -56,7 +57,7 @@ def gated_rms_norm(
         raise InputTypeError(f"{op}: group_size is a {type(group_size).__name__}; pass an int or None.")
     elif group_size < 1 or width % group_size:
         raise InputError(f"{op}: group_size is {group_size}; pass a divisor of the last dimension, {width}.")
-    return _gated_op(x, gate, weight, number(op, "eps", eps), group_size, bool(norm_before_gate))
+    return _gated_op(x, gate, weight, Options(number(op, "eps", eps), group_size, bool(norm_before_gate)))
 
 
 @formula_of("gated_rms_norm")
@@ -83,28 +84,27 @@ def _gated_rms_norm_formula(
     return y.to(x.dtype)
 
 
-def _allocate(x: Tensor, *rest: object) -> Tensor:
+def _allocate(x: Tensor, gate: Tensor | None, weight: Tensor | None, options: Options) -> Tensor:
     return empty_dense(x, x.dtype)
 
 
 def _allocate_gradients(
-    dy: Tensor, x: Tensor, gate: Tensor | None, weight: Tensor | None, eps: float, size: int, first: bool, want: bool
+    dy: Tensor, x: Tensor, gate: Tensor | None, weight: Tensor | None, options: Options, want_weight: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return launch.empty_gradients(x, gate, weight, want)
+    return launch.empty_gradients(x, gate, weight, want_weight)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:3])
-    ctx.options = inputs[3:]
+def _save(ctx: Any, y: Tensor, x: Tensor, gate: Tensor | None, weight: Tensor | None, options: Options) -> None:
+    ctx.save_for_backward(x, gate, weight)
+    ctx.options = options
 
 
 def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     x, gate, weight = ctx.saved_tensors
     want_weight = weight is not None and ctx.needs_input_grad[2]
-    eps, size, norm_first = ctx.options
-    dx, dgate, dweight = _gradients_op(dy, x, gate, weight, eps, size, norm_first, want_weight)
+    dx, dgate, dweight = _gradients_op(dy, x, gate, weight, ctx.options, want_weight)
     return dx, None if gate is None else dgate, dweight if want_weight else None
 
 
-_gradients_op = define("gated_rms_norm_backward", launch.gradients, _allocate_gradients, 4)
-_gated_op = define("gated_rms_norm", launch.forward, _allocate, 3, _save, _backward)
+_gradients_op = define("gated_rms_norm_backward", launch.gradients, _allocate_gradients)
+_gated_op = define("gated_rms_norm", launch.forward, _allocate, _save, _backward)

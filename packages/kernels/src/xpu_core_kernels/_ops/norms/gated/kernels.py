@@ -4,13 +4,14 @@ A block is one group of several rows. It is addressed by the offsets at which th
 group that fits a tile (WHOLE) is read once in each direction, and a wider one twice. NORM_FIRST says that the gate
 comes after the norm.
 
-With ENDS, a block is of one row. The weight then comes as eight copies, of which copy n starts at its n-th element, so
-that one of them is aligned with the bulk of any group.
+With ENDS, a block is of one row. The weight then comes as the eight rows of `shifted_copies`, so that
+one of them is aligned with the bulk of any group.
 """
 
 import triton
 import triton.language as tl
 
+from xpu_core_kernels._lib.activations import SILU, gate_and_slope
 from xpu_core_kernels._lib.kernels import (
     bulk_start,
     bulk_width,
@@ -26,9 +27,9 @@ from xpu_core_kernels._lib.kernels import (
     row_sums,
     rows_from,
     rsqrt,
-    sigmoid,
     store_block,
 )
+from xpu_core_kernels._ops.norms.kernels import padded_stride
 
 
 @triton.jit
@@ -40,7 +41,7 @@ def _load_weight(weight_ptr, start, mask):
 def _weight_of_bulk(column, at, width, VEC: tl.constexpr, ENDS: tl.constexpr):
     """Where the weight starts for the bulk of groups that start at `column` of their rows, and `at` in the matrix."""
     column += bulk_start(at, 1, ENDS)
-    return column // VEC * VEC + column % 8 * ((width + 7) // 8 * 8) if ENDS else column // VEC * VEC
+    return column // VEC * VEC + column % 8 * padded_stride(width) if ENDS else column // VEC * VEC
 
 
 @triton.jit
@@ -49,8 +50,8 @@ def _load_inputs(x_ptr, gate_ptr, x_at, gate_at, start, mask, VEC: tl.constexpr)
     x, silu, derivative = load_block(x_ptr, x_at, 1, start, mask, VEC), 1.0, 0.0
     if gate_ptr is not None:
         gate = load_block(gate_ptr, gate_at, 1, start, mask, VEC)
-        share, slope = sigmoid(gate, x_ptr)
-        silu, derivative = gate * share, share + gate * slope
+        opening, slope = gate_and_slope(gate, x_ptr, SILU)
+        silu, derivative = gate * opening, opening + slope
     return x, silu, derivative
 
 
@@ -125,13 +126,13 @@ def _around_the_norm(x, dy, silu, weight, NORM_FIRST: tl.constexpr):
         dy *= silu
     else:
         x *= silu
-    # Fused into a later subtraction, the product would no longer cancel against its own mean.
+    # The explicit fma rounds the product. Fused into a later subtraction, it would not cancel against its own mean.
     return x, dy, tl.fma(dy, weight, 0.0)
 
 
 @triton.jit
 def _terms(x, dy, silu, weight, NORM_FIRST: tl.constexpr):
-    """Of the two sums over a group that its gradient needs."""
+    """The terms of the two sums over a group that its gradient needs."""
     inner, _, dnormed = _around_the_norm(x, dy, silu, weight, NORM_FIRST)
     return inner * inner, dnormed * inner
 

@@ -1,13 +1,15 @@
 """The launches behind the gated norm."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from xpu_core_kernels._lib.device import Device, device_of
-from xpu_core_kernels._lib.layout import access, as_rows, bulk_width, ceil_div, dense, empty_dense
+from xpu_core_kernels._lib.layout import access, as_rows, bulk_width, ceil_div, empty_dense
 from xpu_core_kernels._lib.tiles import Budget, Tile, Tiling
 from xpu_core_kernels._ops.norms.gated.kernels import gated_norm_backward, gated_norm_forward, gated_norm_sums
+from xpu_core_kernels._ops.norms.planning import aligned_parameter, row_shares
 
 _FORWARD = Tiling(
     cuda=lambda gpu: [Budget(16, 4, 4, max_columns=512), Budget(32, 1, 16), Budget(8, 8, 8)],
@@ -24,7 +26,15 @@ _BACKWARD = Tiling(
 _SUMS = Tiling(cuda=lambda gpu: [Budget(8, 8, 8)], intel=lambda gpu: gpu.single_rows(2, 8))
 
 
-def forward(x: Tensor, gate: Tensor | None, weight: Tensor | None, eps: float, size: int, norm_first: bool) -> Tensor:
+class Options(NamedTuple):
+    eps: float
+    group_size: int
+    norm_first: bool
+    """Whether the gate is applied after the norm."""
+
+
+def forward(x: Tensor, gate: Tensor | None, weight: Tensor | None, options: Options) -> Tensor:
+    eps, size, norm_first = options
     y = empty_dense(x, x.dtype)
     if not (elements := x.numel()):
         return y
@@ -38,7 +48,7 @@ def forward(x: Tensor, gate: Tensor | None, weight: Tensor | None, eps: float, s
         gated_norm_forward,
         ceil_div(height, tile.rows) * groups,
         tile,
-        (x, gate, _aligned(weight, ends), y),
+        (x, gate, aligned_parameter(weight, ends), y),
         (height, groups, size, x_stride, gate_stride, eps),
         (norm_first, tile.rows, tile.columns, tile.whole_rows, vector, ends),
     )
@@ -55,16 +65,10 @@ def empty_gradients(
 
 
 def gradients(
-    dy: Tensor,
-    x: Tensor,
-    gate: Tensor | None,
-    weight: Tensor | None,
-    eps: float,
-    size: int,
-    norm_first: bool,
-    want_weight: bool,
+    dy: Tensor, x: Tensor, gate: Tensor | None, weight: Tensor | None, options: Options, want_weight: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Those of `x`, the gate and the weight."""
+    """The gradients of `x`, the gate and the weight."""
+    eps, size, norm_first = options
     dx, dgate, dweight = empty_gradients(x, gate, weight, want_weight)
     if not (elements := x.numel()):
         return dx, dgate, dweight.zero_()
@@ -74,7 +78,10 @@ def gradients(
     (dy, dy_stride), (x, x_stride) = as_rows(dy, width), as_rows(x, width)
     gate, gate_stride = (None, width) if gate is None else as_rows(gate, width)
     vector, ends = access(size, width, dy_stride, x_stride, gate_stride)
-    inputs, sizes = (dy, x, gate, _aligned(weight, ends)), (height, groups, size, dy_stride, x_stride, gate_stride)
+    inputs, sizes = (
+        (dy, x, gate, aligned_parameter(weight, ends)),
+        (height, groups, size, dy_stride, x_stride, gate_stride),
+    )
     tile = _tile(device, _BACKWARD, size, item_bytes, vector, ends)
 
     sums = None
@@ -84,12 +91,8 @@ def gradients(
         constants = (norm_first, scan.rows, scan.columns, vector, ends)
         device.launch(gated_norm_sums, ceil_div(height, scan.rows) * groups, scan, (*inputs, sums), sizes, constants)
 
-    blocks, step = groups * ceil_div(bulk_width(size, ends), tile.columns), 8 if ends else 1
-    row_tiles = ceil_div(height, tile.rows * step) * step
-    # A long running sum in one register loses digits that a float32 result would show.
-    longest_sum = 16 if dweight.dtype == torch.float32 else 1024
-    wave = max(device.cores * tile.programs_per_core // blocks // step, 1) * step
-    shares = min(row_tiles, wave * ceil_div(row_tiles, wave * longest_sum))
+    blocks = groups * ceil_div(bulk_width(size, ends), tile.columns)
+    shares = row_shares(device, tile, height, blocks, ends, dweight.dtype == torch.float32)
     partial = x.new_empty((shares, width), dtype=torch.float32) if dweight.numel() else None
     device.launch(
         gated_norm_backward,
@@ -104,13 +107,6 @@ def gradients(
 
 def _tile(device: Device, tiling: Tiling, size: int, item_bytes: int, vector: int, ends: bool) -> Tile:
     tile = device.tile(tiling, size, item_bytes, vector, ends)
-    # Each row's bulk starts at a column of its own, and a program reads the weight for only one such column.
+    # With ENDS a program must take one row. Each row's bulk starts at a column of its own, and the backward kernel
+    # loads the weight and sums its gradient for only one such column.
     return tile._replace(rows=1, warps=max(tile.warps // tile.rows, 1)) if ends else tile
-
-
-def _aligned(weight: Tensor | None, ends: bool) -> Tensor | None:
-    """The weight as the kernels read it."""
-    if weight is None or not ends:
-        return dense(weight)
-    padded = ceil_div(len(weight), 8) * 8
-    return functional.pad(weight, (0, padded + 7 - len(weight))).unfold(0, padded, 1).contiguous()

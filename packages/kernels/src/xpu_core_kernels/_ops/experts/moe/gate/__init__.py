@@ -2,14 +2,14 @@
 
 from torch import Tensor
 
+from xpu_core_kernels._lib.activations import ACTIVATIONS
 from xpu_core_kernels._lib.device import device_of
 from xpu_core_kernels._lib.layout import ceil_div, dense
 from xpu_core_kernels._lib.tiles import Budget, Tiling
 from xpu_core_kernels._ops.experts.moe.gate.kernels import moe_gate_backward, moe_gate_forward
-from xpu_core_kernels._ops.experts.moe.routing import expert_count
+from xpu_core_kernels._ops.experts.moe.routing import Order, expert_count
 
 _GATE = Tiling(cuda=lambda gpu: [Budget(8, 1, 4, min_columns=256)], intel=lambda gpu: gpu.single_rows(2, 8))
-_ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 
 
 def forward(projected: Tensor, bounds: Tensor, activation: str) -> Tensor:
@@ -20,7 +20,7 @@ def forward(projected: Tensor, bounds: Tensor, activation: str) -> Tensor:
         tile = device.tile(_GATE, width, projected.itemsize, vector)
         blocks = ceil_div(width, tile.columns)
         tensors, scalars = (dense(projected), product, bounds), (expert_count(bounds), width, blocks)
-        constants = _ACTIVATIONS.index(activation), tile.columns, vector
+        constants = ACTIVATIONS[activation].code, tile.columns, vector
         device.launch(moe_gate_forward, height * blocks, tile, tensors, scalars, constants)
     return product
 
@@ -29,8 +29,7 @@ def backward(
     dproduct: Tensor | None,
     projected: Tensor,
     weights: Tensor,
-    rows: Tensor,
-    bounds: Tensor,
+    order: Order,
     activation: str,
     dprojected: Tensor | None,
     dweights: Tensor | None,
@@ -47,6 +46,6 @@ def backward(
         return
     device, vector = device_of(projected), 1 if width % 8 else 8
     tile = device.tile(_GATE, width, projected.itemsize, vector)
-    tensors = dproduct, dense(projected), dense(weights), rows, bounds, dprojected, dweights, product
-    constants = _ACTIVATIONS.index(activation), tile.columns, vector
-    device.launch(moe_gate_backward, height, tile, tensors, (expert_count(bounds), width), constants)
+    tensors = dproduct, dense(projected), dense(weights), *order, dprojected, dweights, product
+    constants = ACTIVATIONS[activation].code, tile.columns, vector
+    device.launch(moe_gate_backward, height, tile, tensors, (expert_count(order.bounds), width), constants)

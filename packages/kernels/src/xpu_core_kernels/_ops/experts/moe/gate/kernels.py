@@ -1,27 +1,9 @@
-"""Each activation is `a * p(a)`, where `p` is a distribution function."""
+"""The gated unit between an expert's two projections, forward and backward."""
 
-import triton
 import triton.language as tl
 
-from xpu_core_kernels._lib.kernels import columns_inside, exp, kernel, load_block, row_sum, sigmoid, store_block
-
-_GELU, _GELU_TANH = tl.constexpr(1), tl.constexpr(2)
-_LINEAR = tl.constexpr(1.5957691216057308)  # 2 * sqrt(2 / pi)
-_CUBIC = tl.constexpr(0.07135481627260025)  # 0.044715 times that
-_ROOT_OF_HALF = tl.constexpr(0.7071067811865476)
-_NORMAL_PEAK = tl.constexpr(0.3989422804014327)  # 1 / sqrt(2 * pi)
-
-
-@triton.jit
-def _distribution(a, like, ACTIVATION: tl.constexpr):
-    """`p(a)` and its derivative."""
-    if ACTIVATION == _GELU:
-        p, density = 0.5 + 0.5 * tl.erf(a * _ROOT_OF_HALF), _NORMAL_PEAK * exp(-0.5 * a * a, like)
-    else:
-        p, density = sigmoid(a * (_LINEAR + _CUBIC * a * a) if ACTIVATION == _GELU_TANH else a, like)
-        if ACTIVATION == _GELU_TANH:
-            density *= _LINEAR + 3.0 * _CUBIC * a * a
-    return p, density
+from xpu_core_kernels._lib.activations import gate_and_slope
+from xpu_core_kernels._lib.kernels import columns_inside, kernel, load_block, row_sum, store_block
 
 
 @kernel
@@ -41,8 +23,8 @@ def moe_gate_forward(
     mask = columns_inside(width, start, COLUMNS, VEC) & (row < tl.load(bounds_ptr + count))
     gate = load_block(projected_ptr, 2 * row, width, start, mask, VEC)
     up = load_block(projected_ptr, 2 * row + 1, width, start, mask, VEC)
-    p, _ = _distribution(gate, projected_ptr, ACTIVATION)
-    store_block(product_ptr, row, width, start, mask, gate * p * up, VEC)
+    opening, _ = gate_and_slope(gate, projected_ptr, ACTIVATION)
+    store_block(product_ptr, row, width, start, mask, gate * opening * up, VEC)
 
 
 @kernel
@@ -72,15 +54,15 @@ def moe_gate_backward(
         mask = inside & is_used
         gate = load_block(projected_ptr, 2 * row, width, start, mask, VEC)
         up = load_block(projected_ptr, 2 * row + 1, width, start, mask, VEC)
-        p, density = _distribution(gate, projected_ptr, ACTIVATION)
-        product = gate * p * up
+        opening, slope = gate_and_slope(gate, projected_ptr, ACTIVATION)
+        product = gate * opening * up
         if dproduct_ptr is not None:
             dproduct = load_block(dproduct_ptr, row, width, start, mask, VEC)
             dweight += dproduct * product
             if dprojected_ptr is not None:
                 dproduct *= weight
-                store_block(dprojected_ptr, 2 * row, width, start, inside, dproduct * up * (p + gate * density), VEC)
-                store_block(dprojected_ptr, 2 * row + 1, width, start, inside, dproduct * (gate * p), VEC)
+                store_block(dprojected_ptr, 2 * row, width, start, inside, dproduct * up * (opening + slope), VEC)
+                store_block(dprojected_ptr, 2 * row + 1, width, start, inside, dproduct * (gate * opening), VEC)
         if product_ptr is not None:
             store_block(product_ptr, row, width, start, mask, weight * product, VEC)
     if dweights_ptr is not None:

@@ -52,7 +52,7 @@ def _multiply(x: Tensor, stored: Tensor, y: Tensor, bounds: Tensor, transposed: 
 
 
 def empty_gradient(matrices: Tensor) -> Tensor:
-    """Laid out like `matrices`, so that autograd can keep it without a copy."""
+    """An uninitialised gradient laid out like `matrices`, so that autograd can keep it without a copy."""
     count, height, width = matrices.shape
     strides = (height * width, 1, height) if _is_transposed(matrices) else (height * width, width, 1)
     return torch.empty_strided((count, height, width), strides, dtype=matrices.dtype, device=matrices.device)

@@ -23,7 +23,7 @@ from xpu_core_kernels._ops.experts.moe.matmul.blocks.kernels import (
 
 @triton.jit
 def _accumulate(a, b, total, lost):
-    """A plain float32 sum over a whole row would be less accurate than a library's, so it carries what it `lost`."""
+    """Add `a @ b` to `total`. In float32 the sum is compensated (Kahan), to be as accurate as a library's product."""
     if a.dtype == tl.float32:
         step = tl.dot(a, b, lost, input_precision="ieee")
         larger = total + step

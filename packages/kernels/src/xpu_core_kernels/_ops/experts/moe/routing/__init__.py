@@ -5,6 +5,8 @@ the rows from `bounds[g]` to `bounds[g + 1]`. Group E holds the choices of no ex
 range. Nothing is computed for these two.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -17,6 +19,13 @@ from xpu_core_kernels._ops.experts.moe.routing.kernels import moe_combine, moe_s
 _MOST_CHOICES = 2**30
 _SORT = Tiling(cuda=lambda gpu: [Budget(8, 32, 32)], intel=lambda gpu: gpu.stacked_rows(4))
 _MOVE = Tiling(cuda=lambda gpu: [Budget(8, 1, 4, min_columns=256)], intel=lambda gpu: gpu.single_rows(2, 8))
+
+
+class Order(NamedTuple):
+    """The choices sorted by expert."""
+
+    rows: Tensor
+    bounds: Tensor
 
 
 def expert_count(bounds: Tensor) -> int:
@@ -41,8 +50,9 @@ def sort(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return rows, bounds
 
 
-def spread(x: Tensor, rows: Tensor, bounds: Tensor, dtype: torch.dtype) -> Tensor:
+def spread(x: Tensor, order: Order, dtype: torch.dtype) -> Tensor:
     """The sorted matrix that has each token's row of `x` once for each of its experts."""
+    rows, bounds = order
     (tokens, k), width = rows.shape, x.shape[1]
     result = x.new_empty((tokens * k, width), dtype=dtype)
     if result.numel():
@@ -55,8 +65,9 @@ def spread(x: Tensor, rows: Tensor, bounds: Tensor, dtype: torch.dtype) -> Tenso
     return result
 
 
-def combine(answers: Tensor, weights: Tensor | None, rows: Tensor, bounds: Tensor, dtype: torch.dtype) -> Tensor:
+def combine(answers: Tensor, weights: Tensor | None, order: Order, dtype: torch.dtype) -> Tensor:
     """For each token, the sum of its rows of the sorted matrix `answers`."""
+    rows, bounds = order
     (tokens, k), width = rows.shape, answers.shape[1]
     result = answers.new_empty((tokens, width), dtype=dtype)
     if not answers.numel():

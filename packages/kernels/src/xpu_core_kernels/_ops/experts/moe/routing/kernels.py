@@ -8,7 +8,7 @@ from xpu_core_kernels._lib.kernels import columns_inside, kernel, load_block, st
 
 @triton.jit
 def _groups(experts_ptr, index, choices, count):
-    """Past the end, a number beyond the last group."""
+    """The group of each choice at `index`. Past the last choice, it is a number beyond the last group."""
     ids = tl.load(experts_ptr + index, mask=index < choices, other=0).to(tl.int64)
     groups = tl.where((ids < 0) | (ids > count), count + 1, ids)
     return tl.where(index < choices, groups, count + 2).to(tl.int32)

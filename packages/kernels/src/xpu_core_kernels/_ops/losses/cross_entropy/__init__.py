@@ -1,7 +1,6 @@
 """Cross entropy."""
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,11 +8,9 @@ from torch.nn import functional
 
 from xpu_core_kernels._lib.checks import check_float, last_size
 from xpu_core_kernels._lib.errors import InputError
-from xpu_core_kernels._lib.layout import empty_dense
-from xpu_core_kernels._lib.operator import define, is_plain
 from xpu_core_kernels._lib.public import formula_of, public
 from xpu_core_kernels._lib.sharding import CLASSES, has_dtensor
-from xpu_core_kernels._ops.losses import launch
+from xpu_core_kernels._ops.losses.cross_entropy.operator import loss_of_logits
 from xpu_core_kernels._ops.losses.launch import Labels
 from xpu_core_kernels._ops.losses.options import LossModule, LossOptions, Reduction, checked_labels
 from xpu_core_kernels._ops.losses.sharded import sharded_loss
@@ -127,7 +124,7 @@ def _with_classes_last(logits: Tensor, target: Tensor, options: LossOptions, sof
         labels = checked_labels("cross_entropy", target, shape[:-1], shape[-1], options, logits)
     if len(shape) != 2:
         logits = logits.reshape(-1, shape[-1])
-    loss = _cross_entropy_op(logits, *labels, in_place)
+    loss = loss_of_logits(logits, labels.class_weight, labels, in_place)
     return loss.view(shape[:-1]) if options.reduction == "none" else loss
 
 
@@ -145,92 +142,3 @@ def _soft_labels(logits: Tensor, probabilities: Tensor, options: LossOptions) ->
     if labels.class_weight is not None:
         weights = weights * labels.class_weight
     return labels._replace(class_weight=weights, dtype=dtype)
-
-
-def _allocate(logits: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    return launch.new_results(Labels(*rest[:-1]))
-
-
-def _forward(
-    logits: Tensor,
-    target: Tensor,
-    class_weight: Tensor | None,
-    classes: int,
-    ignore_index: int,
-    smoothing: float,
-    softcap: float,
-    z_loss: float,
-    reduction: str,
-    dtype: torch.dtype,
-    first_class: int,
-    group: str,
-    in_place: bool,
-) -> tuple[Tensor, Tensor]:
-    terms = smoothing, softcap, z_loss
-    labels = Labels(target, class_weight, classes, ignore_index, *terms, reduction, dtype, first_class, group)
-    loss, statistics = launch.new_results(labels)
-    pieces = launch.pieces_in(logits.shape[1])
-    summary = launch.new_summary(labels, pieces) if pieces > 1 else None
-    launch.scan(logits, labels, statistics if summary is None else summary)
-    launch.merge(summary, labels, loss, statistics)
-    launch.merge_ranks(labels, loss, statistics)
-    return loss, statistics
-
-
-def _allocate_gradient(dloss: Tensor, statistics: Tensor, logits: Tensor, *rest: object) -> Tensor:
-    return empty_dense(logits, logits.dtype)
-
-
-def _gradient(
-    dloss: Tensor,
-    statistics: Tensor,
-    logits: Tensor,
-    target: Tensor,
-    class_weight: Tensor | None,
-    classes: int,
-    ignore_index: int,
-    smoothing: float,
-    softcap: float,
-    z_loss: float,
-    reduction: str,
-    dtype: torch.dtype,
-    first_class: int,
-    group: str,
-) -> Tensor:
-    out = empty_dense(logits, logits.dtype)
-    terms = smoothing, softcap, z_loss
-    labels = Labels(target, class_weight, classes, ignore_index, *terms, reduction, dtype, first_class, group)
-    launch.gradient(logits, labels, statistics, dloss, out)
-    return out
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(output[1], *inputs[:3])
-    ctx.options = inputs[3:]
-
-
-def _weights_gradient(logits: Tensor, labels: Labels, dloss: Tensor) -> Tensor:
-    """The gradient of class probabilities. Learnt targets are rare, so PyTorch's own ops give it."""
-    logits = logits.float()
-    if labels.softcap:
-        logits = labels.softcap * torch.tanh(logits / labels.softcap)
-    return -logits.log_softmax(-1) * (dloss.float()[..., None] / (logits.shape[0] if labels.reduction == "mean" else 1))
-
-
-def _backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
-    statistics, logits, target, class_weight = ctx.saved_tensors
-    *options, in_place = ctx.options
-    labels = Labels(target, class_weight, *options)
-    dweights = _weights_gradient(logits, labels, dloss) if ctx.needs_input_grad[2] else None
-    if not ctx.needs_input_grad[0]:
-        return None, None, dweights
-    if in_place and is_plain(dloss, logits) and logits.is_contiguous():
-        launch.gradient(logits, labels, statistics, dloss, logits)
-        # Whatever else saved the logits now fails in its backward pass, instead of reading our gradient.
-        torch.autograd.graph.increment_version(logits)
-        return logits.detach(), None, dweights
-    return _gradient_op(dloss, statistics, logits, *labels), None, dweights
-
-
-_gradient_op = define("cross_entropy_backward", _gradient, _allocate_gradient, 5)
-_cross_entropy_op = define("cross_entropy", _forward, _allocate, 3, _save, _backward, first_only=True)

@@ -1,7 +1,7 @@
 """RMSNorm, alone and after a residual add."""
 
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -9,11 +9,9 @@ from torch import Tensor, nn
 from xpu_core_kernels._lib import autocast
 from xpu_core_kernels._lib.checks import check_float, check_vector, common_shape, last_size, number, promoted
 from xpu_core_kernels._lib.errors import InputError
-from xpu_core_kernels._lib.layout import empty_dense
-from xpu_core_kernels._lib.operator import define
 from xpu_core_kernels._lib.public import formula_of, public
 from xpu_core_kernels._lib.sharding import has_dtensor, on_shards
-from xpu_core_kernels._ops.norms import launch
+from xpu_core_kernels._ops.norms.rms_norm.operators import Options, add_and_normalise, normalise
 
 CastingMode = Literal["llama", "gemma", "none"]
 
@@ -46,7 +44,7 @@ def rms_norm(
     check_vector("rms_norm", "weight", weight, last_size("rms_norm", "x", x), x)
     dtype, round_first = _casting("rms_norm", casting_mode, x, x.dtype, weight)
     eps, offset = number("rms_norm", "eps", eps), number("rms_norm", "offset", offset)
-    return _rms_norm_op(x, weight, eps, offset, round_first, dtype, in_place)
+    return normalise(x, weight, Options(eps, offset, round_first, dtype, in_place))
 
 
 @public
@@ -74,7 +72,7 @@ def fused_add_rms_norm(
     check_vector(op, "weight", weight, last_size(op, "x", x), x)
     dtype, round_first = _casting(op, casting_mode, x, sum_dtype, weight)
     eps, offset = number(op, "eps", eps), number(op, "offset", offset)
-    return _add_rms_norm_op(x, residual, weight, eps, offset, round_first, dtype, sum_dtype, in_place)
+    return add_and_normalise(x, residual, weight, sum_dtype, Options(eps, offset, round_first, dtype, in_place))
 
 
 class _RMSNormBase(nn.Module):
@@ -163,83 +161,3 @@ def _casting(op: str, mode: str, x: Tensor, dtype: torch.dtype, weight: Tensor |
     if mode == "none":
         return torch.float32 if autocast.widens(x) else weighted, False
     raise InputError(f'{op}: casting_mode is {mode!r}; use "llama", "gemma" or "none".')
-
-
-def _allocate(
-    x: Tensor, weight: Tensor | None, eps: float, offset: float, round_first: bool, dtype: torch.dtype, in_place: bool
-) -> Tensor:
-    return empty_dense(x, dtype)
-
-
-def _forward(
-    x: Tensor, weight: Tensor | None, eps: float, offset: float, round_first: bool, dtype: torch.dtype, in_place: bool
-) -> Tensor:
-    y = empty_dense(x, dtype)
-    launch.forward(x, None, weight, None, y, None, None, eps, offset, round_first)
-    return y
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(inputs[0], inputs[1])
-    ctx.options = inputs[2:]
-
-
-def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    x, weight = ctx.saved_tensors
-    eps, offset, *_, in_place = ctx.options
-    dweight_dtype = weight.dtype if ctx.needs_input_grad[1] else None
-    return launch.gradients(dy, x, weight, None, None, eps, offset, dweight_dtype, None, in_place)[:2]
-
-
-def _allocate_with_sum(
-    x: Tensor,
-    residual: Tensor,
-    weight: Tensor | None,
-    eps: float,
-    offset: float,
-    round_first: bool,
-    dtype: torch.dtype,
-    sum_dtype: torch.dtype,
-    in_place: bool,
-) -> tuple[Tensor, Tensor]:
-    return empty_dense(x, dtype), empty_dense(x, sum_dtype)
-
-
-def _forward_with_sum(
-    x: Tensor,
-    residual: Tensor,
-    weight: Tensor | None,
-    eps: float,
-    offset: float,
-    round_first: bool,
-    dtype: torch.dtype,
-    sum_dtype: torch.dtype,
-    in_place: bool,
-) -> tuple[Tensor, Tensor]:
-    y, total = empty_dense(x, dtype), empty_dense(x, sum_dtype)
-    launch.forward(x, residual, weight, None, y, total, None, eps, offset, round_first)
-    return y, total
-
-
-def _save_with_sum(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(output[1], inputs[2])
-    ctx.options = inputs[3:]
-    ctx.set_materialize_grads(False)
-    if not (inputs[0].requires_grad or inputs[1].requires_grad):
-        ctx.mark_non_differentiable(output[1])
-
-
-def _backward_with_sum(ctx: Any, dy: Tensor | None, dsum: Tensor | None) -> tuple[Tensor | None, ...]:
-    if dy is None:
-        return dsum, dsum
-    total, weight = ctx.saved_tensors
-    eps, offset, *_, in_place = ctx.options
-    dweight_dtype = weight.dtype if ctx.needs_input_grad[2] else None
-    dx, dweight, _ = launch.gradients(dy, total, weight, dsum, None, eps, offset, dweight_dtype, None, in_place)
-    return dx, dx, dweight
-
-
-_rms_norm_op = define("rms_norm", _forward, _allocate, 2, _save, _backward)
-_add_rms_norm_op = define(
-    "fused_add_rms_norm", _forward_with_sum, _allocate_with_sum, 3, _save_with_sum, _backward_with_sum
-)

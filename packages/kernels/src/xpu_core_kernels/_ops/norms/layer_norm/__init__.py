@@ -66,9 +66,17 @@ def _forward(
     return y, moments
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, weight, bias, _, _ = inputs
-    ctx.save_for_backward(x, weight, output[1])
+def _save(
+    ctx: Any,
+    output: tuple[Tensor, Tensor],
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    dtype: torch.dtype,
+) -> None:
+    _, moments = output
+    ctx.save_for_backward(x, weight, moments)
     ctx.bias_dtype = None if bias is None else bias.dtype
 
 
@@ -76,7 +84,7 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, moments = ctx.saved_tensors
     dweight_dtype = weight.dtype if ctx.needs_input_grad[1] else None
     dbias_dtype = ctx.bias_dtype if ctx.needs_input_grad[2] else None
-    return launch.gradients(dy, x, weight, None, moments, 0.0, 0.0, dweight_dtype, dbias_dtype)
+    return launch.gradients(dy, x, weight, None, moments, launch.Backward(0.0, 0.0, dweight_dtype, dbias_dtype))
 
 
-_layer_norm_op = define("layer_norm", _forward, _allocate, 3, _save, _backward, first_only=True)
+_layer_norm_op = define("layer_norm", _forward, _allocate, _save, _backward, first_only=True)
