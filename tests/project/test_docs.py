@@ -12,7 +12,7 @@ from support.programs import ROOT, python
 from xpu_core._cli.main import make_parser
 from xpu_core._plugins import hookspecs
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language, *, runnable=False):
