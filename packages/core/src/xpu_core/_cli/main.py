@@ -5,33 +5,26 @@ from __future__ import annotations
 import argparse
 import importlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from xpu_core import __version__
 from xpu_core._model.errors import ConfigError, FormatError, XpuCoreError
-from xpu_core._report.options import (
-    ALLOW_EMPTY_HELP,
-    AUTOTUNE_HELP,
-    BUILD_ONLY_HELP,
-    CHECK_HELP,
-    EMULATE_HELP,
-    FAIL_ON_HELP,
-    PROFILE_HELP,
-    byte_count,
-    finding_kinds,
-)
+from xpu_core._report.options import OUTPUTS, SETTINGS
 
 FAILED, WRONG_USAGE, GATE_FAILED = 1, 2, 3
 
 
+def _add_shared(parser: argparse.ArgumentParser, options: Mapping[str, Mapping[str, Any]]) -> None:
+    for name, keywords in options.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", **keywords)
+
+
 def _add_outputs(parser: argparse.ArgumentParser) -> None:
+    _add_shared(parser, OUTPUTS)
+    parser.set_defaults(fail_on=[], allow_empty=False, report=[])
     add = parser.add_argument
-    add("--max-spill", type=byte_count, metavar="BYTES", help="exit with 3 if a kernel spills more")
-    add("--baseline", type=Path, metavar="FILE.json", help="exit with 3 if a kernel is worse than in that report")
-    add("--fail-on", type=finding_kinds, action="extend", default=[], metavar="KINDS", help=FAIL_ON_HELP)
-    add("--allow-empty", action="store_true", help=ALLOW_EMPTY_HELP)
-    add("--report", type=Path, action="append", default=[], metavar="FILE", help="write a .json or .html report")
     add("--save-tuning", type=Path, metavar="FILE", help="add the decisions to a tuning file")
     add("-v", "--verbose", action="store_true", help="show each kernel's trials, and its profile")
     add("-q", "--quiet", action="store_true", help="show no table")
@@ -56,16 +49,8 @@ def make_parser() -> argparse.ArgumentParser:
     run = command("run", "run a Python program with xpu-core active, then show its kernels")
     run.usage = "xpu-core run [OPTIONS] (SCRIPT | -m MODULE) [ARGS...]"
     run.add_argument("--device", metavar="auto|gpu|cpu|cuda", help="where kernels run")
-    run.add_argument("--target", action="append", metavar="GPU", help="a GPU to build for, such as bmg; repeatable")
-    run.add_argument(
-        "--policy", metavar="NAME", help="how register modes are chosen: spill, fit, measure or a plugin's"
-    )
+    _add_shared(run, SETTINGS)
     run.add_argument("--tuning-file", metavar="FILE", help="take decisions from this file")
-    run.add_argument("--build-only", action="store_true", default=None, help=BUILD_ONLY_HELP)
-    run.add_argument("--check", action="append", metavar="LIST", help=CHECK_HELP)
-    run.add_argument("--emulate-xpu", action="store_true", default=None, help=EMULATE_HELP)
-    run.add_argument("--autotune", metavar="first|all", help=AUTOTUNE_HELP)
-    run.add_argument("--profile", action="store_true", default=None, help=PROFILE_HELP)
     run.add_argument("--patch", action="store_true", help="give the fused ops to each model of Transformers")
     _add_outputs(run)
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments")

@@ -20,9 +20,8 @@ from xpu_core._cli.output import Output, make_console
 from xpu_core._model.errors import ConfigError, MissingComponentError, XpuCoreError
 from xpu_core._report.journal import new_folder, read_journal
 from xpu_core._report.leftovers import IDLE_S, wait_for_leftovers
-from xpu_core._report.options import given_settings
+from xpu_core._report.options import SETTINGS, given_settings
 
-_SETTINGS = ("device", "target", "policy", "tuning_file", "build_only", "check", "emulate_xpu", "autotune", "profile")
 _FORWARDED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
 _TICK_S = 0.25
 
@@ -35,7 +34,7 @@ def main(options: argparse.Namespace) -> int:
         raise ConfigError("Name a script, or a module with -m")
     if not is_module and not Path(words[0]).exists():
         raise ConfigError(f"There is no script {words[0]}")
-    settings = given_settings({name: getattr(options, name) for name in _SETTINGS})
+    settings = given_settings({name: getattr(options, name) for name in ("device", "tuning_file", *SETTINGS)})
     if options.patch:
         if not importlib.util.find_spec("xpu_core_kernels"):
             raise MissingComponentError('--patch needs the fused ops. Run: pip install "xpu-core[kernels]"')

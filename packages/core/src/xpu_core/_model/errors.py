@@ -67,10 +67,10 @@ class DeviceAssertError(LaunchError):
     """A `tl.device_assert` failed."""
 
 
-class CheckError(LaunchError):
-    """A check of the `check` setting has found a fault. The tensors that the kernel writes hold no usable result.
+class Fault:
+    """Where a check found a fault: the fields of a `CheckError`, and of its entry in the report.
 
-    `location` is `file:line`. `offset` counts elements from the first of the tensor that was passed as `argument`.
+    `location` is `file:line`. `offset` counts elements from the start of the tensor that was passed as `argument`.
     """
 
     check: str
@@ -79,6 +79,10 @@ class CheckError(LaunchError):
     argument: str
     program_id: tuple[int, int, int]
     offset: int
+
+
+class CheckError(LaunchError, Fault):
+    """A check found the fault that the attributes describe. The tensors that the kernel writes are not usable."""
 
 
 class BuildError(XpuCoreError):

@@ -14,7 +14,7 @@ from xpu_core._formats.compiler_names import compiler_name
 from xpu_core._formats.files import explain, read_versioned_json, write_text
 from xpu_core._formats.locations import installed_path, source_file
 from xpu_core._formats.tuning import TunedKernel, file_of, save_tuning
-from xpu_core._model.errors import ConfigError, FormatError, printable
+from xpu_core._model.errors import ConfigError, Fault, FormatError, printable
 from xpu_core._report.profile import Profile
 
 SUFFIXES = (".json", ".html")
@@ -90,17 +90,11 @@ class UnbuiltKernel(BaseModel):
     location: str
 
 
-class CheckFinding(BaseModel):
-    """A fault that a check has found, with the fields of its `CheckError`."""
+class CheckFinding(BaseModel, Fault):
+    """A `CheckError` as the report stores it."""
 
     model_config = ConfigDict(frozen=True)
 
-    check: str
-    kernel: str
-    location: str
-    argument: str
-    program_id: tuple[int, int, int]
-    offset: int
     message: str
 
 

@@ -40,7 +40,7 @@ class Runtime:
     """A config, its plugins and a device, in charge of Triton until `close()`. Get one from `activate()`."""
 
     config: Config
-    #: Whether `ensure_active` made it, as for a fused op, and the program did not ask for it.
+    #: True if `ensure_active` activated it, as a fused op does, and not the program itself.
     implicit = False
 
     def __init__(self, settings: Mapping[str, Any], plugins: tuple[object, ...], outer: Runtime | None) -> None:
@@ -56,13 +56,13 @@ class Runtime:
         self._records: list[KernelReport] = []
         self._notes: dict[str, None] = {}
         self._checked: dict[str, None] = {}
-        #: How often each was found.
+        #: How many times each check finding occurred.
         self._findings: Counter[CheckFinding] = Counter()
         self._undo = contextlib.ExitStack()
         self._journal: Journal | None = None
-        #: The modules that plugins wait for.
+        #: The modules that plugins patch on import. A child process activates when it imports one.
         self._awaited: list[str] = []
-        #: Told what is being built, then None. The command line shows it.
+        #: Shows the builds in progress. The command line replaces it with a spinner.
         self._progress: Display = outer._progress if outer else SlowBuilds(patient=True)
 
     @property
@@ -112,7 +112,7 @@ class Runtime:
             runtime._notes[text] = None
 
     def when_imported(self, module: str, patch: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
-        """For a plugin: hold `patch()` from the import of a module, or from now if that is past, until `close()`."""
+        """For a plugin: enter `patch()` when a module is imported, or now if it has been, and exit it at `close()`."""
         self._awaited.append(module)
         self._undo.enter_context(when_imported(module, lambda: self._undo.enter_context(patch())))
 
@@ -157,7 +157,7 @@ class Runtime:
         warps_pinned: str | None = None,
         aliases: Aliases | None = None,
     ) -> Builder:
-        """Trial builds of a kernel, as a policy has them. Nothing is loaded, and nothing reported until `compile`."""
+        """The `build` argument that a policy would get for this kernel. It loads nothing and reports nothing."""
         return self._pipeline(src, options, origin, warps_pinned, aliases).trials[0]
 
     def close(self) -> None:
@@ -200,11 +200,11 @@ class Runtime:
         return self._backend.targets(self.device)
 
     def _gpu_names(self) -> list[str]:
-        """The targets for which there will be spill figures."""
+        """The names of the GPU targets, which are those that get spill figures."""
         return [target.name for target in self._targets() if target.is_gpu]
 
     def _compile_for(self, src: Any, target: Any, options: Mapping[str, Any] | None) -> Any:
-        """`triton.compile`, whose caller may name a target and ask for files that only Triton makes."""
+        """Our `triton.compile`. A call that only Triton can serve, such as one for another GPU, is left to it."""
         bypass = self._backend.bypass
         if bypass and (reason := bypass.reason_for(target, options or {})):
             return self._announced(*bypass.compile(src, target, options or {}, self.device.target, "user", reason))
@@ -238,9 +238,9 @@ class Runtime:
             display=self._progress,
             on_ready=self._announce,
         )
-        if source.editor or is_observed():  # they expect to see every call of `compile`
+        if source.editor or is_observed():  # Triton's dumps and hooks expect every call of `compile`
             return pipeline
-        # A forked child has none of the threads that were building.
+        # The process id is in the key because a forked child lacks the threads of builds in progress.
         key = (source.key, source.kernel, warps_pinned, source.known_aliasing, device.index, os.getpid())
         return self._pipelines.setdefault(key, pipeline)
 
@@ -255,6 +255,7 @@ class Runtime:
 
     @contextlib.contextmanager
     def _compiling(self) -> Iterator[None]:
+        """Open the journals, so that a crash is noticed, and convert errors to the types that autotuners skip."""
         from xpu_core._triton.compiled import skippable
 
         for runtime in self._and_outer():
