@@ -17,6 +17,7 @@ PUBLIC = {
         NativeCode Param PluginError Policy Program Report Runtime SelfTest SpillSearch Target Unavailable Variant
         Workers XpuCoreError
         Check CheckedKernel Finding IrOperation Line MachineCode Profile printable read_ir
+        Recording Replay is_recording record
         activate active bind describe_product describe_target dispatcher ensure_active hookimpl
         pack_arguments read_spirv read_zebin
     """,
@@ -44,6 +45,7 @@ HOOKS = {
     "xpu_profile": "code config",
     "xpu_launch": "kernel build device config",
     "xpu_kernel_ready": "report",
+    "xpu_record": "step torch_type",
     "xpu_self_tests": "",
 }
 

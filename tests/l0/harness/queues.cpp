@@ -34,5 +34,11 @@ Graph *begin_capture(sycl::queue *queue) {
 
 void end_capture(Graph *graph) { graph->end_recording(); }
 
+using Executable = decltype(std::declval<Graph>().finalize());
+
+Executable *finalize(Graph *graph) { return new Executable(graph->finalize()); }
+
+void submit_graph(sycl::queue *queue, Executable *graph) { queue->ext_oneapi_graph(*graph); }
+
 void release(sycl::queue *queue, void *address) { sycl::free(address, *queue); }
 }

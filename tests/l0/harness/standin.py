@@ -23,10 +23,30 @@ class StandInTensor:
         self.data_ptr = address.__int__
 
 
+class StandInGraph:
+    """`torch.xpu.XPUGraph`, over a real SYCL graph."""
+
+    def __init__(self, sycl, current_queue):
+        self._sycl, self._queue = sycl, current_queue
+
+    def capture_begin(self):
+        self._graph = ctypes.c_void_p(self._sycl.begin_capture(self._queue()))
+
+    def capture_end(self):
+        self._sycl.end_capture(self._graph)
+        self._executable = ctypes.c_void_p(self._sycl.finalize(self._graph))
+
+    def replay(self):
+        self._sycl.submit_graph(self._queue(), self._executable)
+
+    def reset(self):
+        self._executable = None
+
+
 class StandInXpu:
     def __init__(self):
         self._sycl = ctypes.CDLL(os.environ["L0_TEST_QUEUES"])
-        for name in ("make_queue", "allocate", "allocate_pinned", "begin_capture"):
+        for name in ("make_queue", "allocate", "allocate_pinned", "begin_capture", "finalize"):
             getattr(self._sycl, name).restype = ctypes.c_void_p
         self.count = self._sycl.device_count()
         self.index = 0
@@ -42,6 +62,9 @@ class StandInXpu:
             "current_stream": lambda device=None: self.current[self.index if device is None else device],
             "synchronize": self.synchronize,
             "is_current_stream_capturing": lambda: False,
+            "Stream": self.new_stream,
+            "stream": self._on_stream,
+            "XPUGraph": lambda: StandInGraph(self._sycl, self._queue),
             "get_device_capability": lambda device=None: dict(told),
             "get_device_properties": lambda device=None: SimpleNamespace(**told),
         }
@@ -51,6 +74,14 @@ class StandInXpu:
     def new_stream(self, index):
         self._streams.append(SimpleNamespace(sycl_queue=self._sycl.make_queue(index), index=index))
         return self._streams[-1]
+
+    @contextlib.contextmanager
+    def _on_stream(self, stream):
+        before, self.current[self.index] = self.current[self.index], stream
+        try:
+            yield
+        finally:
+            self.current[self.index] = before
 
     def synchronize(self, device=None):
         for stream in self._streams:

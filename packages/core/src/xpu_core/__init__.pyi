@@ -30,6 +30,7 @@ from ._model.types import MachineCode as MachineCode
 from ._model.types import NativeCode as NativeCode
 from ._model.types import Param as Param
 from ._model.types import Program as Program
+from ._model.types import Recording as Recording
 from ._model.types import Unavailable as Unavailable
 from ._model.variants import Variant as Variant
 from ._plugins.checks import Check as Check
@@ -47,6 +48,9 @@ from ._runtime.activation import active as active
 from ._runtime.activation import ensure_active as ensure_active
 from ._runtime.binding import bind as bind
 from ._runtime.binding import dispatcher as dispatcher
+from ._runtime.replay import Replay as Replay
+from ._runtime.replay import is_recording as is_recording
+from ._runtime.replay import record as record
 from ._runtime.runtime import Runtime as Runtime
 from ._select.search import SpillSearch as SpillSearch
 from ._triton.ir.parser import IrOperation as IrOperation

@@ -16,6 +16,7 @@ from xpu_core_inductor._builds import Builds
 from xpu_core_inductor._dry_run import dry_run
 from xpu_core_inductor._inductor import options, patches
 from xpu_core_inductor._inductor.probe import require
+from xpu_core_inductor._replay import Replayed
 
 
 class Graph:
@@ -30,11 +31,13 @@ class Graph:
     ) -> None:
         self._settings, self._outer = settings, xpu_core.active()
         self._moving = threading.Lock()
+        self._asks_for_replay = options.asks_for_replay(inductor_options)
+        self._replayed: Replayed | None = None
         compile_fx = require("torch._inductor.compile_fx:compile_fx", "inner_compile", "config_patches")
         with self._activation() as runtime:
             self._builds, self.key = Builds(runtime), runtime.cache_key
-            # A hit in this cache would skip `_compile_pass`, which installs the dry run.
-            caching = {"enable_autograd_cache": False} if runtime.config.build_only else {}
+            # A hit in this cache would skip `_compile_pass`, which installs the dry run or the replay.
+            caching = {"enable_autograd_cache": False} if runtime.config.build_only or self._asks_for_replay else {}
             with self._compiling(), self._builds.attempt(), require("torch._functorch.config:patch")(caching):
                 patch = options.for_runtime(runtime, inductor_options)
                 self._run: Callable[..., Any] = compile_fx(
@@ -52,6 +55,8 @@ class Graph:
             if (outer := xpu_core.active()) is not self._outer:
                 with self._activation() as runtime:
                     self._builds.move_to(runtime)
+                if self._replayed:
+                    self._replayed.forget()
                 self._outer = outer
 
     def _activation(self) -> contextlib.AbstractContextManager[Runtime]:
@@ -75,6 +80,14 @@ class Graph:
             compiled = self._compile_to_fit(module, inputs, kwargs)
         if stand_in:
             compiled.current_callable = stand_in
+        elif self._asks_for_replay and kwargs.get("is_inference") and hasattr(compiled, "mutated_input_idxs"):
+            compiled.current_callable = self._replayed = Replayed(
+                compiled.current_callable,
+                self._builds.runtime.device.torch_type,
+                self._activation,
+                fixed=kwargs.get("static_input_idxs", ()),
+                mutated=compiled.mutated_input_idxs,
+            )
         return compiled
 
     def _compile_to_fit(self, module: torch.fx.GraphModule, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -204,3 +204,16 @@ class Launcher(Protocol):
 
     def close(self) -> None:
         """Unload the kernel. Later launches raise `LaunchError`."""
+
+
+class Recording(Protocol):
+    """What `xpu_record` has made of a step."""
+
+    #: What the step returned while it was recorded. Each replay writes these same tensors.
+    output: Any
+
+    def replay(self) -> None:
+        """Submit the step's work again, in order with the current stream, and run none of its Python."""
+
+    def close(self) -> None:
+        """Free the recording and its memory."""

@@ -3,7 +3,7 @@
 On activation: `xpu_policies`, `xpu_checks`, `xpu_config_sections`, `xpu_devices`, `xpu_target`, `xpu_activate`.
 Once for each kernel: `xpu_select_grf`, whose trial builds call `xpu_rewrite_ir` and `xpu_compile`; `xpu_launch`;
 `xpu_disassemble` and `xpu_profile`; `xpu_kernel_ready`.
-No hook fires on a later launch. Only `xpu-core doctor --ops` calls `xpu_self_tests`.
+No hook fires on a later launch. `record` calls `xpu_record`, and `xpu-core doctor --ops` calls `xpu_self_tests`.
 """
 
 # mypy: disable-error-code="empty-body"
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
         MachineCode,
         NativeCode,
         Program,
+        Recording,
         Unavailable,
     )
     from xpu_core._plugins.checks import Check
@@ -173,6 +174,15 @@ def xpu_launch(kernel: Kernel, build: Build, device: Device, config: Config) -> 
 @hookspec
 def xpu_kernel_ready(report: KernelReport) -> None:
     """Observe the decision for one kernel and target, before its first launch. Every plugin is called."""
+
+
+@hookspec(firstresult=True)
+def xpu_record(step: Callable[[], Any], torch_type: str) -> Recording | None:
+    """Record the work that `step()` submits to the current device of this type, so that it can be replayed.
+
+    The step has run once before, and may be run again. Raise `LaunchError`, with a clause that says why, if it cannot
+    be recorded. The first answer wins.
+    """
 
 
 @hookspec

@@ -15,7 +15,7 @@ from xpu_core._build.keys import code_of, key_of, unique_key
 from xpu_core._build.workers.pool import Workers
 from xpu_core._config.model import Config
 from xpu_core._formats.files import nearest
-from xpu_core._model.errors import ConfigError, MissingComponentError
+from xpu_core._model.errors import ConfigError, LaunchError, MissingComponentError
 from xpu_core._model.targets import Target
 from xpu_core._model.types import (
     Build,
@@ -27,6 +27,7 @@ from xpu_core._model.types import (
     MachineCode,
     NativeCode,
     Program,
+    Recording,
     Unavailable,
 )
 from xpu_core._plugins.checks import Check, CheckedKernel
@@ -203,6 +204,13 @@ class Plugins:
 
     def kernel_ready(self, report: KernelReport) -> None:
         list(self._relay.answers("xpu_kernel_ready", object, report=report))
+
+    def record(self, step: Callable[[], Any], torch_type: str) -> Recording:
+        for plugin, recording in self._relay.answers("xpu_record", object, step=step, torch_type=torch_type):
+            if not all(hasattr(recording, name) for name in ("output", "replay", "close")):
+                raise blame(plugin, f"answered xpu_record with {recording!r}, which needs output, replay and close")
+            return recording  # type: ignore[no-any-return]
+        raise LaunchError(f"no plugin records on {torch_type}")
 
     def self_tests(self) -> dict[str, SelfTest | Unavailable]:
         tests: dict[str, SelfTest | Unavailable] = {}

@@ -14,13 +14,14 @@ from xpu_core._config.model import Config
 from xpu_core._config.sources import load_config
 from xpu_core._model.errors import CheckError, MissingComponentError
 from xpu_core._plugins.manager import Plugins
+from xpu_core._replay import plugin as replay
 
 
 def load_plugins(settings: Mapping[str, Any], extra: Iterable[object] = ()) -> tuple[Plugins, Config]:
     """Load the plugins that the config allows, then the config with their sections and policies."""
     disabled = load_config(settings).disable_plugins
     of_devices = {name: module for kind in reversed(KINDS.values()) for name, module in kind.plugins.items()}
-    plugins = Plugins(of_devices | _policies.PLUGINS, disabled, extra)
+    plugins = Plugins({"replay": replay} | of_devices | _policies.PLUGINS, disabled, extra)
     policies = list({**_policies.PLUGINS, **plugins.policies})  # a disabled built-in policy is still a valid name
     checks = {name: check.in_all for name, check in plugins.checks.items()}
     return plugins, load_config(settings, plugins.config_sections(), disabled, policies, checks)

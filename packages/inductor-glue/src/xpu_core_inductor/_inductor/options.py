@@ -22,6 +22,7 @@ LESS_FUSION: tuple[dict[str, Any], ...] = (
 )
 # These launch kernels from C++ or from an FX graph, where no hook of ours is reached.
 _REFUSED = ("cpp_wrapper", "fx_wrapper", "triton.store_cubin")
+_GRAPHS = "triton.cudagraphs"
 
 
 def current() -> dict[str, Any]:
@@ -50,6 +51,11 @@ def bypassing_option(asked: Mapping[str, Any]) -> str | None:
     return next((name for name in _REFUSED if effective.get(name)), None)
 
 
+def asks_for_replay(asked: Mapping[str, Any]) -> bool:
+    """True under the modes `reduce-overhead` and `max-autotune`."""
+    return bool((current() | dict(asked)).get(_GRAPHS))
+
+
 def for_runtime(runtime: Runtime, asked: Mapping[str, Any]) -> dict[str, Any]:
     """The options of one compilation. The user's override our defaults, and those that we require override both."""
     effective = current() | dict(asked)
@@ -60,10 +66,11 @@ def for_runtime(runtime: Runtime, asked: Mapping[str, Any]) -> dict[str, Any]:
     defaults: dict[str, Any] = {"autotune_num_choices_displayed": 0, "max_autotune_report_choices_stats": False}
     # Inductor's compile workers would have no runtime, so ours do the parallel builds.
     needed: dict[str, Any] = {"compile_threads": 1, "autotune_in_subproc": False}
+    needed[_GRAPHS] = False  # they capture nothing on xpu, and our replay takes their place
     on_cpu = runtime.device.kind == "cpu"
     if on_cpu:
         require("torch._inductor.config:cpu_backend")
-        needed |= {"cpu_backend": "triton", "triton.cudagraphs": False}
+        needed["cpu_backend"] = "triton"
     if on_cpu and runtime.target is None:
         defaults["triton.persistent_reductions"] = False  # a loop builds and runs faster than an unrolled row
     if on_cpu or not can_time(runtime):

@@ -10,6 +10,7 @@ from xpu_core._backends.cpu.overlap import OverlapLauncher
 from xpu_core._backends.protocol import OnMiss, Services
 from xpu_core._backends.spirv import SpirvArtifact, SpirvBackend
 from xpu_core._model.errors import BuildError, ConfigError
+from xpu_core._model.launches import Interceptable
 from xpu_core._model.targets import Target
 from xpu_core._model.types import Device, Launcher
 from xpu_core._model.variants import Variant
@@ -99,4 +100,4 @@ class CpuBackend(SpirvBackend):
         is_open = running.lowered.aliasing in (None, NONE_OVERLAP) and self._keeps_in_step(chosen.build.num_warps)
         if pairs and is_open:
             launcher = OverlapLauncher(launcher, load_ordered, pairs)
-        return launcher
+        return Interceptable(launcher)
