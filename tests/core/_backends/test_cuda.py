@@ -85,3 +85,47 @@ def test_other_warps_come_with_barriers(tmp_path):
         kernel = read_then_count[(1,)](state, state, out)
     assert "barrier" in kernel.asm["ttir"]
     assert (kernel.metadata.num_warps, out.sum().item(), state.sum().item()) == (32, 0, 512)
+
+
+@triton.jit
+def affine(x, pair, n, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    tl.store(x + at, tl.load(x + at, at < n) * pair[0] + pair[1], at < n)
+
+
+class Spy:
+    """Builds nothing of its own, but sees each build, and stands between Triton and each launch."""
+
+    def __init__(self):
+        self.programs, self.launches = [], []
+
+    @xpu_core.hookimpl
+    def xpu_rewrite_ir(self, ir):
+        return ir.replace("arith.addf", "arith.subf")
+
+    @xpu_core.hookimpl
+    def xpu_compile(self, program):
+        self.programs.append(program)
+
+    @xpu_core.hookimpl(wrapper=True)
+    def xpu_launch(self):
+        if (launcher := (yield)) is None:
+            return None
+
+        def launch(*args):
+            self.launches.append(args[5:])
+            launcher(*args)
+
+        launch.close = launcher.close
+        return launch
+
+
+@pytest.mark.gpu("cuda")
+def test_kernels_go_through_the_hooks_as_on_other_devices(tmp_path):
+    x, spy = torch.ones(16, device="cuda"), Spy()
+    with xpu_core.activate(device="cuda", plugins=[spy], cache_dir=tmp_path):
+        for _ in range(3):
+            affine[(1,)](x, (3.0, 1.0), 10, 16)
+    assert x.tolist() == [14] * 10 + [1] * 6
+    assert spy.launches == [(3.0, 1.0, 10)] * 3
+    assert ".entry affine" in spy.programs[0].ptx
