@@ -1,4 +1,4 @@
-"""Which line of the author's source each instruction belongs to."""
+"""Attributes each machine instruction to a line of the author's source, and to an operation of the IR."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _TRITONS_OWN = "/triton/language/"
 class Place(NamedTuple):
     file: str
     line: int
-    #: `file:line` of the kernel's own line, for a place in a helper.
+    #: For a line in an inlined helper, the `file:line` in the kernel that calls it.
     caller: str = ""
 
     @property
@@ -35,52 +35,55 @@ class Placed(NamedTuple):
 
 
 class Attribution:
-    """`home` is where the kernel is defined now. A build may have been cached while its file lay elsewhere."""
+    """`home` is where the kernel is defined now, which for a cached build may differ from its debug lines."""
 
     def __init__(self, debug: DebugLines, outline: Outline, home: Place) -> None:
         self._debug, self._outline, self._home = debug, outline, home
         self._places: dict[Frames, Place] = {}
         self._chains: dict[tuple[int, ...], list[Frames]] = defaultdict(list)
         for chain in outline.chains:
-            self._chains[_ends(chain)].append(chain)
+            self._chains[_position_key(chain)].append(chain)
 
     def place(self, instructions: Sequence[Instruction]) -> list[Placed]:
-        operations = {_ends(operation.frames): operation for operation in self._outline.operations if operation.frames}
+        operations = {
+            _position_key(operation.frames): operation for operation in self._outline.operations if operation.frames
+        }
         placed = [
-            Placed(instruction, self.place_of(frames), operations.get(_ends(frames)))
+            Placed(instruction, self.place_of(frames), operations.get(_position_key(frames)))
             for instruction, frames in zip(instructions, self._debug.frames, strict=True)
         ]
         gathered = {item.operation for item in placed if item.instruction.kind in ("load", "store")}
-        self._share_out(placed, "dpas", [op for op in self._outline.operations if op.uses_dpas])
+        self._distribute(placed, "dpas", [op for op in self._outline.operations if op.uses_dpas])
         for kind in ("load", "store"):
             blocks = [op for op in self._outline.operations if op.kind == kind and op not in gathered]
-            self._share_out(placed, f"block_{kind}", blocks)
+            self._distribute(placed, f"block_{kind}", blocks)
         return placed
 
     def place_of(self, frames: Frames) -> Place:
         """Triton's own functions, such as `tl.sum`, count at the line that calls them."""
         if frames not in self._places:
-            by_ir = {self._authors(chain) for chain in self._chains.get(_ends(frames), ())}
-            self._places[frames] = by_ir.pop() if len(by_ir) == 1 else self._authors(frames)
+            by_ir = {self._outside_triton(chain) for chain in self._chains.get(_position_key(frames), ())}
+            self._places[frames] = by_ir.pop() if len(by_ir) == 1 else self._outside_triton(frames)
         return self._places[frames]
 
-    def _authors(self, frames: Frames) -> Place:
+    def _outside_triton(self, frames: Frames) -> Place:
         own = [frame for frame in frames if _TRITONS_OWN not in frame.file]
         if not own:
             return self._home
         return Place(self._file(own[0]), own[0].line, f"{self._file(own[-1])}:{own[-1].line}" * (len(own) > 1))
 
     def _file(self, position: Position) -> str:
+        """The current path of a file in the debug lines, assuming that it has moved together with the kernel's."""
         if position.file == self._debug.file:
             return self._home.file
         relative = os.path.relpath(position.file or ".", os.path.dirname(self._debug.file) or ".")
         moved = os.path.normpath(os.path.join(os.path.dirname(self._home.file), relative))
         return moved if os.path.isfile(moved) else position.file
 
-    def _share_out(self, placed: list[Placed], kind: str, operations: Sequence[TensorOp]) -> None:
-        """Intel's Triton gives matrix and 2D block instructions no position, so they inherit a neighbour's.
+    def _distribute(self, placed: list[Placed], kind: str, operations: Sequence[TensorOp]) -> None:
+        """Assign DPAS or 2D block instructions, for which Triton records no position, to the operations that emit them.
 
-        They go to the operations that can have made them, in order and in proportion to their sizes.
+        They are divided in order, and in proportion to the operations' sizes.
         """
         for in_loop in (False, True):
             indices = [at for at, (each, *_) in enumerate(placed) if each.kind == kind and each.in_loop == in_loop]
@@ -91,6 +94,6 @@ class Attribution:
                 placed[at] = Placed(placed[at].instruction, self.place_of(owner.frames), owner)
 
 
-def _ends(frames: Frames) -> tuple[int, ...]:
-    """What the IR's and the machine code's accounts of a position have in common."""
+def _position_key(frames: Frames) -> tuple[int, ...]:
+    """The parts of a position that both the IR and the debug lines record: the innermost and outermost frames."""
     return (frames[0].line, frames[0].column, frames[-1].line) if frames else ()

@@ -11,20 +11,22 @@ from xpu_core_l0._profile.attribution import Place, Placed
 from xpu_core_l0._profile.debug_lines import Frames
 from xpu_core_l0._profile.outline import TensorOp
 
-#: The turns that a loop is taken to make, and the instructions that a message is taken to cost.
-_TURNS, _MESSAGE = 16, 8
-#: Bytes for each lane: of a narrow message, of the widest, and what a 2D block message is taken to move.
+#: Weights for ranking: a loop's iterations, and a memory access's cost in instructions.
+_ASSUMED_ITERATIONS, _MESSAGE_COST = 16, 8
+#: Bytes per lane: at most this is narrow, this is the widest, and a 2D block access is assumed to move this.
 _NARROW, _WIDE, _BLOCK = 4, 16, 64
-#: Narrow messages matter from this share of a kernel's bytes, and a line is named from this share of theirs.
-_BULK, _WORTH_NAMING = 0.2, 0.1
-#: A reduction passes each warp's partial results through local memory. It takes more than those to be a finding.
+#: Narrow accesses are reported if they move this share of the kernel's bytes, at each line with this share of those.
+_MIN_NARROW_SHARE, _MIN_LINE_SHARE = 0.2, 0.1
+#: Every reduction passes partial results through local memory, so it is reported only from this many bytes per lane.
 _REDUCTION_BYTES = 32
 
 
 @dataclass(frozen=True, kw_only=True)
 class Evidence:
+    """What the rules may look at."""
+
     placed: Sequence[Placed]
-    #: Empty where there is only machine code.
+    #: Empty if there is no IR, as for a zebin file.
     operations: Sequence[TensorOp]
     place_of: Callable[[Frames], Place]
     features: frozenset[str]
@@ -42,7 +44,8 @@ def find(evidence: Evidence) -> tuple[Finding, ...]:
 
 
 def turns(item: Placed) -> int:
-    return _TURNS if item.instruction.in_loop else 1
+    """How many times the instruction is assumed to run."""
+    return _ASSUMED_ITERATIONS if item.instruction.in_loop else 1
 
 
 def _of_kind(evidence: Evidence, *kinds: str) -> list[Placed]:
@@ -70,12 +73,12 @@ def _finding(kind: str, place: Place, items: Sequence[Placed], message: str, adv
         message=message,
         advice=advice,
         in_loop=any(item.instruction.in_loop for item in items),
-        score=sum(turns(item) * (1 if item.instruction.kind == "other" else _MESSAGE) for item in items),
+        score=sum(turns(item) * (1 if item.instruction.kind == "other" else _MESSAGE_COST) for item in items),
     )
 
 
 def _spill(evidence: Evidence) -> Iterator[Finding]:
-    """One for the kernel, at its worst line, as the cause is what is alive there and not that line alone."""
+    """One finding per kernel, at its worst line. The cause is everything that is live there, not that line alone."""
     traffic = _of_kind(evidence, "spill", "fill")
     looping = [item for item in traffic if item.instruction.in_loop]
     if traffic:
@@ -93,11 +96,11 @@ def _spill(evidence: Evidence) -> Iterator[Finding]:
 def _narrow_access(evidence: Evidence) -> Iterator[Finding]:
     traffic = _of_kind(evidence, "load", "store", "block_load", "block_store")
     narrow = [item for item in traffic if 0 < item.instruction.lane_bytes <= _NARROW and _could_widen(item, evidence)]
-    if _bytes(narrow) < _BULK * _bytes(traffic):
+    if _bytes(narrow) < _MIN_NARROW_SHARE * _bytes(traffic):
         return
     for place, items in _by_place(narrow).items():
         first = items[0]
-        if _bytes(items) >= _WORTH_NAMING * _bytes(narrow) and (first.operation or len(items) > 1):
+        if _bytes(items) >= _MIN_LINE_SHARE * _bytes(narrow) and (first.operation or len(items) > 1):
             kinds = " and ".join(sorted({f"{item.instruction.kind}s" for item in items}))
             width = first.instruction.lane_bytes
             cause, advice = _why_narrow(first.operation, evidence)
@@ -106,12 +109,12 @@ def _narrow_access(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _lane_bytes(operation: TensorOp, evidence: Evidence) -> int:
-    """What a lane holds of the tensor."""
+    """The bytes of the operation's tensor that one lane holds."""
     return operation.size // evidence.lanes * max(operation.element_bytes, 1)
 
 
 def _could_widen(item: Placed, evidence: Evidence) -> bool:
-    """Scalars and tensors with fewer elements than lanes are no matter, and neither is a small block of whole words."""
+    """False for scalars, for tensors with fewer elements than lanes, and for blocks with exactly one word per lane."""
     if not item.operation:
         return not evidence.operations
     return _lane_bytes(item.operation, evidence) not in (0, _NARROW)

@@ -47,7 +47,7 @@ def _order(place: Place) -> tuple[object, ...]:
 
 
 def _source(place: Place) -> str:
-    """A zebin can name any path, so only Python's files are read."""
+    """The text of a line. A zebin is untrusted and can name any path, so only Python files are read."""
     if place.file in linecache.cache or (place.file.endswith(".py") and os.path.isfile(place.file)):
         return linecache.getline(place.file, place.line).rstrip()[:_MAX_COLUMNS]
     return ""

@@ -41,6 +41,6 @@ def _instructions(code: MachineCode) -> list[Instruction]:
 
 
 def _first_place(debug: DebugLines) -> Place:
-    """Stands for the kernel's definition, where only its binary is known."""
+    """The kernel's first line with code, as a substitute for its definition when only the binary is known."""
     own = (frames[-1].line for frames in debug.frames if frames and frames[-1].file == debug.file)
     return Place(debug.file, min(own, default=0))
