@@ -1,5 +1,6 @@
 """`record` on the CPU device, and on a real GPU where there is one."""
 
+import gc
 import itertools
 import threading
 import warnings
@@ -153,3 +154,24 @@ def test_a_plugins_recording_that_does_nothing_is_found_out():
     with xpu_core.activate(device="cpu", plugins=[Idle()]), pytest.warns(RuntimeWarning, match="differ"):
         replay = xpu_core.record(lambda: x.add_(1), [x])
     assert replay().tolist() == [1, 1]
+
+
+@pytest.mark.gpu("cuda")
+def test_a_capture_that_the_driver_gives_up_leaves_the_gpu_usable():
+    x = torch.ones(1 << 24, device="cuda")
+
+    def step():
+        y = x + torch.rand_like(x)
+        torch.cuda.synchronize()
+        return y
+
+    torch.cuda.empty_cache()
+    reserved = torch.cuda.memory_reserved()
+    with pytest.warns(RuntimeWarning, match="its capture failed"):
+        replay = xpu_core.record(step)
+    assert replay().min() >= 1
+    with xpu_core.record(lambda: x + torch.rand_like(x)) as replay:
+        assert replay.problem is None
+    gc.collect()
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() < reserved + x.nbytes

@@ -29,7 +29,7 @@ class StandInGraph:
     def __init__(self, sycl, current_queue):
         self._sycl, self._queue = sycl, current_queue
 
-    def capture_begin(self):
+    def capture_begin(self, pool):
         self._graph = ctypes.c_void_p(self._sycl.begin_capture(self._queue()))
 
     def capture_end(self):
@@ -62,6 +62,7 @@ class StandInXpu:
             "current_stream": lambda device=None: self.current[self.index if device is None else device],
             "synchronize": self.synchronize,
             "is_current_stream_capturing": lambda: False,
+            "graph_pool_handle": lambda: None,
             "Stream": self.new_stream,
             "stream": self._on_stream,
             "XPUGraph": lambda: StandInGraph(self._sycl, self._queue),
