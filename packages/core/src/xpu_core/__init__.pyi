@@ -4,6 +4,7 @@ from ._config.model import KernelConfig as KernelConfig
 from ._formats.spirv import read_spirv as read_spirv
 from ._formats.zebin import read_zebin as read_zebin
 from ._model.arguments import pack_arguments as pack_arguments
+from ._model.block_io import BlockAccess as BlockAccess
 from ._model.chips import describe_product as describe_product
 from ._model.chips import describe_target as describe_target
 from ._model.errors import ArgumentError as ArgumentError

@@ -42,6 +42,7 @@ _XE3P = replace(
     _XE2,
     threads_by_registers=((32, 8), (64, 8), (96, 8), (128, 8), (160, 6), (192, 5), (256, 4), (512, 4)),
     local_memory_bytes=384 * 1024,
+    block_io_alignment=4,
     features=_XE2.features | {"dpas_fp8", "dpas_scaled", "fp8", "fp4", "prefetch_256"},
 )
 _NO_OPTIONAL_FEATURES = replace(_XE2, features=frozenset())

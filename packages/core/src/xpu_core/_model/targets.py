@@ -40,6 +40,8 @@ class Target:
     max_work_group_size: int = 1024
     local_memory_bytes: int = 128 * 1024
     has_fp64: bool = True
+    #: The bytes to which the base of a 2D block access must be aligned.
+    block_io_alignment: int = 64
     features: frozenset[str] = frozenset()
     device_id: int = 0
     compiler: str = ""

@@ -13,7 +13,7 @@ from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources
 
-from xpu_core._triton.patches import replaced
+from xpu_core._triton.replacing import replaced
 
 _stock_run = Autotuner.run
 _FITS, _PASSED_OVER = [0.0] * 3, [math.inf] * 3

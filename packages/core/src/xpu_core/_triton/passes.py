@@ -6,7 +6,7 @@ import contextlib
 import copy
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from triton._C import libtriton
@@ -15,7 +15,17 @@ from triton._C.libtriton import ir
 from xpu_core._build.keys import key_of
 from xpu_core._build.memory_file import memory_file
 from xpu_core._triton.ir import llir, order, rewrites
-from xpu_core._triton.ir.repairs import atomics, conversions, division, float8
+from xpu_core._triton.ir.repairs import (
+    atomics,
+    block_operands,
+    block_pointers,
+    conversions,
+    division,
+    flattened,
+    float8,
+    leading_axes,
+)
+from xpu_core._triton.replacing import replaced
 
 Stage = Callable[[Any, dict[str, Any]], Any]
 #: Keys of ours in a target's dictionary: the arguments of `rewrites.rewrite`, for Triton's own `compile`, and the
@@ -27,31 +37,43 @@ _MOST_LANES = 32  # a matrix product may lower the number that was asked for
 def extend(stages: dict[str, Stage], backend: Any, options: Any, *, is_early: bool) -> None:
     """`is_early` stands for Triton before 3.6. A stage's output, which users read in `asm`, stays Triton's own."""
     arch, threads = backend.target.arch, options.num_warps * _MOST_LANES
+    has_block_io = bool(arch.get("has_2d_block_io"))
+
+    def to_ttir(stage: Stage, module: Any, metadata: dict[str, Any]) -> Any:
+        with _without_merging_leading_axes():
+            return stage(module, metadata)
 
     def before_layouts(text: str, context: Any) -> str:
         if arch.get(ALIASING):
             text = order.with_barriers(text, order.Aliasing(*arch[ALIASING]), threads, barrier_in(context))
-        text = division.guard_divisors(text)
+        text = leading_axes.keep_leading_offsets(division.guard_divisors(text))
+        text = block_pointers.limit_accesses(text, has_block_io=has_block_io)
+        text = flattened.keep_flat_accesses(text) if has_block_io else text
         return atomics.share_atomic_results(text, threads) if is_early else text
 
     def before_llvm(text: str, context: Any) -> str:
         if not backend.properties.get("has_predicated_io", True):  # a user's IR may be from a GPU that has it
             text = re.sub(r",\s*ttig\.support_predicated_io\b", "", text)
         text = float8.widen_rightly(text)
-        return (
-            conversions.fence_layout_conversions(float8.narrow_rightly(text), barrier_in(context)) if is_early else text
-        )
+        if not is_early:
+            return block_pointers.keep_nan_padding(text)
+        text = block_pointers.scatter_forbidden_stores(float8.narrow_rightly(text))
+        return conversions.fence_layout_conversions(text, barrier_in(context))
 
     def to_llvm(stage: Stage, module: Any, metadata: dict[str, Any]) -> Any:
-        has_own_barriers = "gpu.barrier" in str(module)
+        text = str(module)
         with _without_fast_math_folds() if is_early else contextlib.nullcontext():
             code = _after(before_llvm, stage, module, metadata)
-        return llir.fence_global_memory(code) if has_own_barriers else code
+        if block_operands.has_straddling_rows(code) and (plain := block_operands.without_pointer_blocks(text)) != text:
+            return to_llvm(stage, parse_module(plain, module.context), metadata)
+        code = block_operands.fit_invented_surfaces(block_operands.align_bases(code) if is_early else code)
+        return llir.fence_global_memory(code) if "gpu.barrier" in text else code
 
     def to_spirv(stage: Stage, code: Any, metadata: dict[str, Any]) -> Any:
         return stage(llir.widen_narrow_operations(code) if isinstance(code, str) else code, metadata)
 
     wrappers: dict[str, Callable[..., Any]] = {
+        "ttir": to_ttir,
         "ttgir": functools.partial(_after, before_layouts),
         "llir": to_llvm,
         "spv": to_spirv,
@@ -108,15 +130,23 @@ def _rewritten(how: Mapping[str, Any], text: str, context: Any) -> str:
     return rewrites.rewrite(text, **how)
 
 
-@contextlib.contextmanager
-def _without_fast_math_folds() -> Iterator[None]:
+def _without_merging_leading_axes() -> contextlib.AbstractContextManager[object]:
+    """Triton 3.7 stacks a descriptor's matrices into one tall one: intel-xpu-backend-for-triton#7165 and #7471.
+
+    A ragged block then reads the next matrix for padding. `leading_axes` gives the same 2D loads without that fault.
+    """
+    passes = libtriton.intel.passes.ttir if hasattr(libtriton, "intel") else None
+    if not hasattr(passes, "add_fuse_reshape"):
+        return contextlib.nullcontext()
+    return replaced(passes, "add_fuse_reshape", lambda manager: None)
+
+
+def _without_fast_math_folds() -> contextlib.AbstractContextManager[object]:
     """Triton 3.3 marks every operation as fast while it is still MLIR, which then drops a narrowing cast's rounding.
 
     The marks do not reach LLVM, so nothing else is lost. Later versions mark the LLVM module, and only for contraction.
     """
     stock = libtriton.intel.set_fast_math
-    libtriton.intel.set_fast_math = lambda module, *rest: isinstance(module, ir.module) or stock(module, *rest)
-    try:
-        yield
-    finally:
-        libtriton.intel.set_fast_math = stock
+    return replaced(
+        libtriton.intel, "set_fast_math", lambda module, *rest: isinstance(module, ir.module) or stock(module, *rest)
+    )

@@ -23,6 +23,7 @@ from xpu_core._model.locks import ProcessLock
 from xpu_core._triton import jit
 from xpu_core._triton.backend import backend_class, spirv_depends_on_mode, stock_compile
 from xpu_core._triton.driver import Driver, HostEvent
+from xpu_core._triton.replacing import replaced
 from xpu_core._triton.warm import WarmCalls
 
 #: Takes the `src`, `target` and `options` of `triton.compile`.
@@ -95,16 +96,6 @@ def without_prints(backend: ModuleType) -> Iterator[None]:
             _silenced.remove(threading.get_ident())
             if not _silenced:
                 del vars(backend)["print"]
-
-
-@contextlib.contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    saved = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, saved)
 
 
 @contextlib.contextmanager
