@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 import xpu_core
+from support.kernels import norm
 
 
 @triton.jit
@@ -28,5 +29,34 @@ def test_first_runs_one_config_that_fits_and_all_runs_each_once_whatever_was_cho
 
 
 def test_a_wrong_setting_is_refused():
-    with pytest.raises(xpu_core.ConfigError, match="'first' or 'all'"):
+    with pytest.raises(xpu_core.ConfigError, match="'best', 'first' or 'all'"):
         xpu_core.activate(autotune="fast")
+
+
+@triton.jit
+def add_into(total, values, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(values + at, tl.load(values + at, at < n) + 1, at < n)
+    tl.atomic_add(total, tl.sum(tl.where(at < n, 1, 0)))
+
+
+def test_timing_leaves_tensors_as_one_launch_would_also_when_the_winner_is_in_the_cache():
+    configs = [triton.Config({"BLOCK": size}) for size in (32, 64)]
+    for retune in (True, False):
+        total, values = torch.full((1,), 5, dtype=torch.int32), torch.zeros(100)
+        with xpu_core.activate(retune=retune) as runtime:
+            tuned = triton.autotune(configs, ["n"], reset_to_zero=["total"], restore_value=["values"])(add_into)
+            tuned[lambda meta: (triton.cdiv(100, meta["BLOCK"]),)](total, values, 100)
+        assert (total.item(), values.tolist()) == (100, [1] * 100)
+        assert runtime.report().autotuned[0].cached != retune
+
+
+def test_best_passes_over_a_first_config_that_spills_and_its_times_are_not_invented():
+    configs = [triton.Config({"BLOCK": 8192}, num_warps=warps) for warps in (1, 2, 16)]
+    x, weight, out = torch.randn(3, 8192)
+    with xpu_core.activate(target="bmg", autotune="best") as runtime:
+        triton.autotune(configs, ["width"])(norm)[(1,)](x, weight, out, 8192, 1e-6)
+    torch.testing.assert_close(out, x * torch.rsqrt(x.square().mean() + 1e-6) * weight)
+    (kernel,), (table,) = runtime.report().kernels, runtime.report().autotuned
+    assert (kernel.num_warps, kernel.spill_bytes) == (16, 0)
+    assert [(row.spill_bytes, row.time_ms) for row in table.configs] == [(0, None), (None, None), (None, None)]

@@ -7,6 +7,12 @@ from ._model.arguments import pack_arguments as pack_arguments
 from ._model.block_io import BlockAccess as BlockAccess
 from ._model.chips import describe_product as describe_product
 from ._model.chips import describe_target as describe_target
+from ._model.configs import Access as Access
+from ._model.configs import Candidate as Candidate
+from ._model.configs import Product as Product
+from ._model.configs import Rank as Rank
+from ._model.configs import Reduction as Reduction
+from ._model.configs import Workload as Workload
 from ._model.errors import ArgumentError as ArgumentError
 from ._model.errors import BuildError as BuildError
 from ._model.errors import CacheError as CacheError

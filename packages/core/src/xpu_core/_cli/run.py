@@ -42,6 +42,8 @@ def main(options: argparse.Namespace) -> int:
     output, journal = Output(options), new_folder()
     if output.gate.needs_profiles:
         settings["profile"] = True
+    if output.gate.is_set:  # it must see every config of an autotuned kernel, also when the winner is in the cache
+        settings["retune"] = True
     gate = {"covered": output.gate.covered} if output.gate.is_set else None
     request = {"settings": settings, "is_module": is_module, "gate": gate, "journal": str(journal)}
     arguments = ["-m", "xpu_core._cli.program", json.dumps(request | {"parent": os.getpid()}), *words]

@@ -120,7 +120,8 @@ class Config(BaseModel):
     check: Annotated[tuple[_Check, ...], BeforeValidator(_check_names)] = ()
     emulate_xpu: bool = False
     profile: bool = False
-    autotune: Annotated[Literal["first", "all"] | None, BeforeValidator(_lower)] = None
+    autotune: Annotated[Literal["best", "first", "all"] | None, BeforeValidator(_lower)] = None
+    retune: bool = False
     build_timeout_s: Annotated[float, Field(gt=0, le=86400)] = 600
     workers: Annotated[int, Field(ge=1)] = Field(default_factory=lambda: min(len(os.sched_getaffinity(0)), 8))
     cache_dir: _UserPath = Field(default_factory=lambda: platformdirs.user_cache_path("xpu-core"))

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, NonNegativeInt, StringConstraints
 
@@ -47,11 +47,35 @@ class TunedKernel(BaseModel):
         return self.name, self.signature, self.target
 
 
+class TunedWinner(BaseModel):
+    """The config that a `@triton.autotune` kernel takes for one value of its `key`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    name: str
+    file: str = ""
+    key: str
+    target: _Lower
+    config: str
+    #: Whether it was timed on the target. One that was only ranked serves only where nothing is to be timed.
+    timed: bool
+    code: _Lower
+    compiler: str
+
+    @property
+    def identity(self) -> tuple[str, str, str, bool]:
+        return self.name, self.key, self.target, self.timed
+
+
+_Entry = TypeVar("_Entry", TunedKernel, TunedWinner)
+
+
 class TuningFile(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     format: int = 1
     kernels: Annotated[list[TunedKernel], FailFast()]
+    autotuned: Annotated[list[TunedWinner], FailFast()] = []
 
 
 def file_of(kernel: Located, tuning: Path) -> str:
@@ -69,23 +93,29 @@ def _folder_of(tuning: Path) -> str:
     return os.path.dirname(os.path.realpath(tuning))
 
 
-def read_tuning(path: Path) -> list[TunedKernel]:
-    return read_versioned_json(path, TuningFile, "tuning file").kernels
+def read_tuning(path: Path) -> TuningFile:
+    return read_versioned_json(path, TuningFile, "tuning file")
 
 
-def save_tuning(new: Sequence[TunedKernel], path: Path) -> None:
+def save_tuning(kernels: Sequence[TunedKernel], winners: Sequence[TunedWinner], path: Path) -> None:
     """Add decisions to a tuning file. Entries for other kernels, targets and compilers stay."""
-    renewed: dict[tuple[object, ...], list[TunedKernel]] = {}
+    with updating(path):
+        old = read_tuning(path) if path.exists() else TuningFile(kernels=[])
+        new = TuningFile(kernels=_merged(old.kernels, kernels, path), autotuned=_merged(old.autotuned, winners, path))
+        write_text(path, new.model_dump_json(indent=2, exclude=None if new.autotuned else {"autotuned"}) + "\n")
+
+
+def _merged(stored: Sequence[_Entry], new: Sequence[_Entry], path: Path) -> list[_Entry]:
+    renewed: dict[tuple[object, ...], list[_Entry]] = {}
     for entry in new:
         renewed.setdefault((entry.identity, compiler_name(entry.compiler)), []).append(entry)
 
-    def is_replaced(old: TunedKernel) -> bool:
-        """A new entry from the same file replaces it. So does one with the same code, if its file is gone."""
+    def is_replaced(old: _Entry) -> bool:
+        """True if a new entry has the same file, or the same code while the old entry's file is gone."""
         has_file = os.path.isfile(os.path.join(_folder_of(path), old.file))
         rivals = renewed.get((old.identity, compiler_name(old.compiler)), ())
         return any((old.file and old.file == each.file) or (old.code == each.code and not has_file) for each in rivals)
 
-    with updating(path):
-        kept = [entry for entry in (read_tuning(path) if path.exists() else []) if not is_replaced(entry)]
-        entries = {(*entry.identity, entry.compiler, entry.file, entry.code): entry for entry in (*kept, *new)}
-        write_text(path, TuningFile(kernels=[entries[key] for key in sorted(entries)]).model_dump_json(indent=2) + "\n")
+    kept = [entry for entry in stored if not is_replaced(entry)]
+    entries = {(*entry.identity, entry.compiler, entry.file, entry.code): entry for entry in (*kept, *new)}
+    return [entries[key] for key in sorted(entries)]

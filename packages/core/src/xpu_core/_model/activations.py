@@ -25,6 +25,8 @@ class Activation:
     #: Its replacements for `triton.compile` and `JITFunction.run`, set by `_triton.patches`.
     route: Any = None
     calls: Any = None
+    #: Its answers to `triton.autotune`, set by `_triton.autotune`.
+    tuning: Any = None
 
     def serves(self, thread: threading.Thread) -> bool:
         """Whether it applies to `thread`. Once its own thread has ended without closing it, it applies to all."""

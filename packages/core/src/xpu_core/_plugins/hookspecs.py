@@ -1,6 +1,7 @@
 """The hooks, in the order in which they fire. An implementation declares only the arguments that it uses.
 
 On activation: `xpu_policies`, `xpu_checks`, `xpu_config_sections`, `xpu_devices`, `xpu_target`, `xpu_activate`.
+For a `@triton.autotune` kernel whose winner is not known yet: `xpu_rank_configs`.
 Once for each kernel: `xpu_select_grf`, whose trial builds call `xpu_rewrite_ir` and `xpu_compile`; `xpu_launch`;
 `xpu_disassemble` and `xpu_profile`; `xpu_kernel_ready`.
 No hook fires on a later launch. `record` calls `xpu_record`, and `xpu-core doctor --ops` calls `xpu_self_tests`.
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
     from xpu_core._build.workers.pool import Workers
     from xpu_core._config.model import Config
+    from xpu_core._model.configs import Candidate, Rank
     from xpu_core._model.targets import Target
     from xpu_core._model.types import (
         Build,
@@ -120,6 +122,17 @@ def xpu_activate(runtime: Any) -> AbstractContextManager[object] | None:
     """Attach to a `Runtime` that has become active. Every plugin is called, for nested activations too.
 
     A context manager that is returned is entered at once, and left when the runtime closes.
+    """
+
+
+@hookspec(firstresult=True)
+def xpu_rank_configs(
+    kernel: Kernel, target: Target, candidates: Sequence[Candidate], timed: bool, config: Config
+) -> Sequence[Rank] | None:
+    """Order the configs that a `@triton.autotune` kernel has left after pruning, the likeliest winner first.
+
+    If `timed`, all are then built in that order and timed, so answer quickly and build none. Otherwise the first that
+    builds is run. Those left out of the answer come last. The first answer wins, and None asks the next plugin.
     """
 
 

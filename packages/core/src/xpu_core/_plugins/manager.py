@@ -15,6 +15,7 @@ from xpu_core._build.keys import code_of, key_of, unique_key
 from xpu_core._build.workers.pool import Workers
 from xpu_core._config.model import Config
 from xpu_core._formats.files import nearest
+from xpu_core._model.configs import Candidate, Rank
 from xpu_core._model.errors import ConfigError, LaunchError, MissingComponentError
 from xpu_core._model.targets import Target
 from xpu_core._model.types import (
@@ -131,6 +132,16 @@ class Plugins:
         for plugin, attachment in self._relay.answers("xpu_activate", AbstractContextManager, runtime=runtime):
             with blaming(plugin, "xpu_activate"):
                 stack.enter_context(attachment)
+
+    def rank_configs(
+        self, kernel: Kernel, target: Target, candidates: Sequence[Candidate], timed: bool, config: Config
+    ) -> Sequence[Rank]:
+        arguments = {"kernel": kernel, "target": target, "timed": timed, "config": config}
+        for plugin, ranks in self._relay.answers("xpu_rank_configs", Sequence, candidates=[*candidates], **arguments):
+            if not all(isinstance(rank, Rank) and rank.candidate in candidates for rank in ranks):
+                raise blame(plugin, "must answer xpu_rank_configs with an xpu_core.Rank for each candidate it ranks")
+            return ranks  # type: ignore[no-any-return]
+        return ()
 
     def select_grf(
         self, kernel: Kernel, target: Target, build: Builder, config: Config

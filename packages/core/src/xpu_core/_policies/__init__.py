@@ -1,5 +1,6 @@
-"""The built-in policies. Each is a plugin like any other, and imports only the public names of `xpu_core`."""
+"""The built-in policies and ranking. Each is a plugin like any other, and imports only public names of `xpu_core`."""
 
-from xpu_core._policies import fit, measure, spill
+from xpu_core._policies import fit, measure, ranking, spill
 
-PLUGINS = {"spill": spill, "fit": fit, "measure": measure}
+POLICIES = {"spill": spill, "fit": fit, "measure": measure}
+PLUGINS = {**POLICIES, "ranking": ranking}

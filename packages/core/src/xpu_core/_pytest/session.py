@@ -67,6 +67,8 @@ class _Session:
             allow_empty=bool(options.xpu_allow_empty),
         )
         settings = {**settings, "profile": self._gate.needs_profiles or settings["profile"]}
+        if self._gate.is_set:  # it must see every config of an autotuned kernel, also when the winner is in the cache
+            settings |= {"retune": True}
         self._saver = _Saver(self._outputs)
         self._runtime = activate(None, plugins=[self._saver], **given_settings(settings))
         config.add_cleanup(self._runtime.close)

@@ -70,7 +70,7 @@ class Journal:
         self._folders, self._report, self._command = folders, report, command
         self._files: dict[int, list[int]] = {}
         self._lock = ProcessLock()
-        self._blank = report().model_copy(update={"kernels": (), "notes": (), "check_findings": ()})
+        self._blank = report().model_copy(update={"kernels": (), "autotuned": (), "notes": (), "check_findings": ()})
         self._write(_Line(report=report()))
         exit_now = os._exit
 

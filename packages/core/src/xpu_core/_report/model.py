@@ -13,8 +13,9 @@ from pydantic import BaseModel, ConfigDict, FailFast, Field, ValidationError
 from xpu_core._formats.compiler_names import compiler_name
 from xpu_core._formats.files import explain, read_versioned_json, write_text
 from xpu_core._formats.locations import installed_path, source_file
-from xpu_core._formats.tuning import TunedKernel, file_of, save_tuning
+from xpu_core._formats.tuning import TunedKernel, TunedWinner, file_of, save_tuning
 from xpu_core._model.errors import ConfigError, Fault, FormatError, printable
+from xpu_core._report.autotune import AutotuneReport, merge_winners
 from xpu_core._report.profile import Profile
 
 SUFFIXES = (".json", ".html")
@@ -107,6 +108,8 @@ class Report(BaseModel):
     device: str
     target: str | None
     kernels: Annotated[tuple[KernelReport, ...], FailFast()]
+    #: The winners among the configs of `@triton.autotune` kernels.
+    autotuned: Annotated[tuple[AutotuneReport, ...], FailFast()] = ()
     notes: _Texts = ()
     unbuilt: Annotated[tuple[UnbuiltKernel, ...], FailFast()] = ()
     #: The `check` setting.
@@ -154,7 +157,17 @@ class Report(BaseModel):
             ]
         except ValidationError as error:
             raise FormatError(f"The report has a decision that no run makes: {explain(error, TunedKernel)}") from None
-        save_tuning(entries, Path(path))
+        winners = [
+            TunedWinner(
+                **each.model_dump(include={"name", "key", "target", "code", "compiler"}),
+                file=file_of(each, Path(path)),
+                config=each.winner,
+                timed=each.timed_on_target,
+            )
+            for each in self.autotuned
+            if each.timed_on_target or each.decided_by == "ranking"  # times from elsewhere say nothing of the target
+        ]
+        save_tuning(entries, winners, Path(path))
 
 
 def check_report_path(path: Path) -> Path:
@@ -185,6 +198,7 @@ def merge_reports(reports: Iterable[Report]) -> Report:
     unbuilt = _without_built((kernel for report in reports for kernel in report.unbuilt), kernels)
     checked = [report.checked for report in reports if report.checked is not None]
     merged = {
+        "autotuned": merge_winners(winner for report in reports for winner in report.autotuned),
         "checked": tuple(dict.fromkeys(check for each in checked for check in each)) if checked else None,
         "check_findings": tuple(dict.fromkeys(found for report in reports for found in report.check_findings)),
         "checks": tuple(dict.fromkeys(check for report in reports for check in report.checks)),

@@ -46,7 +46,8 @@ SETTINGS = {
     ),
     "emulate_xpu": _option("show the target as torch.xpu, and compute on the CPU device", action="store_true"),
     "autotune": _option(
-        "on the CPU device, run the first config of an autotuned kernel, or each once", metavar="first|all"
+        "time no autotuned kernel: run its best-ranked config, or on the CPU device its first, or each once",
+        metavar="best|first|all",
     ),
     "profile": _option("read each kernel's machine code, and show what is likely to make it slow", action="store_true"),
 }

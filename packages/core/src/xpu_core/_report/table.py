@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from typing import Any
 
 from rich import box
 from rich.console import Group
@@ -11,11 +12,13 @@ from rich.text import Text
 
 from xpu_core._formats.locations import source_file
 from xpu_core._model.errors import printable
+from xpu_core._report.autotune import AutotuneReport
 from xpu_core._report.figures import figure
 from xpu_core._report.model import KernelReport, Report, TrialReport, compilers, finding_lines, summary
 from xpu_core._report.source_view import CAVEAT, annotated_source, describe, ranked, short
 
-_TOP_FINDINGS = 10
+_TOP_FINDINGS, _TOP_CONFIGS = 10, 8
+_STYLE: dict[str, Any] = {"box": box.SIMPLE_HEAD, "pad_edge": False, "collapse_padding": True, "show_edge": False}
 
 
 def plain(text: object, style: str = "") -> Text:
@@ -34,10 +37,7 @@ def render_table(report: Report, *, details: bool = False) -> Group:
         Column("Kernel", overflow="fold", min_width=12),
         Column("Target", no_wrap=True),
         *(Column(title, justify="right", no_wrap=True) for title in numbers),
-        box=box.SIMPLE_HEAD,
-        pad_edge=False,
-        collapse_padding=True,
-        show_edge=False,
+        **_STYLE,
     )
     explanations = []
     name_counts = Counter(name for name, _ in {(k.name, k.location) for k in report.kernels if source_file(k)})
@@ -65,7 +65,28 @@ def render_table(report: Report, *, details: bool = False) -> Group:
     closing = [plain(line) for line in (*unbuilt, *compilers(report), *report.notes, *faults, summary(report))]
     if not report.kernels:
         return Group(*closing)
-    return Group(table, *explanations, *_findings(report, details), Text(), *closing)
+    tuned = [part for each in report.autotuned for part in _configs(each, details)]
+    return Group(table, *explanations, *tuned, *_findings(report, details), Text(), *closing)
+
+
+def _configs(tuned: AutotuneReport, details: bool) -> list[Text | Table]:
+    """An autotuned kernel's winner, and its configs by rank. Without `details`, only the leaders and the winner."""
+    heading = plain(f"\nConfigs of {tuned.name} on {tuned.target}", "bold") + plain(f"  {tuned.key}", "not bold dim")
+    shown = [each for each in tuned.configs if details or each.rank <= _TOP_CONFIGS or each.config == tuned.winner]
+    table = Table(
+        Column("Rank", justify="right", no_wrap=True),
+        Column("Config", overflow="fold"),
+        *(Column(title, justify="right", no_wrap=True) for title in ("GRF", "Spill", "ms")),
+        Column("Reasons", overflow="fold"),
+        **_STYLE,
+    )
+    for each in shown:
+        figures = figure(each.grf), figure(each.spill_bytes, "{}"), figure(each.time_ms, "{:.4g}")
+        style = "bold" if each.config == tuned.winner else None
+        table.add_row(str(each.rank), plain(each.config), *figures, plain(each.remarks), style=style)
+    hidden = len(tuned.configs) - len(shown)
+    closing = tuned.verdict + f". The page, and the verbose table, have {hidden} more configs" * bool(hidden)
+    return [heading, *[table] * bool(shown), plain(f"{closing}.")]
 
 
 def _findings(report: Report, details: bool) -> list[Text]:

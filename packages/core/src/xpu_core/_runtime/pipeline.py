@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from xpu_core._config.model import Config
 from xpu_core._model.errors import ConfigError
 from xpu_core._model.targets import Target
 from xpu_core._model.types import Device
+from xpu_core._model.variants import Variant
 from xpu_core._report.model import KernelReport
 from xpu_core._runtime.progress import Activity, Display
 from xpu_core._runtime.record import make_record
@@ -53,40 +55,83 @@ class Pipeline:
         ]
         self._lock = threading.RLock()
         self._kernel: Any = None
+        self._decisions: dict[Trials, Decision] = {}
+        self._is_loaded = self._is_announced = False
+        #: Set by work ahead of `compile`, which then raises that work's failures and does not repeat the builds.
+        self._keeps_failures = False
         self._device_builds = 0
         self._note = ""
         self._ops: Sequence[str] = ()
 
     def compile(self, note: str, ops: Sequence[str]) -> Any:
-        """The `CompiledKernel`, made on the first call."""
+        """The `CompiledKernel`. The first call that succeeds tells the observers."""
         with self._lock:
-            if self._kernel is None:
+            if self._kernel is None and not self._keeps_failures:
+                self._forget_failures()
+            self._keeps_failures = False
+            if not self._is_announced:
                 self._note, self._ops = note, ops
-                kernel = self._backend.new_kernel(self._source, self._device)
-                name, policy = self._selector.policy_for(self._source.kernel.name, self._source.kernel.origin)
-                if policy.timed:
-                    refuse_timing_without_hardware(name, self._device, [t.target for t in self.trials], self._config)
-                try:
-                    self._complete(kernel)
-                except NeedsLaunchError:
-                    self._wait_for_launch(kernel)
-                self._kernel = kernel
+            self._make_kernel()
+            self._announce()
             return self._kernel
 
-    def _complete(self, kernel: Any) -> None:
+    def prepare(self) -> None:
+        """Build and load ahead of `compile`, which reports the kernel or raises the error. Any thread may call this."""
+        with self._lock, contextlib.suppress(Exception):
+            self._keeps_failures = True
+            self._make_kernel()
+
+    def variant(self) -> Variant:
+        """The variant that runs, with nothing loaded. It is the kernel as written while a timed policy waits."""
+        with self._lock, self._activity:
+            self._keeps_failures, trials = True, self.trials[0]
+            try:
+                return self._decide(trials).variant
+            except NeedsLaunchError:
+                return trials.variant(trials.grf_mode)
+
+    @property
+    def is_decided(self) -> bool:
+        return self.trials[0] in self._decisions
+
+    def _make_kernel(self) -> None:
+        if self._kernel is not None:
+            return
+        kernel = self._backend.new_kernel(self._source, self._device)
+        name, policy = self._selector.policy_for(self._source.kernel.name, self._source.kernel.origin)
+        if policy.timed:
+            refuse_timing_without_hardware(name, self._device, [each.target for each in self.trials], self._config)
+        try:
+            self._load(kernel)
+        except NeedsLaunchError:
+            self._wait_for_launch(kernel)
+        self._kernel = kernel
+
+    def _forget_failures(self) -> None:
+        self._decisions.clear()
         for trials in self.trials:
             trials.forget_failures()
+
+    def _decide(self, trials: Trials) -> Decision:
+        if trials not in self._decisions:
+            self._decisions[trials] = self._selector.decide(trials)
+        return self._decisions[trials]
+
+    def _load(self, kernel: Any) -> None:
         with self._activity:
-            decisions = [self._selector.decide(trials) for trials in self.trials]
+            decisions = [self._decide(trials) for trials in self.trials]
             chosen = self.trials[0].artifact(decisions[0].variant)
             self._backend.load(kernel, self._source, chosen, self._device, self._count_device_build)
-        self._announce(decisions)
+        self._is_loaded = True
 
-    def _announce(self, decisions: Sequence[Decision]) -> None:
-        for trials, decision in zip(self.trials, decisions, strict=True):
+    def _announce(self) -> None:
+        if self._is_announced or not self._is_loaded:
+            return
+        for trials in self.trials:
             device_builds = self._device_builds if trials is self.trials[0] else 0
             ops = self._ops if self._config.profile else None
-            self._on_ready(make_record(trials, decision, device_builds, self._note, ops))
+            self._on_ready(make_record(trials, self._decisions[trials], device_builds, self._note, ops))
+        self._is_announced = True
 
     def _wait_for_launch(self, kernel: Any) -> None:
         """Stand in for `kernel.run` until a launch brings arguments on which to time the candidates."""
@@ -99,12 +144,14 @@ class Pipeline:
                         return  # an empty grid
                     trials.timer = functools.partial(self._time, args)
                     try:
-                        self._complete(kernel)
+                        self._forget_failures()
+                        self._load(kernel)
+                        self._announce()
                     finally:
                         trials.timer = None
             kernel.run(*args)
 
-        own = trials.variant(self._config.for_kernel(self._source.kernel.name).grf_mode or self._source.kernel.grf_mode)
+        own = trials.variant(trials.grf_mode)
         self._backend.describe_unbuilt(kernel, self._source, trials.target, own)
         kernel.run = run
 

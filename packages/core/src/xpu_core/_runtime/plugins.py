@@ -22,7 +22,7 @@ def load_plugins(settings: Mapping[str, Any], extra: Iterable[object] = ()) -> t
     disabled = load_config(settings).disable_plugins
     of_devices = {name: module for kind in reversed(KINDS.values()) for name, module in kind.plugins.items()}
     plugins = Plugins({"replay": replay} | of_devices | _policies.PLUGINS, disabled, extra)
-    policies = list({**_policies.PLUGINS, **plugins.policies})  # a disabled built-in policy is still a valid name
+    policies = list({**_policies.POLICIES, **plugins.policies})  # a disabled built-in policy is still a valid name
     checks = {name: check.in_all for name, check in plugins.checks.items()}
     return plugins, load_config(settings, plugins.config_sections(), disabled, policies, checks)
 

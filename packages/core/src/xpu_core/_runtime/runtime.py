@@ -18,6 +18,7 @@ from xpu_core._model.locks import cached_property
 from xpu_core._model.targets import Target
 from xpu_core._model.types import Builder, Device, Rewriter
 from xpu_core._plugins.hookspecs import Policy
+from xpu_core._report.autotune import AutotuneReport, merge_winners
 from xpu_core._report.journal import Journal
 from xpu_core._report.model import CheckFinding, KernelReport, Report, merge_kernels
 from xpu_core._runtime.devices import open_backend
@@ -31,7 +32,7 @@ from xpu_core._triton.compatibility import UnknownTritonError
 from xpu_core._triton.installation import triton_code
 
 #: Settings that cannot change a kernel.
-_NOT_IN_KEYS = {"autotune", "build_timeout_s", "cache_dir", "cache_max_bytes", "debug", "device", "workers"}
+_NOT_IN_KEYS = {"autotune", "build_timeout_s", "cache_dir", "cache_max_bytes", "debug", "device", "retune", "workers"}
 
 Aliases = Sequence[Sequence[str]]
 
@@ -54,6 +55,7 @@ class Runtime:
         self._selector = Selector(self._services, self._backend.key)
         self._pipelines: dict[object, Pipeline] = {}
         self._records: list[KernelReport] = []
+        self._winners: list[AutotuneReport] = []
         self._notes: dict[str, None] = {}
         self._checked: dict[str, None] = {}
         #: How many times each check finding occurred.
@@ -97,6 +99,7 @@ class Runtime:
             device=self.device.kind,
             target=target.name if target else None,
             kernels=merge_kernels(self._records),
+            autotuned=merge_winners(self._winners),
             notes=(*self._notes, *filter(None, [self._services.cache.problem])),
             checks=self.config.check,
             checked=tuple(self._checked),
@@ -190,6 +193,9 @@ class Runtime:
         if self.config.debug:
             self._undo.enter_context(debug_logging())
         self._undo.enter_context(self._backend.attach(self._compile_for))
+        from xpu_core._runtime.autotuning import Autotuning  # it imports Triton
+
+        self._undo.enter_context(Autotuning(self).attached())
         plugins.activate(self, self._undo)
 
     def _detach(self) -> None:
@@ -209,6 +215,14 @@ class Runtime:
         if bypass and (reason := bypass.reason_for(target, options or {})):
             return self._announced(*bypass.compile(src, target, options or {}, self.device.target, "user", reason))
         return self.compile(src, options)
+
+    def _pipeline_ahead(self, src: Any, options: Mapping[str, Any]) -> Pipeline | None:
+        """The one that `triton.compile` will take up later. None if Triton is to compile, or to be watched doing so."""
+        bypass = self._backend.bypass
+        if bypass and (bypass.reason_for_all() or bypass.reason_for(None, options)):
+            return None
+        pipeline = self._pipeline(src, options, "user", None, None)
+        return pipeline if pipeline in list(self._pipelines.values()) else None
 
     def _announced(self, kernel: Any, record: KernelReport) -> Any:
         self._announce(record)
@@ -275,6 +289,12 @@ class Runtime:
             if runtime._journal:
                 runtime._journal.add(kernels=(record,))
         self._services.plugins.kernel_ready(record)
+
+    def _announce_winner(self, record: AutotuneReport) -> None:
+        for runtime in self._and_outer():
+            runtime._winners.append(record)
+            if runtime._journal:
+                runtime._journal.add(autotuned=(record,))
 
     def _note_checks(self, checks: Sequence[str], error: CheckError | None) -> None:
         found = [CheckFinding(**vars(error), message=str(error))] if error else []

@@ -52,7 +52,7 @@ class Selector:
     def __init__(self, services: Services, backend_key: str) -> None:
         self._plugins, self._config, self._cache = services.plugins, services.config, services.cache
         self._backend_key = backend_key
-        self._tuning = Tuning(self._config.tuning_file)
+        self.tuning = Tuning(self._config.tuning_file)
         self._policy_keys: dict[str, str] = {}
 
     def policy_for(self, kernel_name: str, origin: str) -> tuple[str, Policy]:
@@ -62,7 +62,7 @@ class Selector:
 
     def decide(self, trials: Trials) -> Decision:
         own, entry = trials.source.kernel, self._config.for_kernel(trials.source.kernel.name)
-        mode = entry.grf_mode or own.grf_mode
+        mode = trials.grf_mode
         kernel = replace(own, grf_mode=mode, num_warps=trials.num_warps, sub_group_size=trials.sub_group_size)
         asked, (name, policy) = trials.variant(mode), self.policy_for(own.name, own.origin)
 
@@ -76,7 +76,7 @@ class Selector:
             answer = self._plugins.select_grf(kernel, trials.target, trials, self._config)
             if answer:
                 return _follow(trials, answer[1], answer[0], answer[0])
-        tuned, notes = self._tuning.look_up(trials, kernel)
+        tuned, notes = self.tuning.look_up(trials, kernel)
         if tuned:
             variant = trials.variant(tuned.grf_mode, tuned.num_warps, tuned.sub_group_size)
             decision = _decision(trials, variant, "tuning file", tuned.reason, tuned.default_spill_bytes)

@@ -43,6 +43,7 @@ class Trials:
         self.source, self.target = source, target
         self.num_warps = entry.num_warps or source.kernel.num_warps
         self.sub_group_size = entry.sub_group_size or source.kernel.sub_group_size
+        self.grf_mode = entry.grf_mode or source.kernel.grf_mode
         #: Native builds that really ran.
         self.builds = 0
         self.timer: Timer | None = None
@@ -72,6 +73,10 @@ class Trials:
     def artifact(self, variant: Variant) -> Artifact:
         self._begin(variant, in_background=False).result()
         return self._artifacts[variant]
+
+    def front_end(self) -> str:
+        """The kernel as written, as Triton IR."""
+        return self._backend.front_end(self.source, self.target, self.variant(self.grf_mode))
 
     def analysis(self, variant: Variant) -> Analysis:
         """What Triton's output shows, with no native build."""

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 from xpu_core._formats.compiler_names import compiler_name
-from xpu_core._formats.tuning import TunedKernel, file_of, read_tuning
+from xpu_core._formats.tuning import TunedKernel, TunedWinner, TuningFile, file_of, read_tuning
 from xpu_core._model.errors import BuildError, ConfigError, LimitError
 from xpu_core._model.types import Kernel
+from xpu_core._report.autotune import AutotuneReport
 from xpu_core._select.trials import Trials
 
 _log = logging.getLogger("xpu_core")
@@ -20,7 +22,9 @@ class Tuning:
     def __init__(self, path: Path | None) -> None:
         self._path = path and path.absolute()
         self._entries: dict[tuple[str, str, str], list[TunedKernel]] = {}
-        for entry in read_tuning(path) if path else ():
+        stored = read_tuning(path) if path else TuningFile(kernels=[])
+        self._winners = stored.autotuned
+        for entry in stored.kernels:
             renamed = entry.model_copy(update={"compiler": compiler_name(entry.compiler)})
             self._entries.setdefault(entry.identity, []).append(renamed)
 
@@ -41,6 +45,26 @@ class Tuning:
             if (entry in own or not own) and note not in notes:
                 notes.append(note)
                 _log.info("%s: %s", kernel.name, note)
+        return None, notes
+
+    def winner(
+        self, asked: AutotuneReport, configs: Sequence[str], *, may_be_ranked: bool
+    ) -> tuple[TunedWinner | None, list[str]]:
+        """The entry that names one of these configs, a timed one before a ranked one; or else why none holds."""
+        entries = [each for each in self._winners if each.identity[:3] == (asked.name, asked.key, asked.target)]
+        notes = []
+        for entry in sorted(entries, key=lambda each: not each.timed):
+            if not entry.timed and not may_be_ranked:
+                continue
+            if compiler_name(entry.compiler) != asked.compiler:
+                reason = f"it was made with the compiler {entry.compiler}, and this is {asked.compiler}"
+            elif entry.code != asked.code:
+                reason = "the kernel or its list of configs has changed"
+            elif entry.config not in configs:
+                reason = f"{entry.config} is not among the configs that are left after pruning"
+            else:
+                return entry, []
+            notes.append(f"The tuning file's winner for {asked.name} is stale and was ignored: {reason}.")
         return None, notes
 
 

@@ -83,7 +83,7 @@ class Signature:
                 else leaf.type
             )
             parts[leaf.path] = f"{self._name(leaf.path)}: {kind}{':16' * (leaf.path in self.aligned)}"
-        parts |= {path: f"{self._name(path)}={_constant(value)}" for path, value in self.constants.items()}
+        parts |= {path: f"{self._name(path)}={describe_constant(value)}" for path, value in self.constants.items()}
         return [parts[path] for path in sorted(parts)]
 
     def expressions(self) -> list[str]:
@@ -200,11 +200,11 @@ def _picker(leaves: list[_Leaf], places: list[int]) -> Callable[[tuple[Any, ...]
     return pick
 
 
-def _constant(value: Any) -> str:
+def describe_constant(value: Any) -> str:
     """A compile-time value as text that is the same in every process."""
     value = value.value if type(value).__name__ == "constexpr" else value
     if isinstance(value, tuple):
-        return f"({', '.join(map(_constant, value))})"
+        return f"({', '.join(map(describe_constant, value))})"
     if hasattr(value, "fn") and hasattr(value, "__name__"):
         return str(value.__name__)
     return str(value) if type(value).__name__ == "dtype" else repr(value)

@@ -14,7 +14,7 @@ from xpu_core._model.launches import Interceptable
 from xpu_core._model.targets import Target
 from xpu_core._model.types import Device, Launcher
 from xpu_core._model.variants import Variant
-from xpu_core._triton import autotune, patches
+from xpu_core._triton import patches
 from xpu_core._triton.bypass import Bypass
 from xpu_core._triton.driver import Driver, HostDriver
 from xpu_core._triton.ir.order import ANY_MAY_OVERLAP, NONE_OVERLAP, Aliasing
@@ -38,11 +38,9 @@ class CpuBackend(SpirvBackend):
 
     @contextlib.contextmanager
     def attach(self, compile_: patches.Compile) -> Iterator[None]:
-        config = self._services.config
         with contextlib.ExitStack() as undo:
             undo.enter_context(super().attach(compile_))
             undo.enter_context(patches.with_host_events())
-            undo.enter_context(autotune.without_timing(config.autotune))
             yield
 
     def _new_driver(self) -> Driver:

@@ -1,0 +1,228 @@
+"""Chooses among the configs of a `@triton.autotune` kernel: a tuning file, the cache, then timing or the ranking."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import weakref
+from collections.abc import Hashable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from typing import TYPE_CHECKING, Any
+
+from xpu_core._build.keys import key_of
+from xpu_core._model.configs import Workload
+from xpu_core._model.errors import BuildError, LimitError
+from xpu_core._report.autotune import AutotuneReport, ConfigReport
+from xpu_core._runtime.candidates import ConfigCandidate
+from xpu_core._triton.autotune import CHOSEN, PASSED_OVER, Round, Timing, milliseconds, with_timings_from
+
+if TYPE_CHECKING:
+    from xpu_core._runtime.runtime import Runtime
+
+_log = logging.getLogger("xpu_core")
+#: Builds take the processor from the thread that launches, which can lengthen a time. So of the configs that were
+#: timed while others were building, this many are timed again at the end, if they came within this factor of the best.
+_TIMED_AGAIN, _CLOSE = 3, 1.25
+
+#: Candidates in the order of their ranks, each with the ranking's reasons.
+Ranking = dict[ConfigCandidate, str]
+
+
+class Autotuning:
+    """A runtime's answers to Triton's autotuners."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._services = runtime, runtime._services
+        setting = runtime.config.autotune
+        self._setting = setting if runtime.device.kind == "cpu" or setting == "best" else None
+        #: The keys that each autotuner has asked about. It asks again only if its owner has cleared its choices.
+        self._asked: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
+
+    def attached(self) -> contextlib.AbstractContextManager[None]:
+        return with_timings_from(self._timings, choices_apart=self._setting is not None)
+
+    def _timings(self, round_: Round) -> Sequence[Timing]:
+        candidates = _Candidates(round_, self._runtime)
+        if self._setting == "first" or not candidates.get(0):
+            return self._one_by_one(round_)
+        with self._runtime._compiling():
+            if self._setting == "all":
+                return self._run_each(round_, candidates)
+            return self._choose(round_, candidates)
+
+    def _one_by_one(self, round_: Round) -> list[Timing]:
+        """For `first`, and for a kernel whose builds cannot be started ahead of Triton's own calls."""
+        indices = range(len(round_.labels))
+        if self._setting in (None, "all"):
+            return [round_.run_once(index) if self._setting else round_.time(index) for index in indices]
+        if self._setting == "best":
+            name = round_.tuner.base_fn.__name__
+            self._runtime.note(f"The configs of {name} cannot be ranked, so the first that builds was run.")
+        return _only(round_, next(filter(round_.builds, indices), None))
+
+    def _run_each(self, round_: Round, candidates: _Candidates) -> list[Timing]:
+        if not (everyone := candidates.all()):
+            return self._one_by_one(round_)
+        with self._building(everyone) as futures:
+            return [round_.run_once(future.result().index) for future in futures]
+
+    def _choose(self, round_: Round, candidates: _Candidates) -> list[Timing]:
+        first, config, cache = candidates.get(0), self._runtime.config, self._services.cache
+        assert first is not None
+        key, blank = self._cache_key(round_, first), self._blank_record(round_, first)
+        asked = self._asked.setdefault(round_.tuner, set())
+        # A check must see every config that a cold run would time.
+        wants_times = key in asked or (self._setting is None and (config.retune or bool(config.check)))
+        asked.add(key)
+
+        winner, notes = self._runtime._selector.tuning.winner(blank, round_.labels, may_be_ranked=bool(self._setting))
+        for note in notes:
+            self._runtime.note(note)
+        if winner and round_.builds(index := round_.labels.index(winner.config)):
+            found = {"winner": winner.config, "decided_by": "tuning file", "timed_on_target": winner.timed}
+            self._runtime._announce_winner(blank.model_copy(update=found))
+            return _only(round_, index)
+        if not wants_times and (entry := cache.get("winner", key)) and round_.builds(entry[0]["index"]):
+            kept = AutotuneReport.model_validate(entry[0]["record"])
+            self._runtime._announce_winner(kept.model_copy(update={"cached": True, "location": blank.location}))
+            return entry[0]["timings"]  # type: ignore[no-any-return]
+
+        if not (everyone := candidates.all()):
+            return self._one_by_one(round_)
+        ranking = self._rank(everyone)
+        timings, rows = self._by_ranking(round_, ranking) if self._setting else self._by_timing(round_, ranking)
+        index = min(range(len(timings)), key=timings.__getitem__)  # as Triton will
+        if math.isfinite(milliseconds(timings[index])) and (self._setting or not round_.is_warmup):
+            record = blank.model_copy(update={"winner": round_.labels[index], "configs": rows})
+            self._runtime._announce_winner(record)
+            if not any(each.pipeline.trials[0].interrupted for each in everyone):
+                plain = [list(map(float, each)) if isinstance(each, Sequence) else [float(each)] for each in timings]
+                cache.put("winner", key, ({"index": index, "timings": plain, "record": record.model_dump()}, b""))
+        return timings
+
+    def _rank(self, candidates: Sequence[ConfigCandidate]) -> Ranking:
+        trials = candidates[0].pipeline.trials[0]
+        ranks = self._services.plugins.rank_configs(
+            trials.source.kernel, trials.target, candidates, not self._setting, self._runtime.config
+        )
+        ranking: dict[Any, str] = {rank.candidate: str(rank.reasons) for rank in ranks}
+        return ranking | {each: "not ranked" for each in candidates if each not in ranking}
+
+    def _by_ranking(self, round_: Round, ranking: Ranking) -> tuple[list[Timing], tuple[ConfigReport, ...]]:
+        winner = None
+        for candidate in ranking:
+            with contextlib.suppress(BuildError, LimitError):
+                candidate.build()
+            if round_.builds(candidate.index):
+                winner = candidate.index
+                break
+        return _only(round_, winner), tuple(each.report(rank, ranking[each]) for rank, each in enumerate(ranking, 1))
+
+    def _by_timing(self, round_: Round, ranking: Ranking) -> tuple[list[Timing], tuple[ConfigReport, ...]]:
+        #: For each candidate, the one that is timed in its place.
+        stand_ins: dict[ConfigCandidate, ConfigCandidate] = {}
+        by_launch: dict[Hashable, ConfigCandidate] = {}
+        times: dict[ConfigCandidate, Timing] = {}
+        disturbed = []
+        with self._building(list(ranking)) as futures:
+            for future in as_completed(futures):
+                candidate = future.result()
+                stand_ins[candidate] = by_launch.setdefault(candidate.launch, candidate)
+                if stand_ins[candidate] is not candidate:
+                    round_.builds(candidate.index)  # so that it is reported like the others
+                    continue
+                if not all(each.done() for each in futures):
+                    disturbed.append(candidate)
+                times[candidate] = round_.time(candidate.index)
+        best_first = sorted(times, key=lambda each: milliseconds(times[each]))
+        limit = milliseconds(times[best_first[0]]) * _CLOSE
+        close = [each for each in best_first[:_TIMED_AGAIN] if milliseconds(times[each]) < limit]
+        if len(close) > 1 and not round_.timer:  # a kernel's own `do_bench` is called once for a config, as in Triton
+            times |= {each: round_.time(each.index) for each in close if each in disturbed}
+
+        ranks, rows = {each: rank for rank, each in enumerate(ranking, 1)}, []
+        for candidate, reasons in ranking.items():
+            timed = stand_ins[candidate]
+            time_ms = milliseconds(times[timed])
+            figures = {
+                "time_ms": time_ms if math.isfinite(time_ms) else None,
+                "same_as": None if timed is candidate else ranks[timed],
+            }
+            rows.append(candidate.report(ranks[candidate], reasons).model_copy(update=figures))
+        return [times[stand_ins[each]] for each in sorted(ranking, key=lambda each: each.index)], tuple(rows)
+
+    @contextlib.contextmanager
+    def _building(self, candidates: Sequence[ConfigCandidate]) -> Iterator[list[Future[ConfigCandidate]]]:
+        """Build and load them in this order. The threads mostly wait for workers; one more runs Triton's front end."""
+        pool = ThreadPoolExecutor(self._runtime.config.workers + 1, "xpu-core-autotune")
+        try:
+            yield [pool.submit(_prepare, candidate) for candidate in candidates]
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _cache_key(self, round_: Round, first: ConfigCandidate) -> str:
+        """Finer than Triton's own key, as it outlives the process: a grid of another magnitude is tuned again."""
+        runtime, plugins, trials = self._runtime, self._services.plugins, first.pipeline.trials[0]
+        if self._setting:
+            judge = plugins.key_of(plugins.implementing("xpu_rank_configs"), runtime.config)
+        else:
+            judge = round_.timer
+        where = runtime.cache_key, runtime._backend.key, runtime.device.description, runtime.device.simulated
+        what = trials.source.key, trials.target, round_.key, round_.labels, (first.programs.bit_length() + 1) // 2
+        return key_of(where, what, self._setting, judge)
+
+    def _blank_record(self, round_: Round, first: ConfigCandidate) -> AutotuneReport:
+        trials, device = first.pipeline.trials[0], self._runtime.device
+        really_runs = trials.target == device.target and not device.simulated and not self._runtime.config.build_only
+        return AutotuneReport(
+            name=trials.source.kernel.name,
+            location=trials.source.kernel.location,
+            key=round_.key,
+            target=trials.target.name,
+            winner="",
+            decided_by="ranking" if self._setting else "timing",
+            timed_on_target=really_runs and not self._setting,
+            code=round_.code,
+            compiler=trials.target.compiler_version,
+        )
+
+
+class _Candidates:
+    """Made on demand, as a winner that is already known needs only the first."""
+
+    def __init__(self, round_: Round, runtime: Runtime) -> None:
+        self._round, self._runtime = round_, runtime
+        self._made: dict[int, ConfigCandidate | None] = {}
+        self._workloads: dict[Hashable, Workload | None] = {}
+
+    def get(self, index: int) -> ConfigCandidate | None:
+        """None if the config cannot be built ahead of Triton's own call."""
+        if index not in self._made:
+            self._made[index] = self._make(index) if self._round.is_readable else None
+        return self._made[index]
+
+    def all(self) -> list[ConfigCandidate]:
+        """Every config, or else none."""
+        made = [self.get(index) for index in range(len(self._round.labels))]
+        return [each for each in made if each] if all(made) else []
+
+    def _make(self, index: int) -> ConfigCandidate | None:
+        try:
+            call = self._round.call(index)
+            pipeline = self._runtime._pipeline_ahead(call.src, call.options)
+        except Exception as error:  # Triton's own call will raise it, or pass over the config
+            _log.debug("The config %s cannot be built ahead: %r", self._round.labels[index], error)
+            return None
+        return pipeline and ConfigCandidate(self._round, index, call, pipeline, self._workloads)
+
+
+def _prepare(candidate: ConfigCandidate) -> ConfigCandidate:
+    candidate.pipeline.prepare()
+    with contextlib.suppress(Exception):  # Triton's own call raises it again
+        candidate.build()
+    return candidate
+
+
+def _only(round_: Round, winner: int | None) -> list[Timing]:
+    return [CHOSEN if index == winner else PASSED_OVER for index in range(len(round_.labels))]
