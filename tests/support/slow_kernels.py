@@ -27,6 +27,22 @@ def gather(x, index, out):
 
 
 @triton.jit
+def indexed(table, out, n, HOW: tl.constexpr):
+    at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    if HOW == "groups":
+        index = at // 32
+    elif HOW == "groups of n":
+        index = at // n * 3
+    elif HOW == "pairs":
+        index = at >> 1
+    elif HOW == "clamped":
+        index = tl.minimum(at, n - 1)
+    else:
+        index = at // 64 + (at % 64 << 6)
+    tl.store(out + at, tl.load(table + index))  # indexed
+
+
+@triton.jit
 def accumulate(x, out, count, BLOCK: tl.constexpr):
     columns = tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)

@@ -62,6 +62,28 @@ def test_a_gather_is_told_from_a_stride():
     assert (finding.location, "come from memory" in finding.message) == (location("gather"), True)
 
 
+BYTES = torch.zeros(64, dtype=torch.int8)
+
+
+@pytest.mark.parametrize(
+    ("how", "cause", "advice", "followed"),
+    [
+        ("groups of n", "share an address", "Make n a multiple of 16", (48, "groups of n")),
+        ("clamped", "not in order", "a mask in place of any clamp", None),
+        ("transposed", "a stride apart", "2D block", None),
+    ],
+)
+def test_an_index_that_is_no_stride_is_not_called_one(how, cause, advice, followed):
+    finding = only(kernels.indexed, HALF, BYTES, 25, how, num_warps=2)
+    assert (finding.location, cause in finding.message, advice in finding.advice) == (location("indexed"), True, True)
+    assert not followed or found(kernels.indexed, HALF, BYTES, *followed, num_warps=2) == []
+
+
+@pytest.mark.parametrize(("how", "warps"), [("groups", 2), ("groups", 8), ("pairs", 2)])
+def test_a_scale_for_each_group_is_no_fault(how, warps):
+    assert found(kernels.indexed, FLOAT, BYTES, 48, how, num_warps=warps) == []
+
+
 @pytest.mark.parametrize("target", ["bmg", "pvc"])
 def test_a_dot_of_floats_misses_the_matrix_engine_until_it_may_round(target):
     findings = profile(kernels.product, FLOAT, FLOAT, FLOAT, 64, "ieee", target=target).findings

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -17,6 +17,8 @@ _ASSUMED_ITERATIONS, _MESSAGE_COST = 16, 8
 _NARROW, _WIDE, _BLOCK = 4, 16, 64
 #: Narrow accesses are reported if they move this share of the kernel's bytes, at each line with this share of those.
 _MIN_NARROW_SHARE, _MIN_LINE_SHARE = 0.2, 0.1
+#: A narrow load that serves this many of a lane's elements costs no more than a wide one would.
+_SHARERS = 4
 #: Every reduction passes partial results through local memory, so it is reported only from this many bytes per lane.
 _REDUCTION_BYTES = 32
 
@@ -96,7 +98,9 @@ def _spill(evidence: Evidence) -> Iterator[Finding]:
 def _narrow_access(evidence: Evidence) -> Iterator[Finding]:
     traffic = _of_kind(evidence, "load", "store", "block_load", "block_store")
     narrow = [item for item in traffic if 0 < item.instruction.lane_bytes <= _NARROW and _could_widen(item, evidence)]
-    if _bytes(narrow) < _MIN_NARROW_SHARE * _bytes(traffic):
+    messages = Counter(item.operation for item in narrow)
+    narrow = [item for item in narrow if not _is_broadcast(item.operation, messages[item.operation], evidence)]
+    if not narrow or _bytes(narrow) < _MIN_NARROW_SHARE * _bytes(traffic):
         return
     for place, items in _by_place(narrow).items():
         first = items[0]
@@ -120,6 +124,13 @@ def _could_widen(item: Placed, evidence: Evidence) -> bool:
     return _lane_bytes(item.operation, evidence) not in (0, _NARROW)
 
 
+def _is_broadcast(operation: TensorOp | None, messages: int, evidence: Evidence) -> bool:
+    """Whether one message already serves several elements that share an address, as in `scales[i // 32]`."""
+    if not operation or not operation.obstacle or operation.obstacle.kind != "shared":
+        return False
+    return messages * _SHARERS <= max(operation.size // evidence.lanes, _SHARERS)
+
+
 def _why_narrow(operation: TensorOp | None, evidence: Evidence) -> tuple[str, str]:
     if operation and _lane_bytes(operation, evidence) < _NARROW:
         return ": the block has no more for each lane", "Make the block larger, or use fewer warps"
@@ -133,6 +144,18 @@ def _why_narrow(operation: TensorOp | None, evidence: Evidence) -> tuple[str, st
         return (
             ": neighbouring elements lie a stride apart",
             "Make the tensor contiguous along the block, or take a 2D block that has the contiguous axis too",
+        )
+    if kind == "shared":
+        return (
+            ": neighbouring elements share an address, as in x[i // n]",
+            "Make n a multiple of 16 or a constant power of two, so that neighbours share one load. If it cannot be, "
+            "take a 2D block with a row for each value of x, and load x once for each row",
+        )
+    if kind == "irregular":
+        return (
+            ": neighbouring elements are not in order in memory",
+            "Access the block in order, with a mask in place of any clamp, and permute its values with tl.flip, "
+            "tl.split or tl.reshape",
         )
     if kind == "mask":
         return (

@@ -6,7 +6,6 @@ supplies a profile's advice, and never affects a build.
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
@@ -16,6 +15,7 @@ from xpu_core import IrOperation
 _VALUE = r"%[^\s,:)]+"
 _KEEPS_VALUES = re.compile(r"arith\.(ext[su]i|trunci|index_cast\w*)|tt\.(broadcast|bitcast|advance)|.*convert_layout")
 _ADDS = ("arith.addi", "arith.subi", "tt.addptr")
+_DIVIDES = re.compile(r"arith\.(floordiv|div|shr)[su]i")
 #: The operations that create a block pointer or a descriptor, and their operands per axis: size, stride, perhaps
 #: offset.
 _PER_AXIS = {"tt.make_tensor_ptr": 3, "tt.make_tensor_descriptor": 2}
@@ -23,15 +23,22 @@ _PER_AXIS = {"tt.make_tensor_ptr": 3, "tt.make_tensor_descriptor": 2}
 _MIN_VECTOR_LENGTH = 4
 
 
+#: How a value changes from one element to the next along an axis: by one, by a fixed stride, only now and then as
+#: `i // 32` does, or in some other way.
+_Step = Literal["unit", "stride", "shared", "irregular"]
+#: The step of a sum is the first of these that one of its terms has. So `i % n + i // n * stride` is contiguous.
+_DOMINANCE: tuple[_Step, ...] = ("irregular", "stride", "unit", "shared")
+
+
 class Obstacle(NamedTuple):
-    kind: Literal["gather", "stride", "alignment", "mask"]
+    kind: Literal["gather", "stride", "shared", "irregular", "alignment", "mask"]
     #: The arguments and numbers that are to blame, where they can be told.
     culprits: tuple[str, ...] = ()
 
 
 class _Fact(NamedTuple):
-    #: The step along each axis that has one, counted from the last axis. None is a step that is not a constant.
-    steps: Mapping[int, int | None]
+    #: The step along each axis that has one, counted from the last axis.
+    steps: Mapping[int, _Step]
     #: The names and numbers that keep it from being provably aligned. An empty name is a value such as the program id.
     unaligned: frozenset[str] = frozenset()
     constant: int | None = None
@@ -61,8 +68,13 @@ class Strides:
             rest = [self._fact(made.operands[0]), *(stride for stride in strides if stride.constant != 1)]
             return _blaming("alignment", *rest)
         address = self._fact(pointer)
-        if 1 not in address.steps.values():
-            return Obstacle("gather" if address.is_loaded else "stride") if address.steps else None
+        steps = set(address.steps.values())
+        if "unit" not in steps:
+            if "shared" in steps:
+                return Obstacle("shared")
+            if "irregular" in steps:
+                return Obstacle("gather" if address.is_loaded else "irregular")
+            return Obstacle("stride") if steps else None
         mask = others[1:2] if access.name == "tt.store" else others[:1]
         return _blaming("alignment", address) or _blaming("mask", *map(self._fact, mask))
 
@@ -72,7 +84,7 @@ class Strides:
     def is_tile(self, value: str) -> bool:
         """Whether the addresses are those of a matrix in memory, as far as can be told."""
         address = self._fact(value)
-        return not address.is_loaded and 1 in address.steps.values()
+        return not address.is_loaded and "unit" in address.steps.values()
 
     def _fact(self, value: str) -> _Fact:
         return self._facts.get(value, _UNKNOWN)
@@ -105,7 +117,7 @@ class Strides:
                 return _Fact({})
             return _Fact({}, frozenset([number[1]] if int(number[1]) % _MIN_VECTOR_LENGTH else []), int(number[1]))
         if name == "tt.make_range":
-            return _Fact({0: 1})
+            return _Fact({0: "unit"})
         if name == "tt.splat" or _KEEPS_VALUES.fullmatch(name):
             return facts[0]
         if name == "tt.expand_dims":
@@ -113,23 +125,47 @@ class Strides:
             new = rank - 1 - int(re.findall(r"axis = (\d+)", text)[0])
             return facts[0]._replace(steps={axis + (axis >= new): step for axis, step in facts[0].steps.items()})
         if name in ("tt.load", "tt.descriptor_load"):
-            return _Fact(dict.fromkeys(facts[0].steps), _UNKNOWN.unaligned, is_loaded=bool(facts[0].steps))
-        if name == "arith.muli":
-            return _product(*facts)
+            return _Fact(_scrambled(facts[0]), _UNKNOWN.unaligned, is_loaded=bool(facts[0].steps))
+        if name in ("arith.muli", "arith.shli"):
+            return _product(*facts) if name == "arith.muli" else _product(facts[0], _power_of_two(facts[1]))
         unaligned = frozenset().union(*(fact.unaligned for fact in facts)) if facts else _UNKNOWN.unaligned
-        steps: Mapping[int, int | None] = {axis: None for fact in facts for axis in fact.steps}
-        if name in _ADDS:
-            steps = functools.reduce(_added, (fact.steps for fact in facts))
-        elif name in ("arith.remsi", "arith.remui"):  # contiguous between the wrap-arounds
-            steps = facts[0].steps
-        elif name.startswith("arith.div"):
+        if _DIVIDES.fullmatch(name):
             unaligned = _UNKNOWN.unaligned
-        return _Fact(steps, unaligned, is_loaded=any(fact.is_loaded for fact in facts))
+        return _Fact(_steps(name, facts), unaligned, is_loaded=any(fact.is_loaded for fact in facts))
 
 
-def _added(left: Mapping[int, int | None], right: Mapping[int, int | None]) -> dict[int, int | None]:
-    """The steps of a sum. A unit step wins: `i % n + i // n * stride` is contiguous between its jumps."""
-    return {axis: 1 if 1 in (left.get(axis), right.get(axis)) else None for axis in {*left, *right}}
+def _steps(name: str, facts: Sequence[_Fact]) -> Mapping[int, _Step]:
+    if name == "arith.subi":  # counting down is no unit step
+        return _added([facts[0].steps, _changed(facts[1], "unit", "irregular")])
+    if name in _ADDS:
+        return _added([fact.steps for fact in facts])
+    if len(facts) == 2 and not facts[1].steps:
+        low_bits = facts[1].constant
+        if name.startswith("arith.rem") or (name == "arith.andi" and low_bits and not low_bits & low_bits + 1):
+            return facts[0].steps  # contiguous between the wrap-arounds
+        if _DIVIDES.fullmatch(name):
+            return _scrambled(facts[0]._replace(steps=_changed(facts[0], "unit", "shared")))
+    return _added([_scrambled(fact) for fact in facts])
+
+
+def _added(terms: Sequence[Mapping[int, _Step]]) -> dict[int, _Step]:
+    axes = {axis for term in terms for axis in term}
+    return {axis: min((term[axis] for term in terms if axis in term), key=_DOMINANCE.index) for axis in axes}
+
+
+def _changed(fact: _Fact, old: _Step, new: _Step) -> dict[int, _Step]:
+    return {axis: new if step == old else step for axis, step in fact.steps.items()}
+
+
+def _scrambled(fact: _Fact) -> dict[int, _Step]:
+    """The steps of any function of a value: neighbours that were equal stay equal."""
+    return {axis: "shared" if step == "shared" else "irregular" for axis, step in fact.steps.items()}
+
+
+def _power_of_two(exponent: _Fact) -> _Fact:
+    value = 1 << exponent.constant if exponent.constant in range(64) else None  # type: ignore[operator]
+    is_multiple = value is not None and value % _MIN_VECTOR_LENGTH == 0
+    return _Fact(_scrambled(exponent), frozenset() if is_multiple else _UNKNOWN.unaligned, value)
 
 
 def _product(left: _Fact, right: _Fact) -> _Fact:
@@ -137,7 +173,11 @@ def _product(left: _Fact, right: _Fact) -> _Fact:
         return left if right.constant == 1 else right
     is_multiple = any(not fact.unaligned and not fact.steps for fact in (left, right))
     unaligned = frozenset() if is_multiple else left.unaligned | right.unaligned | _UNKNOWN.unaligned
-    return _Fact(dict.fromkeys([*left.steps, *right.steps]), unaligned, is_loaded=left.is_loaded or right.is_loaded)
+    if left.steps and right.steps:
+        steps = _added([_scrambled(left), _scrambled(right)])
+    else:
+        steps = _changed(left if left.steps else right, "unit", "stride")
+    return _Fact(steps, unaligned, is_loaded=left.is_loaded or right.is_loaded)
 
 
 def _blaming(kind: Literal["alignment", "mask"], *facts: _Fact) -> Obstacle | None:
