@@ -11,7 +11,8 @@ from xpu_core_kernels._lib.public import FORMULAS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "xpu" if torch.xpu.is_available() else "cpu"
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
-OPS = sorted(FORMULAS.keys() - {"moe"})
+#: The ops of training that share one kind of arguments. The others have tests of their own.
+OPS = sorted(FORMULAS.keys() - {"moe", "attention", "linear_4bit"})
 HEADS = [op for op in OPS if op.startswith("linear_")]
 every_dtype = pytest.mark.parametrize("dtype", [F32, BF16, F16], ids=["fp32", "bf16", "fp16"])
 every_op = pytest.mark.parametrize("op", OPS)

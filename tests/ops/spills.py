@@ -12,7 +12,8 @@ WIDTHS = (512, 4096, 14336, 65536)
 KERNELS = {
     name
     for path, module in list(sys.modules.items())
-    if path.startswith("xpu_core_kernels._ops.") and ".experts" not in path
+    if path.startswith("xpu_core_kernels._ops.")
+    and not any(kind in path for kind in (".experts", ".linears", ".attention"))
     for name, value in vars(module).items()
     if getattr(value, "do_not_specialize", None)
 }

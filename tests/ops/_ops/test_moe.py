@@ -323,3 +323,23 @@ def test_other_refusals():
         torch.autograd.grad(moe(*args).sum(), args[0], create_graph=True)
     with pytest.raises(InputError, match="split the tokens"):
         moe(*args[:3], *(each[:, :1].expand(-1, 2**26) for each in args[3:]))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "inner", "dtype", "activation"),
+    [(1, 264, 40, BF16, "silu"), (4, 41, 19, F32, "gelu"), (37, 64, 32, F32, "silu")],
+    ids=str,
+)
+def test_without_gradients_few_tokens_take_kernels_of_their_own(tokens, hidden, inner, dtype, activation):
+    args = [each.detach() for each in mixture(tokens, hidden, inner, dtype=dtype)]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        moe(*args, activation=activation)
+    assert ("aten::sum" in {event.name for event in profiler.events()}) == (tokens < 37)
+    check("moe", *args, activation=activation)
+
+
+def test_for_few_tokens_too_the_id_past_the_experts_adds_nothing_and_others_out_of_range_give_nan():
+    x, gate_up, down, experts, weights = (each.detach() for each in mixture(4, 264, 40, dtype=BF16))
+    experts[:3, 0], weights[0, 0] = torch.tensor([4, -1, 2**40]), torch.nan
+    assert moe(x, gate_up, down, experts, weights).isnan().any(1).tolist() == [False, True, True, False]
+    check("moe", x[:1], gate_up, down, experts[:1], weights[:1])

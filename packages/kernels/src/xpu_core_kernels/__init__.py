@@ -10,8 +10,10 @@ from xpu_core_kernels._lib.errors import InputError, InputTypeError, Unsupported
 from xpu_core_kernels._ops.activations.glu import GEGLUMLP, SwiGLUMLP, geglu, swiglu
 from xpu_core_kernels._ops.activations.relu_squared import relu_squared
 from xpu_core_kernels._ops.activations.softmax import Softmax, softmax
+from xpu_core_kernels._ops.attention.cached import attention
 from xpu_core_kernels._ops.embeddings.rope import RoPE, rope
 from xpu_core_kernels._ops.experts.moe import moe
+from xpu_core_kernels._ops.linears.linear_4bit import linear_4bit
 from xpu_core_kernels._ops.losses.cross_entropy import CrossEntropyLoss, cross_entropy
 from xpu_core_kernels._ops.losses.distributions import Logprobs, linear_jsd, linear_kl_div, linear_logprobs
 from xpu_core_kernels._ops.losses.linear_cross_entropy import LinearCrossEntropyLoss, linear_cross_entropy
@@ -34,11 +36,13 @@ __all__ = [
     "Softmax",
     "SwiGLUMLP",
     "UnsupportedError",
+    "attention",
     "cross_entropy",
     "fused_add_rms_norm",
     "gated_rms_norm",
     "geglu",
     "layer_norm",
+    "linear_4bit",
     "linear_cross_entropy",
     "linear_jsd",
     "linear_kl_div",

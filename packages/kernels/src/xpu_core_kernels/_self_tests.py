@@ -3,6 +3,8 @@
 import functools
 import importlib.util
 from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +12,16 @@ from torch import Tensor
 import xpu_core_kernels
 from xpu_core import SelfTest, Unavailable
 from xpu_core_kernels._lib.public import FORMULAS
+from xpu_core_kernels._ops.attention.append import append_formula, append_to_cache
+from xpu_core_kernels._ops.linears.few_rows import (
+    Norm,
+    Projection,
+    project,
+    project_formula,
+    project_gated,
+    project_gated_formula,
+)
+from xpu_core_kernels._ops.linears.lora import Adapter
 
 #: The kernels depend on these and not on the rows, so those that are timed are those that were compared.
 _WIDTH, _CLASSES, _HEAD, _EXPERTS = 2560, 32000, 128, 8
@@ -19,7 +31,15 @@ _DELAYS = 8
 def self_tests() -> dict[str, SelfTest | Unavailable]:
     tests: dict[str, SelfTest | Unavailable] = {"patched model": _patched_model()}
     for op, formula in sorted(FORMULAS.items()):
-        tests[op] = SelfTest(getattr(xpu_core_kernels, op), formula, functools.partial(_arguments, op), timed=True)
+        ours = getattr(xpu_core_kernels, op)
+        if op == "linear_4bit":
+            ours, formula = functools.partial(_in_4_bits, ours), functools.partial(_in_4_bits, formula)
+        tests[op] = SelfTest(ours, formula, functools.partial(_arguments, op), timed=True)
+    for name, rows in (("decoding one row", 1), ("decoding a batch", 5)):
+        ours = functools.partial(_decode, project, project_gated, append_to_cache)
+        formula = functools.partial(_decode, project_formula, project_gated_formula, append_formula)
+        tests[name] = SelfTest(ours, formula, functools.partial(_decoder_layer, rows))
+    tests["moe for a few tokens"] = SelfTest(xpu_core_kernels.moe, FORMULAS["moe"], _few_tokens)
     tests["stream"] = SelfTest(_on_a_side_stream, FORMULAS["rms_norm"], functools.partial(_arguments, "rms_norm"))
     return tests
 
@@ -75,6 +95,55 @@ def _mixture(large: bool) -> list[Tensor]:
     return [_random(tokens, hidden), gate_up, down, experts, _random(tokens, 2, scale=0.25, mean=0.5)]
 
 
+def _few_tokens(large: bool) -> list[Tensor]:
+    x, gate_up, down, experts, weights = (each.detach() for each in _mixture(large))
+    return [x[:3], gate_up, down, experts[:3], weights[:3]]
+
+
+def _cache(large: bool) -> list[Tensor]:
+    batch, capacity = (16, 4096) if large else (2, 300)
+    keys, values = torch.randn(2, batch, 8, capacity, _HEAD)
+    return [torch.randn(batch, 32, 1, _HEAD), keys, values, capacity - 7 * torch.arange(1, batch + 1)]
+
+
+def _packed(large: bool) -> list[Tensor]:
+    """One row, and random bytes for a weight and for its scales."""
+    outputs = 8192 if large else 70
+    weight, scales = (torch.randint(256, (outputs, _WIDTH // each), dtype=torch.uint8) for each in (2, 64))
+    return [_random(1, _WIDTH), weight, scales]
+
+
+@functools.cache
+def _quantization_tables(device: torch.device, blocks: int) -> tuple[Tensor, SimpleNamespace, Tensor]:
+    """The table, the nested state and the offset of a QuantState, so that the test needs no bitsandbytes."""
+    table, nested_table = (torch.linspace(-1, 1, size).pow(3).to(device) for size in (16, 256))
+    scales = torch.linspace(0.01, 0.02, -(-blocks // 256)).to(device)
+    return table, SimpleNamespace(code=nested_table, absmax=scales, blocksize=256), torch.tensor(0.03, device=device)
+
+
+def _in_4_bits(linear: Callable[..., Tensor], x: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
+    table, nested, offset = _quantization_tables(x.device, scales.numel())
+    state = SimpleNamespace(quant_type="nf4", shape=(len(packed), _WIDTH), blocksize=64, code=table, absmax=scales)
+    state.nested, state.state2, state.offset = True, nested, offset
+    return linear(x, packed, state)
+
+
+def _decoder_layer(rows: int, large: bool) -> list[Tensor]:
+    weights, down = torch.randn(2, _HEAD, _WIDTH) * _WIDTH**-0.5, torch.randn(8, _WIDTH) * _WIDTH**-0.5
+    heads, keys, angles = torch.randn(rows, 2, 1, _HEAD), torch.randn(rows, 2, 9, _HEAD), torch.randn(rows, 1, _HEAD)
+    layers = [torch.randn(rows, _WIDTH), torch.randn(_WIDTH), weights, down, torch.randn(_HEAD, 8)]
+    return [*layers, heads, keys, angles, 3 * torch.arange(1, rows + 1)]
+
+
+def _decode(linear: Any, gated: Any, append: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """The fused ops of a decoding step, or their formulas, each on inputs of its own."""
+    x, scale, weights, down, up, heads, cache, table, position = tensors
+    layers = Projection(weights[0], adapter=Adapter(down, up, 0.5, 0.0)), Projection(weights[1], scale[:_HEAD])
+    norm, head_norm, keys, values = Norm(scale, 1e-6), Norm(scale[:_HEAD], 1e-6), cache.clone(), cache.clone()
+    q = append(heads, heads, heads, keys, values, position, cos=table, sin=table.flip(2), q_norm=head_norm)
+    return *linear(x, layers, norm=norm), gated(x, *layers, norm=norm), q, keys, values
+
+
 _ARGUMENTS: dict[str, Callable[[bool], list[Tensor]]] = {
     **dict.fromkeys(("softmax", "relu_squared"), functools.partial(_matrices, 1, 0)),
     **dict.fromkeys(("swiglu", "geglu"), functools.partial(_matrices, 2, 0)),
@@ -86,6 +155,8 @@ _ARGUMENTS: dict[str, Callable[[bool], list[Tensor]]] = {
     "cross_entropy": _logits,
     "rope": _rotated,
     "moe": _mixture,
+    "attention": _cache,
+    "linear_4bit": _packed,
 }
 
 

@@ -1,5 +1,7 @@
 """Argument checks shared by the ops. They read metadata only, so they never wait for the device."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -60,6 +62,14 @@ def number(op: str, name: str, value: float) -> float:
     if isinstance(value, (Tensor, str)) or not hasattr(value, "__float__"):
         raise InputTypeError(f"{op}: {name} is a {type(value).__name__}; pass a Python number.")
     return float(value)
+
+
+def positive(op: str, name: str, value: float) -> float:
+    """`value` as a float, which must be positive and finite."""
+    value = number(op, name, value)
+    if not 0.0 < value < math.inf:
+        raise InputError(f"{op}: {name} is {value}; pass a positive finite value.")
+    return value
 
 
 def common_shape(op: str, names: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:

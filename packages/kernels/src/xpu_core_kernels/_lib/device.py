@@ -59,7 +59,7 @@ class Device:
             ]
         else:
             raise InputError(f"The fused ops do not run on {where}; move the tensors to xpu, cuda or cpu.")
-        self._is_cuda = where.type == "cuda"
+        self.is_cuda = where.type == "cuda"
         self._index = where.index or 0
         self._module: Any = torch.get_device_module(where)
         self._has_siblings = self._module.device_count() > 1
@@ -75,7 +75,7 @@ class Device:
     def access(self, tiling: Tiling, width: int, *strides: int) -> tuple[int, bool]:
         """The constants VEC and ENDS, for inputs with those row strides, and contiguous outputs."""
         vector, ends = access(width, width, *strides)
-        return (1, False) if ends and self._is_cuda and width < tiling.narrowest_cut_on_cuda else (vector, ends)
+        return (1, False) if ends and self.is_cuda and width < tiling.narrowest_cut_on_cuda else (vector, ends)
 
     def _grid(self, tiling: Tiling, elements: int, width: int, item_bytes: int, *strides: int) -> Grid:
         """The launch grid and constants for inputs with those row strides, and contiguous outputs."""
@@ -89,11 +89,11 @@ class Device:
         kernel: Any,
         programs: int,
         tile: Tile,
-        tensors: tuple[Tensor | None, ...],
+        tensors: tuple[object, ...],
         scalars: tuple[float, ...],
         constants: tuple[int, ...],
     ) -> None:
-        """Run `kernel(*tensors, *scalars, *constants)`."""
+        """Run `kernel(*tensors, *scalars, *constants)`. Each of `tensors` may also be None, or a tuple of arguments."""
         if self._has_siblings and self._module.current_device() != self._index:
             with self._module.device(self._index):
                 return self.launch(kernel, programs, tile, tensors, scalars, constants)
@@ -102,7 +102,7 @@ class Device:
         if launch is None:
             named = zip(kernel.arg_names[len(tensors) + len(scalars) :], constants, strict=True)
             options = {} if tile.lanes == LANES else {"threads_per_warp": tile.lanes}
-            if not self._is_cuda:  # Intel's pipeliner reads only the launch's stages, and not a loop's own
+            if not self.is_cuda:  # Intel's pipeliner reads only the launch's stages, and not a loop's own
                 options["num_stages"] = tile.stages
             launch = self._launches[key] = dispatcher(kernel, **dict(named), num_warps=tile.warps, **options)
         return launch((programs,), *tensors, *scalars)

@@ -36,6 +36,11 @@ def dense(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.contiguous()
 
 
+def with_dense_rows(x: Tensor) -> Tensor:
+    """`x` with a last stride of 1. It is copied only if it has another."""
+    return x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
+
+
 def empty_dense(x: Tensor, dtype: torch.dtype) -> Tensor:
     """An uninitialised contiguous tensor with the shape and device of `x`."""
     return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
@@ -72,3 +77,7 @@ def padded_width(width: int) -> int:
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def next_power_of_2(size: int) -> int:
+    return 1 << (size - 1).bit_length()

@@ -38,6 +38,17 @@ def refuse_second_derivative(name: str) -> None:
         )
 
 
+def needs_gradient(*values: object) -> bool:
+    """Whether autograd would record an op of these tensors and bundles."""
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(values))
+
+
+def refuse_gradients(name: str, *values: object) -> None:
+    """Call this in an op that is for inference only, with its tensors and bundles."""
+    if needs_gradient(*values):
+        raise UnsupportedError(f"{name} has no gradient; call it under torch.no_grad(), or use its PyTorch formula.")
+
+
 def only_wanted(ctx: Any, gradients: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
     """Put None in place of the gradients that autograd did not ask for. An operator returns those as empty tensors."""
     return tuple(each if wanted else None for each, wanted in zip(gradients, ctx.needs_input_grad, strict=False))

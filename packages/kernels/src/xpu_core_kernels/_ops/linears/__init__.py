@@ -1,1 +1,1 @@
-"""Linear layers."""
+"""Linear layers. The products for a few rows share `weights`, `kernels` and `tiles`."""

@@ -1,13 +1,12 @@
 """The options that both cross entropies take, and their checks."""
 
-import math
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from xpu_core_kernels._lib import autocast
-from xpu_core_kernels._lib.checks import INTEGERS, check_tensor, check_vector, number
+from xpu_core_kernels._lib.checks import INTEGERS, check_tensor, check_vector, number, positive
 from xpu_core_kernels._lib.errors import InputError, InputTypeError, UnsupportedError
 from xpu_core_kernels._lib.sharding import Vocabulary
 from xpu_core_kernels._ops.losses.launch import Labels
@@ -54,9 +53,7 @@ def checked_labels(
     smoothing = number(op, "label_smoothing", options.label_smoothing)
     if not 0.0 <= smoothing <= 1.0:
         raise InputError(f"{op}: label_smoothing is {smoothing}; pass a value from 0 to 1.")
-    softcap = 0.0 if options.softcap is None else number(op, "softcap", options.softcap)
-    if options.softcap is not None and not 0.0 < softcap < math.inf:
-        raise InputError(f"{op}: softcap is {softcap}; pass a positive finite value, or None.")
+    softcap = 0.0 if options.softcap is None else positive(op, "softcap", options.softcap)
     z_loss = number(op, "z_loss", options.z_loss)
     class_weight = None if class_weight is None else class_weight.float()
     if target.dim() != 1 or target.dtype != torch.int64:

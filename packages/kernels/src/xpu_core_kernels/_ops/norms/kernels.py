@@ -50,6 +50,26 @@ def _load_input(x_ptr, residual_ptr, sum_ptr, rows, x_stride, residual_stride, s
 
 
 @triton.jit
+def load_for_fused_norm(x_ptr, norm, columns, mask):
+    """Elements of a row in float32, times the weight of `norm`, and their squares before that.
+
+    `norm` is a `FusedNorm` or None. The caller applies `fused_norm_factor` later, once it has all the squares.
+    """
+    x = tl.load(x_ptr + columns, mask=mask, other=0.0).to(tl.float32)
+    squares = x * x
+    if norm is not None:  # noqa: SIM102
+        if norm.weight_ptr is not None:
+            x *= tl.load(norm.weight_ptr + columns, mask=mask, other=0.0).to(tl.float32) + norm.offset
+    return x, squares
+
+
+@triton.jit
+def fused_norm_factor(norm, squares, WIDTH: tl.constexpr):
+    """The reciprocal root mean square of a row, from a (1, n) block of partial sums of its squares."""
+    return 1.0 if norm is None else rsqrt(divide(row_sum(squares), 1.0 * WIDTH) + norm.eps)
+
+
+@triton.jit
 def _sums(x, squares, CENTER: tl.constexpr):
     if CENTER:
         return row_sums(x, squares)

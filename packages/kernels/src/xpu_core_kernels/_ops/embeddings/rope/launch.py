@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from xpu_core_kernels._lib.device import device_of
-from xpu_core_kernels._lib.layout import ceil_div, vector_size
+from xpu_core_kernels._lib.layout import ceil_div, vector_size, with_dense_rows
 from xpu_core_kernels._lib.tiles import Budget, Tiling
 from xpu_core_kernels._ops.embeddings.rope.kernels import rope_rotate
 
@@ -45,7 +45,7 @@ class _Geometry(NamedTuple):
 
 def allocate(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Room for the rotated `x`."""
-    return x.new_empty_strided(x.shape, _result_strides(x.shape, _with_dense_heads(x).stride()), dtype=dtype)
+    return x.new_empty_strided(x.shape, _result_strides(x.shape, with_dense_rows(x).stride()), dtype=dtype)
 
 
 def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
@@ -55,7 +55,7 @@ def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation) -
     if not batch * (q_heads + k_shape[1]) * length * size:
         return allocate(q, q_dtype), allocate(k, k_dtype)
     if q_in[3] != 1 or k_in[3] != 1:
-        q, k = _with_dense_heads(q), _with_dense_heads(k)
+        q, k = with_dense_rows(q), with_dense_rows(k)
         q_in, k_in = q.stride(), k.stride()
     if table[-1] != 1 or table != sin.stride():
         cos, sin = (each.clone(memory_format=torch.contiguous_format) for each in (cos, sin))
@@ -75,10 +75,6 @@ def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation) -
         (interleaved, len(table) == 4, vector, part, tile.rows, tile.columns),
     )
     return q_out, k_out
-
-
-def _with_dense_heads(x: Tensor) -> Tensor:
-    return x if x.stride(3) == 1 else x.clone(memory_format=torch.contiguous_format)
 
 
 def _result_strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:

@@ -10,6 +10,7 @@ from xpu_core_kernels._lib import autocast
 from xpu_core_kernels._lib.activations import ACTIVATIONS, check_activation
 from xpu_core_kernels._lib.checks import INTEGERS, check_float, check_tensor
 from xpu_core_kernels._lib.errors import InputError, InputTypeError
+from xpu_core_kernels._lib.operator import needs_gradient
 from xpu_core_kernels._lib.public import formula_of, public
 from xpu_core_kernels._lib.sharding import has_dtensor, on_shards
 from xpu_core_kernels._ops.experts.moe import operators
@@ -41,6 +42,8 @@ def moe(
             f"moe: x, gate_up and down are {x.dtype}, {gate_up.dtype} and {down.dtype}; "
             "convert them to one dtype, or use autocast."
         )
+    if not needs_gradient(x, gate_up, down, weights):
+        return operators.infer(x, gate_up, down, experts, weights, activation)
     order = Order(*operators.route(experts, gate_up.shape[0]))
     projected = operators.project_up(x, gate_up, order)
     return operators.project_down(projected, down, weights, order, activation, x.dtype)

@@ -1,4 +1,4 @@
-"""The three operators behind `moe`, and their gradients.
+"""The operators behind `moe`: three with gradients for training, and one for inference.
 
 The two projections are separate nodes of the graph so that the only large tensor that is saved, the first one's result,
 is freed before the largest gradient is allocated.
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from xpu_core_kernels._lib import bundles
 from xpu_core_kernels._lib.operator import define, only_wanted
-from xpu_core_kernels._ops.experts.moe import gate, matmul, routing
+from xpu_core_kernels._ops.experts.moe import few_tokens, gate, matmul, routing
 from xpu_core_kernels._ops.experts.moe.routing import Order
 
 _Pair = tuple[Tensor, Tensor]
@@ -114,6 +114,19 @@ def _down_backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     return only_wanted(ctx, _down_gradients_op(dy, projected, down, weights, order, activation, wanted))
 
 
+def _allocate_result(x: Tensor, *rest: object) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _infer(x: Tensor, gate_up: Tensor, down: Tensor, experts: Tensor, weights: Tensor, activation: str) -> Tensor:
+    """The kernels are chosen inside the operator, so that a compiled graph serves every number of tokens."""
+    if few_tokens.serves(gate_up, down, experts):
+        return few_tokens.forward(x, gate_up, down, experts, weights, activation)
+    order = Order(*routing.sort(experts, len(gate_up)))
+    return _down(_up(x, gate_up, order), down, weights, order, activation, x.dtype)
+
+
+infer = define("moe", _infer, _allocate_result)
 route = define("moe_route", routing.sort, routing.allocate)
 _up_gradients_op = define("moe_up_backward", _up_gradients, _allocate_up_gradients)
 _down_gradients_op = define("moe_down_backward", _down_gradients, _allocate_down_gradients)

@@ -1,14 +1,12 @@
 """The one operator behind `linear_logprobs`, `linear_kl_div` and `linear_jsd`, and the checks of its arguments."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from xpu_core_kernels._lib import bundles
-from xpu_core_kernels._lib.checks import number
-from xpu_core_kernels._lib.errors import InputError
+from xpu_core_kernels._lib.checks import positive
 from xpu_core_kernels._lib.operator import define, only_wanted
 from xpu_core_kernels._lib.sharding import Vocabulary
 from xpu_core_kernels._ops.losses import chunks
@@ -41,15 +39,8 @@ def checked_model(
 ) -> Model:
     """Check one head's arguments, whose names start with `prefix`, and flatten its hidden states."""
     head = checked_head(op, head, prefix, first)
-    cap = 0.0 if softcap is None else _positive(op, f"{prefix}softcap", softcap)
-    return Model(head, Softmax(1.0 / _positive(op, "temperature", temperature), cap))
-
-
-def _positive(op: str, name: str, value: float) -> float:
-    value = number(op, name, value)
-    if not 0.0 < value < math.inf:
-        raise InputError(f"{op}: {name} is {value}; pass a positive finite value.")
-    return value
+    cap = 0.0 if softcap is None else positive(op, f"{prefix}softcap", softcap)
+    return Model(head, Softmax(1.0 / positive(op, "temperature", temperature), cap))
 
 
 def score(

@@ -3,11 +3,11 @@
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
 from xpu_core_kernels._lib import autocast
+from xpu_core_kernels._lib.operator import needs_gradient
 from xpu_core_kernels._lib.public import FORMULAS, formula_of, public
 from xpu_core_kernels._lib.sharding import CLASSES, has_dtensor
 from xpu_core_kernels._ops.losses import chunks
@@ -103,11 +103,10 @@ def linear_cross_entropy_with(
     head = checked_head(op, Head(x, weight, bias))
     labels = checked_labels(op, target, x.shape[:-1], weight.shape[0], options, x)
     x, weight, bias = head = head.cast() if autocast.is_on(x) else head
-    training = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in head)
     step, (fewest, most) = chunks.CHUNK_CLASSES, _LEAN_CHUNK_CLASSES
     if low_memory:
         step = min(step, max(x.shape[1] // 64, 1) * fewest, most)
-    loss = loss_of_head(x, weight, bias, labels, step, chunks.plan_stash(head, training, low_memory))
+    loss = loss_of_head(x, weight, bias, labels, step, chunks.plan_stash(head, needs_gradient(head), low_memory))
     return loss.view(target.shape) if options.reduction == "none" else loss
 
 

@@ -1,7 +1,7 @@
 """RMSNorm, alone and after a residual add."""
 
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from xpu_core_kernels._lib import autocast
 from xpu_core_kernels._lib.checks import check_float, check_vector, common_shape, last_size, number, promoted
 from xpu_core_kernels._lib.errors import InputError
+from xpu_core_kernels._lib.layout import dense
 from xpu_core_kernels._lib.public import formula_of, public
 from xpu_core_kernels._lib.sharding import has_dtensor, on_shards
 from xpu_core_kernels._ops.norms.rms_norm.operators import Options, add_and_normalise, normalise
@@ -73,6 +74,40 @@ def fused_add_rms_norm(
     dtype, round_first = _casting(op, casting_mode, x, sum_dtype, weight)
     eps, offset = number(op, "eps", eps), number(op, "offset", offset)
     return add_and_normalise(x, residual, weight, sum_dtype, Options(eps, offset, round_first, dtype, in_place))
+
+
+class FusedNorm(NamedTuple):
+    """An RMS norm as the argument of another op's kernel."""
+
+    weight_ptr: Tensor | None
+    eps: float
+    offset: float
+
+
+class Norm(NamedTuple):
+    """The arguments of `rms_norm`, for an op that fuses it. A fused norm is not rounded, whatever the casting mode."""
+
+    weight: Tensor | None
+    eps: float
+    offset: float = 0.0
+    casting_mode: str = "llama"
+
+    def checked(self, op: str, x: Tensor) -> "Norm":
+        check_vector(op, "the norm's weight", self.weight, x.shape[-1], x)
+        _casting(op, self.casting_mode, x, x.dtype, self.weight)
+        return Norm(self.weight, number(op, "eps", self.eps), number(op, "offset", self.offset), self.casting_mode)
+
+    def keeps_dtype(self, x: Tensor) -> bool:
+        return _casting("rms_norm", self.casting_mode, x, x.dtype, self.weight)[0] == x.dtype
+
+    def as_argument(self) -> FusedNorm:
+        return FusedNorm(dense(self.weight), self.eps, self.offset)
+
+    def apply(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, self.eps, self.offset, cast(CastingMode, self.casting_mode))
+
+    def formula(self, x: Tensor) -> Tensor:
+        return _rms_norm_formula(x, self.weight, self.eps, self.offset, self.casting_mode)
 
 
 class _RMSNormBase(nn.Module):

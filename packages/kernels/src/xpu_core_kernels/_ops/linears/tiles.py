@@ -1,0 +1,80 @@
+"""The tiles of the products for a few rows, on each kind of hardware."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from xpu_core_kernels._lib.device import device_of
+from xpu_core_kernels._lib.tiles import LANES, Tile
+
+MAX_ROWS = 32
+"""The most rows for which a weight is read only once."""
+
+
+class Plan(NamedTuple):
+    """At each step, a program multiplies `outs` rows by `step` columns of a weight with `tokens` rows of the input."""
+
+    tokens: int
+    outs: int
+    step: int
+    warps: int
+    stages: int = 1
+    lanes: int = LANES
+
+    @property
+    def tile(self) -> Tile:
+        return Tile(self.outs, self.step, self.warps, whole_rows=False, lanes=self.lanes)
+
+    @property
+    def constants(self) -> tuple[int, ...]:
+        """OUTS, STEP, STAGES and LANES."""
+        return self.outs, self.step, self.stages, self.lanes
+
+
+class Problem(NamedTuple):
+    """What a plan depends on."""
+
+    tokens: int
+    """1, 16 or 32: the rows that a program takes."""
+    height: int
+    """The rows of all the weights that the launch reads."""
+    depth: int
+    quantized: bool
+    aligned: bool
+    gated: bool
+
+
+def token_tile(rows: int, x: Tensor, weight: Tensor) -> int:
+    """The rows that a program takes. `tl.dot` needs 16, and is fast only for 16-bit factors."""
+    return 1 if rows == 1 or x.itemsize == 4 or weight.itemsize == 4 else 16 if rows <= 16 else MAX_ROWS
+
+
+def plan_for(x: Tensor, problem: Problem) -> Plan:
+    device = device_of(x)
+    if device.is_cuda:
+        return _on_cuda(problem)
+    if device.target is None:  # On the CPU device, small tiles of one warp build fastest.
+        return Plan(1, 4, 256, 1) if problem.tokens == 1 else Plan(problem.tokens, 16, 64, 1)
+    return _on_intel(problem, device.target.register_bytes)
+
+
+def _on_cuda(problem: Problem) -> Plan:
+    """Tuned on Hopper GPUs."""
+    if problem.tokens > 1:
+        return Plan(problem.tokens, 32, 128, 4, 3) if problem.aligned else Plan(problem.tokens, 16, 64, 4)
+    if not problem.aligned:
+        return Plan(1, 2, 512, 4)
+    return Plan(1, 4, 1024, 1) if problem.quantized else Plan(1, 4, 1024, 4)
+
+
+def _on_intel(problem: Problem, register_bytes: int) -> Plan:
+    """The largest tiles that fit the small register file."""
+    wide, share = register_bytes == 64, 2 if problem.gated else 1
+    if problem.tokens > 1 and wide and problem.aligned:
+        return Plan(problem.tokens, 32, 128 if problem.quantized else 64, 8, lanes=16)
+    # Otherwise each row gets its own programs. The chips with narrow registers have no `tl.dot` on a matrix engine.
+    if not problem.aligned:
+        return Plan(1, 2 // share, 128, 4, lanes=16)
+    if problem.quantized:
+        return Plan(1, (4 if wide else 2) // share, 1024, 2, lanes=16)
+    return Plan(1, (4 if wide else 2) // share, 512, 4, lanes=16)
