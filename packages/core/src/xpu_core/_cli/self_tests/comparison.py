@@ -91,5 +91,6 @@ def _results(side: Callable[..., Any], arguments: Sequence[Tensor]) -> dict[str,
     outputs, leaves, random = _outputs(side, arguments), _leaves(arguments), torch.Generator().manual_seed(0)
     incoming = [(2 * torch.randint(-4, 4, each.shape, generator=random) + 1).to(each) for each in outputs]
     results = {f"result {at}": each for at, each in enumerate(outputs)}
-    results |= zip(leaves, torch.autograd.grad(outputs, list(leaves.values()), incoming), strict=True)
+    if leaves:  # An op for inference has none.
+        results |= zip(leaves, torch.autograd.grad(outputs, list(leaves.values()), incoming), strict=True)
     return {what: each.detach().cpu() for what, each in results.items()}
