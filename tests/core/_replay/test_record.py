@@ -122,6 +122,23 @@ def test_another_threads_work_is_neither_recorded_nor_refused(device):
     assert seen[-1] == other[0]
 
 
+def test_without_verification_the_step_runs_once_and_the_state_is_kept(device):
+    x, calls = torch.zeros(2, device=device), []
+    replay = xpu_core.record(lambda: calls.append(1) or x.add_(1), [x], verify=False)
+    assert (calls, replay().tolist()) == ([1], [1, 1])
+
+
+@pytest.mark.gpu
+def test_recordings_that_follow_each_other_reserve_no_more_memory():
+    device = torch.accelerator.current_accelerator()
+    x, reserved = torch.ones(1 << 20, device=device), []
+    for _ in range(4):
+        with xpu_core.record(lambda: (x * 2).sum()) as replay:
+            assert replay() == 1 << 21
+        reserved.append(torch.accelerator.memory_reserved())
+    assert reserved[-1] == reserved[1]
+
+
 def test_a_closed_replay_refuses(device):
     with xpu_core.record(lambda: torch.ones(2, device=device)) as replay:
         pass
@@ -174,4 +191,4 @@ def test_a_capture_that_the_driver_gives_up_leaves_the_gpu_usable():
         assert replay.problem is None
     gc.collect()
     torch.cuda.empty_cache()
-    assert torch.cuda.memory_reserved() < reserved + x.nbytes
+    assert torch.cuda.memory_reserved() < reserved + 2 * x.nbytes

@@ -39,6 +39,9 @@ class StandInGraph:
     def replay(self):
         self._sycl.submit_graph(self._queue(), self._executable)
 
+    def pool(self):
+        return None
+
     def reset(self):
         self._executable = None
 

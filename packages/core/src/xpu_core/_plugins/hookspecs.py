@@ -193,7 +193,7 @@ def xpu_kernel_ready(report: KernelReport) -> None:
 def xpu_record(step: Callable[[], Any], torch_type: str) -> Recording | None:
     """Record the work that `step()` submits to the current device of this type, so that it can be replayed.
 
-    The step has run once before, and may be run again. Raise `LaunchError`, with a clause that says why, if it cannot
+    The step has run before, and may be run again. Raise `LaunchError`, with a clause that says why, if it cannot
     be recorded. The first answer wins.
     """
 

@@ -15,26 +15,27 @@ _SPREADS = 4
 
 
 class Checkpoint:
-    """The values of a step's state, and of the random generators."""
+    """The values of a step's state, and of the random generators. The end of a `with` block puts them back."""
 
     def __init__(self, state: Sequence[Tensor]) -> None:
-        self._state, self._values = state, _copies(state)
+        self.state, self._values = state, _copies(state)
         owners: list[Any] = [torch, *(gpu for gpu in (torch.cuda, torch.xpu) if gpu.is_initialized())]
         self._generators = [(owner, owner.get_rng_state()) for owner in owners]
 
-    def restore(self) -> None:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
         with torch.inference_mode():  # which may write to tensors of either kind
-            for tensor, value in zip(self._state, self._values, strict=True):
+            for tensor, value in zip(self.state, self._values, strict=True):
                 tensor.copy_(value)
         for owner, generator_state in self._generators:
             owner.set_rng_state(generator_state)
 
     def outcome_of(self, step: Callable[[], Any]) -> list[Tensor]:
         """Copies of the step's outputs and of the state after it. The step is then undone."""
-        try:
-            return _copies([*tensors_in(step()), *self._state])
-        finally:
-            self.restore()
+        with self:
+            return _copies([*tensors_in(step()), *self.state])
 
 
 def agree(replayed: Sequence[Tensor], plain: Sequence[Tensor], plain_again: Callable[[], Sequence[Tensor]]) -> bool:

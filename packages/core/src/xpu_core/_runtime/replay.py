@@ -18,6 +18,8 @@ from xpu_core._runtime.plugins import load_plugins
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from xpu_core._replay.verification import Checkpoint
+
 Output = TypeVar("Output")
 _recording = ContextVar("recording", default=False)
 
@@ -56,45 +58,56 @@ def is_recording() -> bool:
     return _recording.get()
 
 
-def record(step: Callable[[], Output], state: Sequence[Tensor] = ()) -> Replay[Output]:
+def record(step: Callable[[], Output], state: Sequence[Tensor] = (), *, verify: bool = True) -> Replay[Output]:
     """Record the launches of `step()`, those of PyTorch's operators included, for the device that it works on.
 
     A replay uses the same addresses and the same scalars. So give new inputs by writing into the tensors that `step`
     reads. `state` lists those that it changes in place: `step` runs a few times here, after which they and the random
     generators are as they were. If it cannot be recorded, or a replay differs from it, the result warns once and calls
     `step`.
+
+    `verify=False` only records. It is for a kind of step that has passed in this process, with a `state` on its device.
     """
-    from xpu_core._replay.verification import Checkpoint, agree
+    from xpu_core._replay.verification import Checkpoint
 
     if is_recording():
         return Replay(step, None, "it is a part of another recording")
-    checkpoint, recording = Checkpoint(state), None
+    checkpoint = Checkpoint(state)
     token = _recording.set(True)
     try:
-        plain = checkpoint.outcome_of(step)  # this also builds and loads its kernels
-        plugins, torch_type, computes = _place_of(plain)
+        plain = checkpoint.outcome_of(step) if verify else None  # this also builds and loads its kernels
         try:
-            try:
-                recording = plugins.record(step, torch_type)
-            finally:
-                checkpoint.restore()
-            replayed = checkpoint.outcome_of(functools.partial(_replayed, recording))
-            if not computes or agree(replayed, plain, lambda: checkpoint.outcome_of(step)):
-                return Replay(step, recording)
-            problem = "a replay's results differ from its own"
+            return Replay(step, _recording_of(step, checkpoint, plain))
         except CheckError:
             raise
         except LaunchError as error:
             problem = str(error)
     finally:
         _recording.reset(token)
-    if recording:
-        recording.close()
     text = f"{getattr(step, '__name__', 'A step')} runs without replay, as {problem}."
     if runtime := active():
         runtime.note(text)
     warnings.warn(text, RuntimeWarning, stacklevel=2)
     return Replay(step, None, problem)
+
+
+def _recording_of(step: Callable[[], Any], checkpoint: Checkpoint, plain: Sequence[Tensor] | None) -> Recording:
+    """Raises `LaunchError` with the reason. `plain` is the outcome of the plain step, to compare a replay with."""
+    from xpu_core._replay.operators import watching_operators
+    from xpu_core._replay.verification import agree
+
+    plugins, device_type, computes = _place_of(checkpoint.state if plain is None else plain)
+    if plain is not None and device_type != "cpu":  # names the usual obstacles, where a capture gives only a code
+        with checkpoint, watching_operators(device_type):
+            step()
+    with checkpoint:
+        recording = plugins.record(step, device_type)
+    if plain is not None:
+        replayed = checkpoint.outcome_of(functools.partial(_replayed, recording))
+        if computes and not agree(replayed, plain, lambda: checkpoint.outcome_of(step)):
+            recording.close()
+            raise LaunchError("a replay's results differ from its own")
+    return recording
 
 
 def _replayed(recording: Recording) -> Any:
