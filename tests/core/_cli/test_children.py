@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from support.programs import BUILDER, python, write_program
+from support.programs import BUILDER, ROOT, python, write_program
 from support.programs import xpu_core as command
 from xpu_core import Report
 from xpu_core._cli.main import main
@@ -209,3 +209,16 @@ def test_a_child_without_the_variable_or_the_start_up_joins_when_it_activates_un
         ("pvc", "WIDTH=64"),
         ("pvc", "WIDTH=128"),
     ]
+
+
+@pytest.mark.parametrize(("variable", "loaded"), [("", []), ("triton {}", ["_xpu_core_startup"])])
+def test_only_a_child_of_a_run_loads_anything_as_python_starts(variable, loaded):
+    core = ROOT / "packages" / "core"
+    program = f"""
+import site, sys
+finders = sys.meta_path[:]
+sys.path.append({str(core / "src")!r})
+site.addsitedir({str(core)!r})
+print([name for name in sys.modules if "xpu" in name], sys.meta_path == finders)
+"""
+    assert python("-S", "-c", program, _XPU_CORE_PARENT=variable).stdout == f"{loaded} True\n"
