@@ -35,7 +35,7 @@ def test_a_failed_assert_names_its_place_and_the_next_launch_works(target, capfd
     bad = good.clone()
     bad[1, 900] = 2**45  # reading there would end the process
     with xpu_core.activate(target=target):
-        with pytest.raises(xpu_core.DeviceAssertError, match=r'test_asserts.py:27: .* gather: index "out" of range'):
+        with pytest.raises(xpu_core.DeviceAssertError, match=r'test_asserts.py:26: .* gather: index "out" of range'):
             gather[(3,)](table, bad, out, 10, 2)
         assert out[1] == 0
         with pytest.raises(xpu_core.DeviceAssertError, match="too many rounds"):

@@ -1,4 +1,4 @@
-"""Reductions and scans of every kind and layout. The CPU device lowers the sub-group operations that they use."""
+"""Reductions and scans of every kind and layout."""
 
 import pytest
 import torch
@@ -91,21 +91,3 @@ def test_the_checks_find_nothing_in_them(seed, tmp_path):
     with xpu_core.activate(check="all") as runtime:
         generated.check(seed, tmp_path, num_warps=1)  # several would race
     assert not runtime.report().notes
-
-
-def test_a_crash_in_the_runtimes_barrier_optimisation_is_built_without_it(monkeypatch, tmp_path):
-    """The crash is a stand-in, as it takes a long kernel to cause it. The second build is real."""
-    run, options = xpu_core.Workers.run, []
-
-    def crashing_stand_in(self, function, *arguments, **keywords):
-        if function.startswith("xpu_core_cpu"):
-            options.append(keywords.get("env"))
-            if not options[-1]:
-                log = 'Running pass "sycl-kernel-reduce-cross-barrier-values" on module "main"'
-                raise xpu_core.BuildError("the compiler's process died", log=log, crashed=True)
-        return run(self, function, *arguments, **keywords)
-
-    monkeypatch.setattr(xpu_core.Workers, "run", crashing_stand_in)
-    with xpu_core.activate(cache_dir=tmp_path):
-        generated.check(3, tmp_path)
-    assert list(map(bool, options)) == [False, True] * 2  # it is built again for tensors that overlap

@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 
 from xpu_core._formats import spirv
-from xpu_core_cpu import _codes
+from xpu_core_cpu._translator import codes
 from xpu_core_l0._build import empty_kernel
 
 GRAMMARS = Path("/usr/include/spirv/unified1")
 ENUMS = [
     value
-    for module in (spirv, _codes, empty_kernel)
+    for module in (spirv, codes, empty_kernel)
     for value in vars(module).values()
     if isinstance(value, enum.EnumMeta) and value is not enum.IntEnum
 ]
@@ -44,6 +44,7 @@ def squeezed(name):
 @pytest.mark.parametrize("ours", ENUMS, ids=lambda each: f"{each.__module__}.{each.__name__}")
 def test_the_numbers(khronos, ours):
     theirs = {squeezed(name): number for name, number in khronos[ours.__name__].items()}
-    assert {name: int(number) for name, number in ours.__members__.items()} == {
-        name: theirs.get(squeezed(name)) for name in ours.__members__
-    }
+    known = {name: int(number) for name, number in ours.__members__.items() if number in theirs.values()}
+    assert known == {name: theirs.get(squeezed(name)) for name in known}
+    newer_than_the_grammar = ours.__members__.keys() - known
+    assert all(name.endswith(("_INTEL", "_EXT")) and squeezed(name) not in theirs for name in newer_than_the_grammar)

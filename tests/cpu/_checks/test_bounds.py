@@ -106,7 +106,7 @@ def test_block_pointers(target):
     with xpu_core.activate(target=target):
         tile[(1,)](x, out, 9, True)
         assert out.tolist() == [81] * 16
-        error = failure(tile, (1,), x, out, 9, False)
+        error = failure(tile, (1,), x, out, 16, False)
     assert (error.location, error.argument, error.offset) == (line_of("the block"), "x", 144)
 
 

@@ -15,7 +15,7 @@ from support.kernels import line_of, run_add
 from xpu_core import CheckError
 from xpu_core_cpu import _plugin
 from xpu_core_cpu._checks import reference
-from xpu_core_cpu._codes import Op
+from xpu_core_cpu._translator.codes import Op
 
 
 @pytest.fixture(autouse=True)
@@ -26,13 +26,13 @@ def runtime():
 
 class AddsForMultiplies:
     @xpu_core.hookimpl
-    def xpu_compile(self, program, target, workers):
+    def xpu_compile(self, program, target):
         words, at = array("I", program.spirv), 5
         while at < len(words):
             if words[at] & 0xFFFF == Op.F_MUL:
                 words[at] += Op.F_ADD - Op.F_MUL
             at += words[at] >> 16
-        return _plugin.xpu_compile(dataclasses.replace(program, spirv=words.tobytes()), target, workers)
+        return _plugin.xpu_compile(dataclasses.replace(program, spirv=words.tobytes()), target)
 
 
 @triton.jit

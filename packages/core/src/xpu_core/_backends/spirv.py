@@ -26,7 +26,6 @@ from xpu_core._triton.compatibility import understood
 from xpu_core._triton.compiled import CompiledKernel
 from xpu_core._triton.driver import Driver
 from xpu_core._triton.ir.analysis import Analysis
-from xpu_core._triton.ir.order import Aliasing
 from xpu_core._triton.lowering import Lowered, compile_in_process, lower, warm_worker
 from xpu_core._triton.source import Source
 
@@ -127,11 +126,8 @@ class SpirvBackend(abc.ABC):
         return self._services.plugins.launch(source.kernel, running.build, device, self._services.config)
 
     def _lower(self, source: Source, target: Target, variant: Variant) -> Lowered:
-        aliasing = self._aliasing(source, target, variant)
-        return lower(source, target, variant, aliasing, self._services.cache, self._services.workers)
-
-    def _aliasing(self, source: Source, target: Target, variant: Variant) -> Aliasing | None:
-        return source.aliasing_for(variant)
+        services = self._services
+        return lower(source, target, variant, source.aliasing_for(variant), services.cache, services.workers)
 
     def _show_to_observers(self, kernel: Any, source: Source, chosen: SpirvArtifact) -> None:
         """Take the chosen variant through Triton's own `compile`, if a dump or a hook is waiting for that."""

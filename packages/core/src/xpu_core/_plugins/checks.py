@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from xpu_core._config.model import Config
 from xpu_core._model.errors import CheckError
 from xpu_core._model.targets import Target
-from xpu_core._model.types import Kernel, Launcher, Program
+from xpu_core._model.types import Build, Kernel, Launcher, Program
 
 
 class CheckedKernel(Protocol):
@@ -31,6 +31,16 @@ class CheckedKernel(Protocol):
         """The function's arguments by name, constants included, from the flat values that a launcher gets.
 
         `convert(type, value)` replaces each that is neither a constant nor a tuple. `type` is Triton's, as `*fp32`.
+        """
+
+    def location(self, file: str, line: int) -> str:
+        """`file:line` for a debug line of `program`, whose source may have moved. For line 0, it is the kernel's."""
+
+    def with_filled_lanes(self) -> tuple[Build, list[tuple[str, int]]] | None:
+        """Another build, and the location and column of each load that has a mask and no `other`. None if none has.
+
+        The build takes two more integers: bits for the masked-off lanes, and the number of the load that gets them, or
+        -1 for all. The other loads get zeros.
         """
 
     def checked(self, checks: Sequence[str] | None = None) -> None:

@@ -23,7 +23,7 @@ from xpu_core._triton import stages
 from xpu_core._triton.backend import flags_without_mode, spirv_depends_on_mode
 from xpu_core._triton.capabilities import describe_arch, with_stock_features
 from xpu_core._triton.compatibility import unknown_triton
-from xpu_core._triton.ir import rewrites
+from xpu_core._triton.ir import masked_lanes, rewrites
 from xpu_core._triton.ir.analysis import Analysis
 from xpu_core._triton.ir.order import Aliasing
 from xpu_core._triton.passes import ALIASING
@@ -31,26 +31,8 @@ from xpu_core._triton.source import Source, compiler_variables
 from xpu_core._triton.stages import STAGE_MARK, summarise
 
 _LOWER = f"{stages.__name__}:{stages.lower.__name__}"
-_GPU_ONLY = re.compile(r"matrix_mad|MatrixMultiply|2d_?block|2DBlock|GenISA|__builtin_IB|Predicated", re.IGNORECASE)
 #: A float8 or float4 conversion that Triton's translator did not know, and so left as a call that nothing defines.
 _UNTRANSLATED = re.compile(r"__builtin_spirv_\w*Convert\w*E\dM\d")
-#: The SPIR-V extensions that Intel's CPU runtime takes, or that the CPU device removes.
-_PORTABLE_EXTENSIONS = frozenset(
-    {
-        "SPV_EXT_shader_atomic_float_add",
-        "SPV_INTEL_arbitrary_precision_integers",
-        "SPV_INTEL_bfloat16_conversion",
-        "SPV_INTEL_cache_controls",
-        "SPV_INTEL_fp_fast_math_mode",
-        "SPV_INTEL_kernel_attributes",
-        "SPV_INTEL_memory_access_aliasing",
-        "SPV_INTEL_subgroups",
-        "SPV_INTEL_unstructured_loop_controls",
-        "SPV_KHR_bit_instructions",
-        "SPV_KHR_no_integer_wrap_decoration",
-        "SPV_KHR_non_semantic_info",
-    }
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,8 +48,8 @@ class Lowered:
     aliasing: Aliasing | None
     has_asserts: bool
     uses_fp64: bool
-    #: Has instructions that only a GPU runs, such as matrix, block or predicated ones.
-    gpu_only: bool
+    #: Where the kernel's source lay when this was made. Its debug lines name that file, though it may have moved since.
+    file: str
     #: Triton failed with the target's newest features, so this was made without them.
     stock_features: bool = False
 
@@ -119,7 +101,7 @@ def compile_in_process(
 def _rewrite(target: Target) -> dict[str, Any]:
     # Triton would use the tf32 instruction whether or not the compiler has it.
     lacks_tf32 = "dpas" in target.features and "dpas_tf32" not in target.features
-    return {"uniform_asserts": not target.is_gpu, "strip_tf32": lacks_tf32}
+    return {"strip_tf32": lacks_tf32}
 
 
 def lower(
@@ -130,14 +112,13 @@ def lower(
     cache: Cache,
     workers: Workers,
     *,
-    checked: bool = False,
+    fills_masked_lanes: bool = False,
 ) -> Lowered:
-    """A `checked` program calls the monitor, whose address it takes as a last argument."""
+    """With `fills_masked_lanes`, the program takes the two more arguments that `masked_lanes` describes."""
     if not spirv_depends_on_mode() or not target.is_gpu:
         variant = variant._replace(mode="default")
     code = code_of(__package__), code_of(read_spirv.__module__)
-    key = key_of(*code, source.key, describe_arch(target), variant, aliasing, checked and source.kernel.location)
-    own = len(source.signature.expressions())
+    key = key_of(*code, source.key, describe_arch(target), variant, aliasing, fills_masked_lanes)
 
     def make() -> Entry:
         if with_stock_features(target) == target:
@@ -154,15 +135,14 @@ def lower(
 
     def make_for(target: Target) -> Entry:
         ttir = rewrites.rewrite(source.front_end(target, variant), **_rewrite(target))
-        text = (rewrites.inline_all(ttir) if checked else ttir).encode()
+        text = (masked_lanes.inline_all(ttir) if fills_masked_lanes else ttir).encode()
         request: dict[str, Any] = {
             "arch": describe_arch(target) | {ALIASING: aliasing},
             "options": source.options_for(variant),
             "language": source.language,
             "variables": source.variables,
+            "fills_masked_lanes": fills_masked_lanes,
         }
-        if checked:
-            request |= {"checked_parameters": own, "variables": source.variables | {"TRITON_DISABLE_LINE_INFO": "0"}}
         try:
             return _with_spirv_facts(source, *run_stages(request, text, workers))
         except BuildError as error:
@@ -175,12 +155,13 @@ def lower(
         return _with_spirv_facts(source, *summarise(kernel.metadata._asdict(), texts, kernel.asm["spv"]))
 
     if source.editor:
-        facts, data = make() if checked else make_in_process()
+        facts, data = make() if fills_masked_lanes else make_in_process()
     else:
         facts, data = cache.fetch("program", key, make)
     metadata, params = facts["metadata"], [Param(*param) for param in facts["params"]]
-    if checked:
-        params[own] = Param("monitor", "ptr", 8)
+    if fills_masked_lanes:
+        own = len(source.signature.expressions())
+        params[own : own + 2] = [Param(name, "i64", 8) for name in masked_lanes.PARAMETERS]
     program = Program(
         name=metadata["name"],
         spirv=data[: facts["spirv_bytes"]],
@@ -190,7 +171,7 @@ def lower(
         local_memory_bytes=metadata["shared"],
         build_flags=flags_without_mode(metadata.get("build_flags", "")),
     )
-    plain = ("metadata", "has_asserts", "uses_fp64", "gpu_only")
+    plain = ("metadata", "has_asserts", "uses_fp64", "file")
     return Lowered(
         program=program,
         key=key,
@@ -209,6 +190,5 @@ def _with_spirv_facts(source: Source, facts: dict[str, Any], data: bytes) -> Ent
         "params": [astuple(param) for param in source.signature.params(entry, facts["metadata"]["shared"])],
         "has_asserts": any("assert_fail" in name for name in module.imports) and facts["asserts"],
         "uses_fp64": module.uses_fp64,
-        "gpu_only": not _PORTABLE_EXTENSIONS.issuperset(module.extensions)
-        or any(map(_GPU_ONLY.search, module.imports)),
+        "file": source.kernel.location.rpartition(":")[0],
     }, data

@@ -16,10 +16,8 @@ from triton.backends import compiler as base
 
 from xpu_core._triton.backend import backend_class, gpu_target
 from xpu_core._triton.compatibility import SURPRISES
-from xpu_core._triton.ir import rewrites
+from xpu_core._triton.ir import masked_lanes
 from xpu_core._triton.ir.analysis import analyse
-from xpu_core._triton.ir.instrument import instrument
-from xpu_core._triton.ir.poison import with_poison
 from xpu_core._triton.passes import parse_module
 
 #: Printed before each stage, so that the log of a dead worker says where it was.
@@ -61,18 +59,9 @@ def _lower(request: dict[str, Any], source: str) -> tuple[dict[str, Any], bytes]
         if name == "spv":
             break
         texts[name] = str(module)
-        if "checked_parameters" in request:
-            module = _with_checks(name, module, request["checked_parameters"], metadata.setdefault("checks", {}))
+        if name == "ttir" and request.get("fills_masked_lanes"):
+            module = parse_module(masked_lanes.with_fill(texts[name]), module.context)
     return summarise(metadata, texts, module)
-
-
-def _with_checks(stage: str, module: Any, parameters: int, facts: dict[str, Any]) -> Any:
-    if stage == "ttir":
-        text, facts["bare_loads"] = with_poison(str(module))
-        return parse_module(text, module.context)
-    if stage == "llir":
-        module, facts["sites"] = instrument(module, parameters)
-    return module
 
 
 def summarise(metadata: Mapping[str, Any], texts: Mapping[str, str], spirv: bytes) -> tuple[dict[str, Any], bytes]:
@@ -83,7 +72,7 @@ def summarise(metadata: Mapping[str, Any], texts: Mapping[str, str], spirv: byte
     facts = {
         "metadata": metadata,
         "spirv_bytes": len(spirv),
-        "asserts": rewrites.has_asserts(inlined),
+        "asserts": "tt.assert " in inlined,
         "analysis": asdict(analyse(inlined, metadata["num_warps"], texts.get("llir", ""))),
     }
     return facts, spirv + zlib.compress(json.dumps(texts).encode(), 1)

@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy
 from numpy.typing import NDArray
 
-from xpu_core._triton.ir.monitor import MAX_GAP_LEVELS
+from xpu_core_cpu._executor.operations.watching import MAX_GAP_LEVELS
 
 Array = NDArray[Any]
 
@@ -26,7 +26,7 @@ class Operand:
     tensor: Any
     start: int
     size_bytes: int
-    #: As the monitor's rows have them.
+    #: Pairs of a pitch and the bytes of it that belong to the tensor, outermost first.
     gaps: tuple[int, ...]
 
     @property

@@ -11,11 +11,11 @@ import mmap
 import numpy
 
 from xpu_core import CheckedKernel, CheckError
-from xpu_core._triton.ir.monitor import Access
 from xpu_core_cpu._checks.fork import run_forked
 from xpu_core_cpu._checks.interpreter import interpret
 from xpu_core_cpu._checks.launch import Finding, Launch
 from xpu_core_cpu._checks.operands import Array, Operand, Snapshot, distance, is_float, restore, rounding_unit
+from xpu_core_cpu._executor.state import Access
 
 _NOISY_RUNS = 8
 #: The allowance for an element, in its own units of rounding and in spreads of its tensor.
@@ -86,7 +86,7 @@ def _interpreted(launch: Launch, source: CheckedKernel, seed: int | None, timeou
 def _error(launch: Launch, operand: Operand, excess: Array, expected: Array, found: Array) -> CheckError:
     index = int((excess > 0).argmax())
     byte = index * operand.dtype.itemsize
-    site = next(site for site in launch.build.sites if site.access != Access.LOAD and operand.number in site.arguments)
+    site = next(site for site in launch.sites if site.access != Access.LOAD and operand.number in site.regions)
     finding = launch.writer_of(operand, byte)
     what = f"{finding.describe()} as" if finding else f"no program writes {operand.name}[{operand.offset_of(byte)}]:"
     ours, theirs = (operand.elements(data)[index] for data in (found, expected))

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy
 
-from xpu_core import CheckError, DeviceAssertError, MissingComponentError
-from xpu_core._triton.ir.monitor import JUNK, Access, Event
+from xpu_core import CheckedKernel, CheckError, Device, DeviceAssertError
 from xpu_core_cpu._checks.launch import Finding, Launch
+from xpu_core_cpu._checks.monitor import Event
 from xpu_core_cpu._checks.operands import Array, Operand, Snapshot, distance, is_float, restore, rounding_unit
+from xpu_core_cpu._checks.unwritten import ledger_of, unwritten_bytes
+from xpu_core_cpu._executor.state import Access
+from xpu_core_cpu._launcher import CpuLauncher
 
 
 class _Poison(NamedTuple):
@@ -25,89 +25,96 @@ class _Poison(NamedTuple):
 
 #: A NaN or a 0, then a large number of each sign, in every type. A maximum or a sum can absorb any one of them.
 _POISONS = (_Poison(0xFF, 0x00), _Poison(0x7B, 0x7B), _Poison(0xF7, 0xF7))
-_NO_LOAD = 2**31
+_EVERY_LOAD, _NO_LOAD = -1, 2**31
 _REPEATS = 3
-#: Among this many random integers, one that equals the junk by chance is too likely.
-_MANY_WORDS = 4096
 
 
-class _Junk(NamedTuple):
+class Unwritten(NamedTuple):
     operand: Operand
-    #: Which of its words nothing has written.
-    words: Array
+    #: For each of its bytes, whether nothing has written it.
+    flags: Array
+
+
+class MaskedLanes(NamedTuple):
+    """A build whose masked-off lanes can be filled, and the location and column of each load that has no `other`."""
+
+    launcher: CpuLauncher
+    loads: Sequence[tuple[str, int]]
 
 
 #: Unwritten memory, or the number of a load that has no `other`.
-Suspect = _Junk | int
+_Suspect = Unwritten | int
 #: The operand and the byte at which two runs differ, or what stopped the second.
 _Change = tuple[Operand, int] | Finding | DeviceAssertError
 
 
-@contextlib.contextmanager
-def junk_in_new_tensors() -> Iterator[None]:
-    """PyTorch's allocator has a switch for this, which Python cannot reach otherwise."""
-    import torch
-
-    try:
-        library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libc10.so"))
-        switch = ctypes.c_bool.in_dll(library, "FLAGS_caffe2_cpu_allocator_do_junk_fill")
-    except (OSError, ValueError) as error:
-        raise MissingComponentError(f"This PyTorch cannot mark new memory ({error}). Leave out uninit") from None
-    was, switch.value = switch.value, True
-    try:
-        yield
-    finally:
-        switch.value = was
+def masked_lanes_of(kernel: CheckedKernel, device: Device) -> MaskedLanes | None:
+    found = kernel.with_filled_lanes()
+    return MaskedLanes(CpuLauncher(found[0], device), found[1]) if found else None
 
 
-def suspects_of(launch: Launch) -> list[Suspect]:
+def unwritten_memory(launch: Launch) -> list[Unwritten]:
     """Before the kernel runs."""
-    suspects: list[Suspect] = []
-    for operand in launch.reached_by(Access.LOAD, Access.ATOMIC, Access.ACQUIRE):
-        words = _words(operand) == JUNK
-        if len(words) > _MANY_WORDS and operand.dtype.name not in ("float32", "float16", "bfloat16"):
-            words &= numpy.roll(words, 1) | numpy.roll(words, -1)
-        if words.any():
-            suspects.append(_Junk(operand, words))
-    return [*suspects, *range(len(launch.build.bare_loads))]
+    read = launch.reached_by(Access.LOAD, Access.ATOMIC, Access.ACQUIRE)
+    return [Unwritten(operand, flags) for operand in read if (flags := unwritten_bytes(operand)) is not None]
 
 
-def check(launch: Launch, suspects: Sequence[Suspect], before: Snapshot, after: Snapshot) -> str | None:
+def marks_to_clear(launch: Launch) -> dict[Operand, Array]:
+    """Lets the monitor enter the kernel's writes in the ledger."""
+    return {operand: flags for operand in launch.written if (flags := ledger_of(operand)) is not None}
+
+
+def check(
+    launch: Launch, unwritten: Sequence[Unwritten], lanes: MaskedLanes | None, before: Snapshot, after: Snapshot
+) -> str | None:
     """Raises `CheckError`, or returns why nothing can be told. The caller restores the results."""
+    suspects: list[_Suspect] = [*unwritten, *range(len(lanes.loads) if lanes else 0)]
+    if not suspects:
+        return None
+    if lanes:  # another build may round differently
+        restore(before)
+        launch.of_build(lanes.launcher, 0, _NO_LOAD).run()
+        after = launch.results()
+
+    def rerun(chosen: Sequence[_Suspect], poison: _Poison) -> _Change | None:
+        loads = [each for each in chosen if isinstance(each, int)]
+        which = _EVERY_LOAD if len(loads) > 1 else loads[0] if loads else _NO_LOAD
+        fill = int.from_bytes(bytes([poison.lanes] * 8), "little", signed=True)
+        memory = [each for each in chosen if isinstance(each, Unwritten)]
+        return _rerun(launch.of_build(lanes.launcher, fill, which) if lanes else launch, memory, poison, before, after)
+
     for poison in _POISONS:
-        if change := _rerun(launch, suspects, poison, before, after):
-            if any(_rerun(launch, [], poison, before, after) for _ in range(_REPEATS)):
+        if change := rerun(suspects, poison):
+            if any(rerun([], poison) for _ in range(_REPEATS)):
                 return "its results change from run to run"
-            alone = ((suspect, _rerun(launch, [suspect], poison, before, after)) for suspect in suspects)
+            alone = ((suspect, rerun([suspect], poison)) for suspect in suspects)
             suspect, change = next(((suspect, its) for suspect, its in alone if its), (suspects[0], change))
-            raise _error(launch, suspect, change, before)
+            effect, seen = _effect(launch, change, before)
+            if isinstance(suspect, Unwritten):
+                raise _memory_error(launch, suspect, effect, before)
+            assert lanes is not None
+            raise _lane_error(launch, *lanes.loads[suspect], effect, seen)
     return None
 
 
-def _words(operand: Operand) -> Array:
-    aligned = operand.memory[-operand.start % 4 :]
-    return aligned[: len(aligned) // 4 * 4].view(numpy.uint32)
-
-
 def _rerun(
-    launch: Launch, suspects: Sequence[Suspect], poison: _Poison, before: Snapshot, after: Snapshot
+    launch: Launch, memory: Sequence[Unwritten], poison: _Poison, before: Snapshot, after: Snapshot
 ) -> _Change | None:
-    junk, loads = [s for s in suspects if isinstance(s, _Junk)], [s for s in suspects if isinstance(s, int)]
     restore(before)
-    for operand, words in junk:
-        _words(operand)[words] = poison.memory * 0x0101_0101
+    originals = [operand.memory[flags] for operand, flags in memory]
+    for operand, flags in memory:
+        operand.memory[flags] = poison.memory
     try:
         given = launch.results()
-        which = -1 if len(loads) > 1 else loads[0] if loads else _NO_LOAD
         try:
-            if finding := launch.run(poison=poison.lanes * 0x0101_0101_0101_0101, poisoned_load=which):
+            if finding := launch.run():
                 return finding
         except DeviceAssertError as error:
             return error
         results = launch.results()
     finally:
-        for operand, words in junk:
-            _words(operand)[words] = JUNK
+        for (operand, flags), original in zip(memory, originals, strict=True):
+            operand.memory[flags] = original
     summed = launch.reached_by(Access.ATOMIC, Access.ACQUIRE)
     for operand, data in results.items():
         if not numpy.array_equal(data, after[operand]):
@@ -126,33 +133,33 @@ def _slack(sums: Array) -> float:
     return 64 * float(rounding_unit(sums).max()) if is_float(sums.dtype) else 0
 
 
-def _error(launch: Launch, suspect: Suspect, change: _Change, before: Snapshot) -> CheckError:
-    writer = None
+def _effect(launch: Launch, change: _Change, before: Snapshot) -> tuple[str, Finding | None]:
+    """What other values do, in words, and the access at which that shows."""
     if isinstance(change, Finding):
-        effect = f"With other values there, {change.describe()}, out of bounds"
-    elif isinstance(change, DeviceAssertError):
-        effect = f"With other values there, {change}"
-    else:
-        restore(before)
-        writer = launch.writer_of(*change)
-        effect = f"{change[0].name}[{change[0].offset_of(change[1])}] depends on it"
-        if writer:
-            effect += f", as written by program {writer.program} at {launch.build.location(*writer.site[:2])}"
-    if isinstance(suspect, _Junk):
-        restore(before)
-        read = launch.run(junk_in=suspect.operand)
-        if not read or read.event != Event.READ_JUNK:  # another argument shares its memory
-            site = next(site for site in launch.build.sites if suspect.operand.number in site.arguments)
-            read = Finding(
-                0, site, suspect.operand, (0, 0, 0), suspect.operand.offset_of(4 * int(suspect.words.argmax()))
-            )
-        remedy = "Write it first, or make the tensor with torch.zeros"
-        return launch.error("uninit", read, f"{read.describe()}, which nothing has written. {effect}. {remedy}")
-    file, line, column = launch.build.bare_loads[suspect]
-    site = min(launch.build.sites, key=lambda site: (site.line != line, site.column != column, site.access))
-    operand = next((operand for operand in launch.operands if operand.number in site.arguments), launch.operands[0])
-    seen = change if isinstance(change, Finding) else writer
-    site = site if site.line == line else site._replace(file=file, line=line)
+        return f"With other values there, {change.describe()}, out of bounds", change
+    if isinstance(change, DeviceAssertError):
+        return f"With other values there, {change}", None
+    restore(before)
+    effect = f"{change[0].name}[{change[0].offset_of(change[1])}] depends on it"
+    if writer := launch.writer_of(*change):
+        effect += f", as written by program {writer.program} at {launch.location(writer.site)}"
+    return effect, writer
+
+
+def _memory_error(launch: Launch, suspect: Unwritten, effect: str, before: Snapshot) -> CheckError:
+    operand, flags = suspect
+    restore(before)
+    read = launch.run(marked={operand: flags})
+    if not read or read.event != Event.TOUCHED_MARK:  # another argument shares its memory
+        site = next(site for site in launch.sites if operand.number in site.regions)
+        read = Finding(0, site, operand, (0, 0, 0), operand.offset_of(int(flags.argmax())))
+    remedy = "Write it first, or make the tensor with torch.zeros"
+    return launch.error("uninit", read, f"{read.describe()}, which nothing has written. {effect}. {remedy}")
+
+
+def _lane_error(launch: Launch, location: str, column: int, effect: str, seen: Finding | None) -> CheckError:
+    site = min(launch.sites, key=lambda site: (launch.location(site) != location, site.column != column, site.access))
+    operand = next((operand for operand in launch.operands if operand.number in site.regions), launch.operands[0])
     finding = Finding(0, site, operand, seen.program if seen else (0, 0, 0), seen.offset if seen else 0)
     text = f"a masked-off lane of the load from {operand.name} has no defined value. {effect}. Give the load `other=`"
-    return launch.error("uninit", finding, text)
+    return launch.error("uninit", finding, text, location)

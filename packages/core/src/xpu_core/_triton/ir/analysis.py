@@ -5,11 +5,9 @@ from __future__ import annotations
 import hashlib
 import math
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xpu_core._triton.ir.hazards import why_unrepeatable, why_warp_bound
-from xpu_core._triton.ir.order import find_conflicts
 
 _VALUE = r"%[\w.$-]+"
 # A vector load in LLVM IR. Without any, each element also needs its own address and mask, doubling the live bytes.
@@ -24,15 +22,11 @@ class Analysis:
     #: Why timing the kernel on copies of its arguments could have side effects, or None if it is safe.
     unrepeatable: str | None
     live_bytes: int
-    #: The pairs of arguments that would race if their memory overlapped.
-    conflicts: Sequence[Sequence[int]]
 
 
 def analyse(ttir: str, num_warps: int, llir: str = "") -> Analysis:
     live_bytes = _peak_live_bytes(ttir) * (2 if llir and not _WIDE_LOAD.search(llir) else 1)
-    return Analysis(
-        digest(ttir), why_warp_bound(ttir, num_warps), why_unrepeatable(ttir), live_bytes, find_conflicts(ttir)
-    )
+    return Analysis(digest(ttir), why_warp_bound(ttir, num_warps), why_unrepeatable(ttir), live_bytes)
 
 
 def digest(ttir: str) -> str:

@@ -6,7 +6,6 @@ layouts give both accesses to the same warp. With these barriers it is correct f
 
 from __future__ import annotations
 
-import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -33,7 +32,7 @@ class Aliasing(NamedTuple):
     writes_once: bool = False
 
 
-ANY_MAY_OVERLAP, NONE_OVERLAP = Aliasing(None), Aliasing(())
+ANY_MAY_OVERLAP = Aliasing(None)
 
 
 def with_barriers(ttir: str, aliasing: Aliasing, threads: int, barrier: str) -> str:
@@ -46,15 +45,6 @@ def with_barriers(ttir: str, aliasing: Aliasing, threads: int, barrier: str) -> 
     except (UnreadableError, LookupError):
         return _ACCESS_LINE.sub(f"{barrier}\n", ttir)
     return insert_before(ttir, (operation for order in orders for operation in order.fenced), barrier)
-
-
-def find_conflicts(ttir: str) -> list[tuple[int, int]]:
-    """The pairs of arguments that would need a barrier if they overlapped. A pair (n, n) always needs one."""
-    try:
-        searches = [_Conflicts(function) for function in functions_of(parse(ttir))]
-    except (UnreadableError, LookupError):
-        return [(ANYWHERE, ANYWHERE)]
-    return sorted({pair for search in searches for pair in search.pairs})
 
 
 class _Order(Fences):
@@ -119,17 +109,3 @@ class _Order(Fences):
                 seen.add(operation)
                 waiting += producers[operation]
         return bool(waiting)
-
-
-class _Conflicts(_Order):
-    """Records each conflicting pair of arguments instead of adding barriers."""
-
-    def __init__(self, function: Operation) -> None:
-        self.pairs: set[tuple[int, int]] = set()
-        super().__init__(function, ANY_MAY_OVERLAP, 0)
-
-    def conflict(self, earlier: Earlier, later: Operation) -> bool:
-        if super().conflict(earlier, later):
-            for pair in itertools.product(*(self._values.addresses[op].buffers for op in (earlier.operation, later))):
-                self.pairs.add((ANYWHERE, ANYWHERE) if ANYWHERE in pair else (min(pair), max(pair)))
-        return False
