@@ -18,10 +18,12 @@ CHECKER = ContextVar("checker", default=None)
 
 
 class CpuLauncher:
-    def __init__(self, build: Build, device: Device) -> None:
+    def __init__(self, build: Build, device: Device, block_alignment: int) -> None:
         self.program, self.device = build.program, device
         arguments, binary = sum(not param.hidden for param in build.program.params), Binary.from_bytes(build.binary)
-        self.kernel = LoadedKernel(binary, arguments, build.num_warps, build.sub_group_size, device.compute_units)
+        self.kernel = LoadedKernel(
+            binary, arguments, build.num_warps, build.sub_group_size, device.compute_units, block_alignment
+        )
         self._is_closed = False
 
     def __call__(self, grid_x: int, grid_y: int, grid_z: int, stream: int, /, *args: Any) -> None:

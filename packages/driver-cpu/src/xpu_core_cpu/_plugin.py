@@ -20,6 +20,7 @@ from xpu_core import (
     Runtime,
     Target,
     Unavailable,
+    describe_target,
     hookimpl,
 )
 from xpu_core_cpu import _emulation
@@ -97,9 +98,10 @@ def xpu_compile(program: Program, target: Target) -> NativeCode | None:
 
 
 @hookimpl
-def xpu_launch(build: Build, device: Device) -> Launcher | None:
+def xpu_launch(build: Build, device: Device, config: Config) -> Launcher | None:
     if device.driver != _DRIVER:
         return None
     from xpu_core_cpu._launcher import CpuLauncher
 
-    return _emulation.checking_devices(CpuLauncher(build, device), device)
+    target = describe_target(config.target.partition(",")[0]) if config.target else device.target
+    return _emulation.checking_devices(CpuLauncher(build, device, target.block_io_alignment), device)

@@ -42,7 +42,9 @@ SETTINGS = {
     "policy": _option("how register modes are chosen: spill, fit, measure or a plugin's", metavar="NAME"),
     "build_only": _option("launch nothing: results are undefined", action="store_true"),
     "check": _option(
-        "check each launch on the CPU device: bounds, uninit, races, block_io, reference or all", action="append", metavar="LIST"
+        "check each launch on the CPU device: bounds, uninit, races, block_io, reference or all",
+        action="append",
+        metavar="LIST",
     ),
     "emulate_xpu": _option("show the target as torch.xpu, and compute on the CPU device", action="store_true"),
     "autotune": _option(

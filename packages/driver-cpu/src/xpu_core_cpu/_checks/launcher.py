@@ -54,7 +54,9 @@ class CheckedLauncher:
         before = launch.results() if can_undo and {"races", *_RERUNS}.intersection(checks) else {}
         unwritten = uninit.unwritten_memory(launch) if "uninit" in checks else []
         marked = uninit.marks_to_clear(launch) if "uninit" in checks else None
-        finding = launch.run(races="races" in checks, blocks="block_io" in checks, marked=marked, marks=Marks.CLEARED_BY_WRITES)
+        finding = launch.run(
+            races="races" in checks, blocks="block_io" in checks, marked=marked, marks=Marks.CLEARED_BY_WRITES
+        )
         block_io.check(launch)  # first, since a forbidden access may well be out of bounds too
         if finding:
             raise _out_of_bounds(launch, finding) if finding.event == Event.OUT_OF_BOUNDS else _race(launch, finding)

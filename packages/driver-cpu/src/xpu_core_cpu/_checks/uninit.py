@@ -50,7 +50,7 @@ _Change = tuple[Operand, int] | Finding | DeviceAssertError
 
 def masked_lanes_of(kernel: CheckedKernel, device: Device) -> MaskedLanes | None:
     found = kernel.with_filled_lanes()
-    return MaskedLanes(CpuLauncher(found[0], device), found[1]) if found else None
+    return MaskedLanes(CpuLauncher(found[0], device, kernel.target.block_io_alignment), found[1]) if found else None
 
 
 def unwritten_memory(launch: Launch) -> list[Unwritten]:

@@ -17,7 +17,9 @@ def _host_machine() -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     target = binding.Target.from_triple(binding.get_process_triple())
-    return target.create_target_machine(binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten(), jit=True)
+    return target.create_target_machine(
+        binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten(), jit=True
+    )
 
 
 _machine = _host_machine()

@@ -54,7 +54,9 @@ class Failure(NamedTuple):
 
 
 class LoadedKernel:
-    def __init__(self, binary: Binary, arguments: int, warps: int, lanes: int, threads: int) -> None:
+    def __init__(
+        self, binary: Binary, arguments: int, warps: int, lanes: int, threads: int, block_alignment: int
+    ) -> None:
         self.binary, self._threads = binary, threads
         scheduler, *objects = binary.objects
         self._schedule = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(jit.address_of(_SCHEDULER, scheduler))
@@ -70,6 +72,7 @@ class LoadedKernel:
             preset_bytes=arguments * UNIFORM_BYTES + len(binary.presets),
             warps=warps,
             lanes=lanes,
+            block_alignment=block_alignment,
             files=files,
             file_bytes=file_bytes,
             private_offset=binary.register_bytes,

@@ -44,6 +44,8 @@ class Launch(ctypes.Structure):
         *integers("presets preset_bytes"),
         # Warps have a register file each, or share one. A file ends with private memory.
         *integers("warps lanes files file_bytes private_offset"),
+        # The bytes to which the target aligns the base of a 2D block access.
+        *integers("block_alignment"),
         *integers("grid_x grid_y grid_z"),
         # Programs are taken `batch` at a time. Those from `limit` on are not run.
         *integers("taken batch limit"),

@@ -44,7 +44,9 @@ def load(
 ) -> Registers:
     code, size = function.code, count * bytes_of(kind)
     if kind == "i1":  # a boolean takes a byte
-        return tuple(code.convert(each, kind, "i8") for each in load(function, address, storage, "i8", count, predicate))
+        return tuple(
+            code.convert(each, kind, "i8") for each in load(function, address, storage, "i8", count, predicate)
+        )
     if address in function.stored:  # 2D block loads and stores pass their data through a private variable
         values, stored_kind = function.stored[address]
         if len(values) * bytes_of(stored_kind) == size:

@@ -47,8 +47,8 @@ class _Surface:
             note = Record(Watch, op.launch.watch).note_block
             operands = op.immediates[0], self.origin, base, width, height, pitch, x, _is_whole_warp(op)
             staging.call_at(note, op.warp.address, *operands)
-        # The instruction has no room for the low bits of the base, and holds each size minus one in 24 bits.
-        self._base, self._left = base & -64, x * block.element_bytes
+        # The instruction ignores the low bits of the base, and holds each size minus one in 24 bits.
+        self._base, self._left = base & -op.launch.block_alignment, x * block.element_bytes
         width, self._height, self._pitch = ((size - 1 & 0xFF_FFFF) + 1 for size in (width, height, pitch))
         self._width = width & -block.element_bytes
 
