@@ -18,10 +18,11 @@ def permute(x, out, N: tl.constexpr, FLIP: tl.constexpr):
 
 
 @triton.jit
-def shift_again_and_again(x, turns):
+def shift_again_and_again(x, turns, step, last):
+    """With constant offsets, LLVM would see that no lane loads what it stores itself, and load only once."""
     at = tl.arange(0, 32)
     for _ in range(turns):
-        tl.store(x + at, tl.load(x + at + 1) + tl.load(x + 31 - at))
+        tl.store(x + at, tl.load(x + at + step) + tl.load(x + last - at))
 
 
 @triton.jit
@@ -63,10 +64,10 @@ class TestAWarpRunsInStep:
         assert apart.tolist() == x[4:].tolist() == list(range(31, -1, -1))
 
     def test_from_turn_to_turn(self):
-        x, want = torch.arange(33), torch.arange(33)
-        shift_again_and_again[(1,)](x, 3, num_warps=1)
+        x, want = torch.arange(34), torch.arange(34)
+        shift_again_and_again[(1,)](x, 3, 2, 31, num_warps=1)
         for _ in range(3):
-            want[:32] = want[1:] + want[:32].flip(0)
+            want[:32] = want[2:] + want[:32].flip(0)
         assert torch.equal(x, want)
 
     def test_the_later_store_wins(self):
