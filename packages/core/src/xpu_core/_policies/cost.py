@@ -20,8 +20,8 @@ _ENGINE_BYTES, _CORE_BYTES = 32, 32
 _CACHE_LINE_BYTES, _WIDEST_BYTES = 64, 16
 #: Clocks that a warp spends on a message to memory, on a turn of a loop, on a barrier, and on starting.
 _MESSAGE, _TURN, _BARRIER, _START = 8, 16, 32, 128
-#: Clocks for which a turn waits for its loads.
-_LATENCY = 512
+#: Clocks for which a warp waits for memory, and the most bytes for which it can wait at once.
+_LATENCY, _BYTES_IN_FLIGHT = 512, 1024
 #: The share of the register file that is left for data, beside addresses and temporaries.
 _USABLE = 0.75
 
@@ -80,13 +80,16 @@ def cost(workload: Workload, programs: int, machine: Machine, target: Target) ->
     warps = programs * machine.num_warps
     work = warps * _warp_clocks(workload, machine) / max(min(engines, warps), 1)
     traffic = programs * moved_bytes(workload) / (_CORE_BYTES * max(min(target.cores, programs), 1))
-    waiting = max(warps / threads, 1) * (workload.turns + 1) * _LATENCY
+    waits = max(workload.turns + 1, moved_bytes(workload) / machine.num_warps / _BYTES_IN_FLIGHT)
+    waiting = max(warps / threads, 1) * waits * _LATENCY
     return work + traffic + waiting
 
 
 def moved_bytes(workload: Workload) -> float:
-    """A row that is shorter than a cache line still moves a whole one."""
-    return sum(each.size_bytes * max(_CACHE_LINE_BYTES / each.row_bytes, 1) * each.count for each in workload.accesses)
+    """A short row still moves a whole cache line. A vector beside larger tiles is taken to come from the cache."""
+    largest = max((each.size_bytes for each in workload.accesses), default=0)
+    tiles = [each for each in workload.accesses if each.size_bytes > each.row_bytes or each.size_bytes * 2 > largest]
+    return sum(each.size_bytes * max(_CACHE_LINE_BYTES / each.row_bytes, 1) * each.count for each in tiles)
 
 
 def operations(workload: Workload) -> float:
@@ -107,9 +110,10 @@ def _warp_clocks(workload: Workload, machine: Machine) -> float:
         clocks += max(access.size_bytes / (warps * _LANES * width), 1) * _MESSAGE * access.count
     for reduction in workload.reductions:
         rows = max(reduction.rows / warps, 1)
-        crosses_warps = warps > reduction.rows
+        # Several warps exchange the result through local memory, and before that the parts of a row that they share.
+        barriers = 2 * (warps > 1) + 2 * (warps > reduction.rows)
         steps = math.log2(min(reduction.length, 2 * _LANES))
-        clocks += (rows * steps * 2 + crosses_warps * 2 * _BARRIER) * reduction.count
+        clocks += (rows * steps * 2 + barriers * _BARRIER) * reduction.count
     # What is spilled is written and read again, and a warp waits for it.
     times = max(workload.turns, 1) if machine.spills_in_loop else 1
     return clocks + machine.spill_bytes / _CACHE_LINE_BYTES * 2 * _MESSAGE * times

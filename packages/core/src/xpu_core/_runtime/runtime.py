@@ -13,7 +13,7 @@ from xpu_core._build.keys import code_of, key_of
 from xpu_core._config.model import Config
 from xpu_core._config.sources import merge_settings
 from xpu_core._model import activations
-from xpu_core._model.errors import BuildError, CheckError, LimitError, printable
+from xpu_core._model.errors import ArgumentError, BuildError, CheckError, LimitError, printable
 from xpu_core._model.locks import cached_property
 from xpu_core._model.targets import Target
 from xpu_core._model.types import Builder, Device, Rewriter
@@ -21,6 +21,7 @@ from xpu_core._plugins.hookspecs import Policy
 from xpu_core._report.autotune import AutotuneReport, merge_winners
 from xpu_core._report.journal import Journal
 from xpu_core._report.model import CheckFinding, KernelReport, Report, merge_kernels
+from xpu_core._runtime.ahead import BuildsAhead
 from xpu_core._runtime.devices import open_backend
 from xpu_core._runtime.imports import when_imported
 from xpu_core._runtime.logging import debug_logging
@@ -54,6 +55,7 @@ class Runtime:
         self._backend = open_backend(self._services)
         self._selector = Selector(self._services, self._backend.key)
         self._pipelines: dict[object, Pipeline] = {}
+        self._ahead = BuildsAhead(self.config.workers)
         self._records: list[KernelReport] = []
         self._winners: list[AutotuneReport] = []
         self._notes: dict[str, None] = {}
@@ -151,6 +153,19 @@ class Runtime:
                 reason = str(error)[0].lower() + str(error)[1:]
         return self._announced(*bypass.compile(src, None, options or {}, self.device.target, origin, reason))
 
+    def prebuild(self, kernel: Any, /, *args: Any, **kwargs: Any) -> None:
+        """Start building what `kernel[grid](*args, **kwargs)` would launch, and return at once.
+
+        Nothing is reported, and no error of the build is raised, until that launch comes.
+        """
+        from xpu_core._triton.calls import CallReader, plain_function
+
+        if plain_function(kernel) is None:
+            raise ArgumentError(f"prebuild() takes a @triton.jit function, not {type(kernel).__name__}")
+        call = CallReader(kernel).read(args, kwargs | {"grid": (1,)})
+        if pipeline := self._pipeline_ahead(call.src, call.options):
+            self._ahead.start(pipeline)
+
     def builder(
         self,
         src: Any,
@@ -199,6 +214,7 @@ class Runtime:
         plugins.activate(self, self._undo)
 
     def _detach(self) -> None:
+        self._ahead.close()
         self._pipelines.clear()
         self._undo.close()
 

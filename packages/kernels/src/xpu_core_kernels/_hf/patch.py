@@ -27,8 +27,10 @@ from xpu_core_kernels._hf.recognise import (
     is_language_model,
     recognise,
 )
+from xpu_core_kernels._hf.rehearsal import likely_calls
 from xpu_core_kernels._hf.warn import reset_warnings, warn_once
 from xpu_core_kernels._hf.wrappers import rewrap, stock_function
+from xpu_core_kernels._lib import rehearsal
 from xpu_core_kernels._lib.errors import InputError, InputTypeError, UnsupportedError
 from xpu_core_kernels._lib.public import public
 
@@ -175,6 +177,7 @@ def unpatch(model: "nn.Module | Trainer") -> None:
     for module in modules:
         raise_label_errors(module)
     for module in modules:
+        rehearsal.expect(module, None)
         restore_loss(module)
         vars(module).pop(ENCLOSED, None)
         rewrap(module, stock_function)
@@ -211,6 +214,7 @@ def patch_quietly(model: nn.Module, ops: frozenset[str] = OPS, low_memory: bool 
     for (_, module), (_, verdict) in zip(modules, verdicts, strict=True):
         if HEAD in verdict.ops and module in parts:
             vars(module)[ENCLOSED] = True
+    rehearsal.expect(model, functools.partial(likely_calls, {name: each.ops for name, each in verdicts}, low_memory))
     return PatchReport(
         {name: verdict.ops[0] for name, verdict in verdicts if verdict.ops},
         {name: verdict.obstacle for name, verdict in verdicts if verdict.obstacle},

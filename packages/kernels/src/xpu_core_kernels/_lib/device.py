@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -11,6 +12,7 @@ from torch import Tensor
 from triton.errors import TritonError
 
 from xpu_core import BuildError, LimitError, Runtime, Target, XpuCoreError, active, dispatcher, ensure_active
+from xpu_core_kernels._lib import rehearsal
 from xpu_core_kernels._lib.errors import InputError
 from xpu_core_kernels._lib.layout import access, bulk_width, ceil_div
 from xpu_core_kernels._lib.origins import at_trace_time
@@ -99,11 +101,16 @@ class Device:
                 return self.launch(kernel, programs, tile, tensors, scalars, constants)
         key = id(kernel), tile, constants
         launch = self._launches.get(key)
-        if launch is None:
+        is_rehearsal = rehearsal.threads and threading.get_ident() in rehearsal.threads
+        if launch is None or is_rehearsal:
             named = zip(kernel.arg_names[len(tensors) + len(scalars) :], constants, strict=True)
             options = {} if tile.lanes == LANES else {"threads_per_warp": tile.lanes}
             if not self.is_cuda:  # Intel's pipeliner reads only the launch's stages, and not a loop's own
                 options["num_stages"] = tile.stages
+            if is_rehearsal:
+                assert self.runtime
+                return self.runtime.prebuild(kernel, *tensors, *scalars, *constants, num_warps=tile.warps, **options)
+            rehearsal.rehearse(self.runtime, tensors)
             launch = self._launches[key] = dispatcher(kernel, **dict(named), num_warps=tile.warps, **options)
         return launch((programs,), *tensors, *scalars)
 
