@@ -51,6 +51,7 @@ AT_LOWEST_VERSIONS = (
 BENCHMARKS = {
     "driver": "benchmarks/driver/run.py",
     "inductor": "benchmarks/inductor/run.py",
+    "builds": "benchmarks/builds/run.py",
     "spills": "benchmarks/spills/liger.py",
     "scaling": "benchmarks/scaling.py",
     "checks": "benchmarks/checks.py",

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 import xpu_core
+from support.kernels import add
 
 
 @triton.jit
@@ -129,3 +130,19 @@ def test_kernels_go_through_the_hooks_as_on_other_devices(tmp_path):
     assert x.tolist() == [14] * 10 + [1] * 6
     assert spy.launches == [(3.0, 1.0, 10)] * 3
     assert ".entry affine" in spy.programs[0].ptx
+
+
+@pytest.mark.gpu("cuda")
+@pytest.mark.parametrize("autotune", [None, "best"])
+def test_an_autotuned_kernels_winner_is_kept(tmp_path, autotune):
+    configs = [triton.Config({"BLOCK": size}, num_stages=stages) for size in (128, 1024) for stages in (2, 3)]
+    x = torch.randn(1 << 20, device="cuda")
+    for is_cached in (False, True):
+        out = torch.zeros_like(x)
+        with xpu_core.activate(device="cuda", cache_dir=tmp_path, autotune=autotune) as runtime:
+            triton.autotune(configs, ["n"])(add)[lambda meta: (len(x) // meta["BLOCK"],)](x, x, out, len(x))
+        (table,) = runtime.report().autotuned
+        assert torch.equal(out, 2 * x)
+        assert (table.cached, table.timed_on_target) == (is_cached, not autotune)
+        assert len(runtime.report().kernels) == (1 if is_cached or autotune else 4)
+        assert sum(row.same_as is not None for row in table.configs) == (0 if autotune else 2)

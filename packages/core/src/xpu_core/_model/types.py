@@ -180,6 +180,10 @@ class Builder(Protocol):
     def live_bytes(self) -> int:
         """An upper estimate of the bytes that a program keeps live across a reduction. It needs no native build."""
 
+    @property
+    def idle_workers(self) -> int:
+        """How many builds could start now without waiting. It may guide what is built ahead, but not the choice."""
+
     def variant(self, mode: str | int, num_warps: int | None = None, sub_group_size: int | None = None) -> Variant:
         """The variant that these arguments stand for, with defaults filled in. Raises `LimitError` if it cannot run."""
 

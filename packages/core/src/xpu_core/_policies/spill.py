@@ -5,7 +5,9 @@ from __future__ import annotations
 from xpu_core import Build, Builder, BuildError, Config, GrfChoice, Kernel, Policy, Target, hookimpl
 from xpu_core._policies.common import spills, try_build
 
-_SURE_TO_SPILL = 2  # register files of live data; the estimate runs high, and kernels at 1.6 have fitted
+#: Live data, in register files, from which both modes are built at once. Nearly all kernels above the first figure
+#: spill. Above the second many do, which is worth a build only if it takes no worker from another kernel.
+_SURE_TO_SPILL, _MAY_SPILL = 2, 1
 
 
 @hookimpl
@@ -21,7 +23,8 @@ def choose(kernel: Kernel, target: Target, build: Builder, config: Config) -> Gr
         larger = []
     if larger and config.workers > 1 and start.mode != "auto":
         held_bytes = build.live_bytes // kernel.num_warps
-        if held_bytes >= _SURE_TO_SPILL * int(start.mode) * target.register_bytes + threshold:
+        files = _MAY_SPILL if build.idle_workers > 1 else _SURE_TO_SPILL
+        if held_bytes >= files * int(start.mode) * target.register_bytes + threshold:
             for mode in (start.mode, larger[0]):  # build both at once
                 build.start(mode)
 

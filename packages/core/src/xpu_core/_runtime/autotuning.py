@@ -21,9 +21,9 @@ if TYPE_CHECKING:
     from xpu_core._runtime.runtime import Runtime
 
 _log = logging.getLogger("xpu_core")
-#: Builds take the processor from the thread that launches, which can lengthen a time. So of the configs that were
-#: timed while others were building, this many are timed again at the end, if they came within this factor of the best.
-_TIMED_AGAIN, _CLOSE = 3, 1.25
+#: Configs are timed briefly as they arrive, while builds still compete for the processor. Then this many of the
+#: leaders, if they are within this factor of the best, are timed for as long as Triton would.
+_FINALISTS, _CLOSE = 3, 1.1
 
 #: Candidates in the order of their ranks, each with the ranking's reasons.
 Ranking = dict[ConfigCandidate, str]
@@ -124,7 +124,8 @@ class Autotuning:
         stand_ins: dict[ConfigCandidate, ConfigCandidate] = {}
         by_launch: dict[Hashable, ConfigCandidate] = {}
         times: dict[ConfigCandidate, Timing] = {}
-        disturbed = []
+        # A kernel's own `do_bench` is called once for a config, as in Triton.
+        time_one = round_.time if round_.timer else round_.time_briefly
         with self._building(list(ranking)) as futures:
             for future in as_completed(futures):
                 candidate = future.result()
@@ -132,14 +133,9 @@ class Autotuning:
                 if stand_ins[candidate] is not candidate:
                     round_.builds(candidate.index)  # so that it is reported like the others
                     continue
-                if not all(each.done() for each in futures):
-                    disturbed.append(candidate)
-                times[candidate] = round_.time(candidate.index)
-        best_first = sorted(times, key=lambda each: milliseconds(times[each]))
-        limit = milliseconds(times[best_first[0]]) * _CLOSE
-        close = [each for each in best_first[:_TIMED_AGAIN] if milliseconds(times[each]) < limit]
-        if len(close) > 1 and not round_.timer:  # a kernel's own `do_bench` is called once for a config, as in Triton
-            times |= {each: round_.time(each.index) for each in close if each in disturbed}
+                times[candidate] = time_one(candidate.index)
+        if not round_.timer:
+            _time_leaders(round_, times)
 
         ranks, rows = {each: rank for rank, each in enumerate(ranking, 1)}, []
         for candidate, reasons in ranking.items():
@@ -222,6 +218,21 @@ def _prepare(candidate: ConfigCandidate) -> ConfigCandidate:
     with contextlib.suppress(Exception):  # Triton's own call raises it again
         candidate.build()
     return candidate
+
+
+def _time_leaders(round_: Round, times: dict[ConfigCandidate, Timing]) -> None:
+    """Replace brief timings with full ones, until a full one is the least."""
+
+    def best_first() -> list[ConfigCandidate]:
+        return sorted(times, key=lambda each: milliseconds(times[each]))
+
+    leaders = best_first()[:_FINALISTS]
+    waiting = [each for each in leaders if milliseconds(times[each]) < milliseconds(times[leaders[0]]) * _CLOSE]
+    done: set[ConfigCandidate] = set()
+    while waiting:
+        times |= {each: round_.time(each.index) for each in waiting}
+        done.update(waiting)
+        waiting = [each for each in best_first()[:1] if each not in done]
 
 
 def _only(round_: Round, winner: int | None) -> list[Timing]:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from xpu_core._backends.protocol import Artifact, Backend
+from xpu_core._backends.protocol import Artifact, Backend, Services
 from xpu_core._config.model import Config
 from xpu_core._model.errors import ConfigError
 from xpu_core._model.targets import Target
@@ -41,16 +41,24 @@ class Pipeline:
         *,
         backend: Backend[Any],
         selector: Selector,
-        config: Config,
+        services: Services,
         display: Display,
         on_ready: Callable[[KernelReport], None],
     ) -> None:
         self._source, self._device, self._backend, self._selector = source, device, backend, selector
-        self._config, self._on_ready = config, on_ready
+        self._config, self._on_ready = services.config, on_ready
         self._activity = Activity(source.kernel.name, display)
-        entry = config.for_kernel(source.kernel.name)
+        entry = self._config.for_kernel(source.kernel.name)
         self.trials = [
-            Trials(backend, source, target, entry, self._activity, functools.partial(self._building, target))
+            Trials(
+                backend,
+                source,
+                target,
+                entry,
+                workers=services.workers,
+                activity=self._activity,
+                on_miss=functools.partial(self._building, target),
+            )
             for target in backend.targets(device)
         ]
         self._lock = threading.RLock()

@@ -264,7 +264,7 @@ class Runtime:
             device,
             backend=self._backend,
             selector=self._selector,
-            config=self.config,
+            services=self._services,
             display=self._progress,
             on_ready=self._announce,
         )

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from xpu_core._backends.protocol import Artifact, Backend
+from xpu_core._build.workers.pool import Workers
 from xpu_core._config.model import KernelConfig
 from xpu_core._model.errors import BuildError, XpuCoreError
 from xpu_core._model.locks import cached_property
@@ -37,6 +38,8 @@ class Trials:
         source: Source,
         target: Target,
         entry: KernelConfig,
+        *,
+        workers: Workers,
         activity: AbstractContextManager[None],
         on_miss: Callable[[], None],
     ) -> None:
@@ -49,6 +52,7 @@ class Trials:
         self.timer: Timer | None = None
         self.times_ms: dict[Variant, float] = {}
         self._backend, self._activity, self._on_miss = backend, activity, on_miss
+        self._workers = workers
         self.config_pins_warps = bool(entry.num_warps or entry.sub_group_size)
         self._lock = threading.Lock()
         self._futures: dict[Variant, Future[Build]] = {}
@@ -87,6 +91,10 @@ class Trials:
     @property
     def live_bytes(self) -> int:
         return self.analysis(self.variant("default")).live_bytes
+
+    @property
+    def idle_workers(self) -> int:
+        return self._workers.idle
 
     def spills_in_loop(self, variant: Variant) -> bool | None:
         artifact = self.artifact(self.variant(*variant))

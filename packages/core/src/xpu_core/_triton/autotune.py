@@ -87,6 +87,10 @@ class Round:
     def time(self, index: int) -> Timing:
         return _stock_bench(self.tuner, *self._args, config=self._configs[index], **self._kwargs)
 
+    def time_briefly(self, index: int) -> Timing:
+        """As `time`, in a fifth of the time. Only for a kernel with no `timer` of its own."""
+        return self._with_timer(index, functools.partial(self.tuner.do_bench, warmup=5, rep=20))
+
     def run_once(self, index: int) -> Timing:
         """As `time`, with one launch and no clock."""
 
@@ -94,9 +98,7 @@ class Round:
             launch()
             return CHOSEN
 
-        twin = copy.copy(self.tuner)
-        twin.do_bench = launch_once
-        return _stock_bench(twin, *self._args, config=self._configs[index], **self._kwargs)
+        return self._with_timer(index, launch_once)
 
     def builds(self, index: int) -> bool:
         """Compile and load a config. False for the errors for which Triton passes over one."""
@@ -105,6 +107,11 @@ class Round:
         except (OutOfResources, CompileTimeAssertionFailure):
             return False
         return True
+
+    def _with_timer(self, index: int, do_bench: Callable[..., Timing]) -> Timing:
+        twin = copy.copy(self.tuner)
+        twin.do_bench = do_bench
+        return _stock_bench(twin, *self._args, config=self._configs[index], **self._kwargs)
 
     def _keywords_for(self, index: int) -> dict[str, Any]:
         config = self._configs[index]

@@ -136,6 +136,11 @@ class Workers:
         kind, pool = _kind(function, env, python), _shared_pool()
         pool.give_back(kind, pool.take(kind))
 
+    @property
+    def idle(self) -> int:
+        """How many more calls could run now."""
+        return self._count - len(self._busy)
+
     def _interrupt(self) -> None:
         """Fail every call that is running or waiting."""
         self._interruptions += 1

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from xpu_core._model.configs import Access, Product, Reduction, Workload
-from xpu_core._triton.ir.parser import VALUE, Block, Operation, functions_of, parse
+from xpu_core._triton.ir.parser import VALUE, Block, Operation, UnreadableError, functions_of, parse
 
 #: Stands for a size that only the running kernel knows.
 _UNKNOWN_SIZE = 1024
@@ -56,11 +56,14 @@ class _Value:
 def workload_of(ttir: str, arguments: Sequence[object] = (), grid: Sequence[int] = (1, 1, 1)) -> Workload:
     """Of the program in the middle of the grid. Raises `UnreadableError`."""
     functions = functions_of(parse(ttir))
-    kernel = next((each for each in functions if " public " in each.text), functions[0])
     walk = _Walk(functions, grid)
-    count = len(kernel.regions[0][0].arguments)
-    known = arguments if len(arguments) == count else [None] * count  # a descriptor becomes several parameters
-    walk.call(kernel, [_Value(value if isinstance(value, int) else None) for value in known], 1)
+    try:
+        kernel = next((each for each in functions if " public " in each.text), functions[0])
+        count = len(kernel.regions[0][0].arguments)
+        known = arguments if len(arguments) == count else [None] * count  # a descriptor becomes several parameters
+        walk.call(kernel, [_Value(value if isinstance(value, int) else None) for value in known], 1)
+    except (LookupError, ValueError, RecursionError) as error:
+        raise UnreadableError(f"an operation in a new form ({error!r})") from None
     return walk.result()
 
 
