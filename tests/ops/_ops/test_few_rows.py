@@ -10,6 +10,7 @@ from ops import helpers
 from ops.decoding import compare, new, norm, projection, quantized
 from ops.helpers import BF16, DEVICE, F16, F32, assert_identical, every_dtype, randn
 from xpu_core_kernels import InputError, InputTypeError, UnsupportedError, linear_4bit
+from xpu_core_kernels._ops.linears import tiles
 from xpu_core_kernels._ops.linears.few_rows import (
     Projection,
     Weight4bit,
@@ -159,3 +160,9 @@ def test_model_widths(kind, rows, outputs, inputs):
     x, layers = new(rows, inputs), [projection(outputs, inputs, kind=kind, rank=16) for _ in range(2)]
     check(x, *layers, norm=norm(inputs))
     compare(project_gated, project_gated_formula, x, *layers)
+
+
+@slow
+def test_the_split_products_that_cuda_takes_give_the_same(monkeypatch):
+    monkeypatch.setattr(tiles, "plan_for", lambda x, problem: tiles.Plan(16, 16, 256, 2, splits=2))
+    check(new(5, 352), projection(37, 352, kind="nf4"))

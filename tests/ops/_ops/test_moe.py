@@ -327,7 +327,7 @@ def test_other_refusals():
 
 @pytest.mark.parametrize(
     ("tokens", "hidden", "inner", "dtype", "activation"),
-    [(1, 264, 40, BF16, "silu"), (4, 41, 19, F32, "gelu"), (37, 64, 32, F32, "silu")],
+    [(1, 264, 40, BF16, "silu"), (2, 41, 19, F32, "gelu"), (37, 64, 32, F32, "silu")],
     ids=str,
 )
 def test_without_gradients_few_tokens_take_kernels_of_their_own(tokens, hidden, inner, dtype, activation):
@@ -339,7 +339,7 @@ def test_without_gradients_few_tokens_take_kernels_of_their_own(tokens, hidden, 
 
 
 def test_for_few_tokens_too_the_id_past_the_experts_adds_nothing_and_others_out_of_range_give_nan():
-    x, gate_up, down, experts, weights = (each.detach() for each in mixture(4, 264, 40, dtype=BF16))
-    experts[:3, 0], weights[0, 0] = torch.tensor([4, -1, 2**40]), torch.nan
+    x, gate_up, down, experts, weights = (each.detach() for each in mixture(4, 264, 40, count=8, dtype=BF16))
+    experts[:3, 0], weights[0, 0] = torch.tensor([8, -1, 2**40]), torch.nan
     assert moe(x, gate_up, down, experts, weights).isnan().any(1).tolist() == [False, True, True, False]
     check("moe", x[:1], gate_up, down, experts[:1], weights[:1])

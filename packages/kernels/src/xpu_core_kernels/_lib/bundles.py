@@ -7,7 +7,11 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, get_args
 
+import torch
 from torch import Tensor
+
+_OPTIONS = {int, float, bool, str, torch.dtype, type(None)}
+"""These are skipped by their type, since `isinstance(value, Tensor)` is slow when it is false."""
 
 
 class Field(NamedTuple):
@@ -68,6 +72,8 @@ def tensors_in(values: Sequence[Any]) -> list[Tensor]:
     """The tensors among `values`, including those inside bundles."""
     tensors = []
     for value in values:
+        if type(value) in _OPTIONS:
+            continue
         if isinstance(value, tuple):
             tensors += tensors_in(value)
         elif isinstance(value, Tensor):
@@ -94,6 +100,8 @@ def saved(ctx: Any) -> list[Any]:
 def _without_tensors(values: Sequence[Any], tensors: list[Tensor]) -> list[Any]:
     rest = list(values)
     for index, value in enumerate(values):
+        if type(value) in _OPTIONS:
+            continue
         if isinstance(value, tuple):
             rest[index] = tuple.__new__(type(value), _without_tensors(value, tensors))
         elif isinstance(value, Tensor):

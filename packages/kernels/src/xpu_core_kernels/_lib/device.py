@@ -41,14 +41,16 @@ class Device:
         self.runtime: Runtime | None = None
         #: The Intel GPU that kernels are built for.
         self.target: Target | None = None
+        #: On CUDA, the bytes of a core's shared memory that may hold blocks loaded ahead.
+        self.room = 0
         self._budgets: Callable[[Tiling, int, int, bool], Sequence[Budget]]
         if where.type == "cuda":
             if active() is not None:
                 self.runtime = ensure_active("cuda")
             properties = torch.cuda.get_device_properties(where)
             self.cores: int = properties.multi_processor_count
-            room = getattr(properties, "shared_memory_per_block_optin", 48 * 1024) - _RESERVED_SHARED_BYTES
-            self._budgets = functools.partial(cuda_budgets, room)
+            self.room = getattr(properties, "shared_memory_per_block_optin", 48 * 1024) - _RESERVED_SHARED_BYTES
+            self._budgets = functools.partial(cuda_budgets, self.room)
         elif where.type in ("cpu", "xpu"):
             self.runtime = ensure_active(where.type)
             # A runtime answers for the current card, and the cards of a machine may differ.

@@ -73,12 +73,12 @@ def _scales(matrix, blocks):
 
 
 @triton.jit
-def _load_chunks(matrix, outs, start, DEPTH: tl.constexpr, STEP: tl.constexpr):
-    """The four 32-bit words of each chunk of a 4-bit matrix, and its scale."""
-    columns = start // 32 * 4 + tl.arange(0, STEP // 8)[None, :]
+def _load_chunks(matrix, outs, first, DEPTH: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr):
+    """Each chunk's four 32-bit words and its scale, in WIDTH columns of a 4-bit matrix from the chunk `first` on."""
+    columns = first * 4 + tl.arange(0, WIDTH // 8)[None, :]
     pointers = matrix.ptr.to(tl.pointer_type(tl.int32)) + outs * (DEPTH // 8) + columns
     words = _deinterleave(_load(pointers, columns, DEPTH // 8, STEP // 8), 2)
-    chunks = outs * (DEPTH // 32) + tl.minimum(start // 32 + tl.arange(0, STEP // 32)[None, :], DEPTH // 32 - 1)
+    chunks = outs * (DEPTH // 32) + tl.minimum(first + tl.arange(0, WIDTH // 32)[None, :], DEPTH // 32 - 1)
     return words, _scales(matrix, chunks >> (matrix.block_bits - 5))
 
 
@@ -94,6 +94,17 @@ def _unscaled(matrix, word, INDEX: tl.constexpr, LANES: tl.constexpr):
 
 
 @triton.jit
+def _dequantized(
+    matrix, outs, first, DEPTH: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr, LANES: tl.constexpr
+):
+    words, scales = _load_chunks(matrix, outs, first, DEPTH, WIDTH, STEP)
+    values = ()
+    for index in tl.static_range(32):
+        values += (_unscaled(matrix, words[index // 8], index % 8, LANES) * scales,)
+    return _interleave(values, 5)
+
+
+@triton.jit
 def load_weights(
     matrix, outs, start, DEPTH: tl.constexpr, STEP: tl.constexpr, ALIGNED: tl.constexpr, LANES: tl.constexpr
 ):
@@ -103,11 +114,7 @@ def load_weights(
         stride = matrix.stride // 8 * 8 if ALIGNED else matrix.stride
         return _load(matrix.ptr + outs.to(tl.int64) * stride + columns, columns, DEPTH, STEP)
     elif ALIGNED:
-        words, scales = _load_chunks(matrix, outs, start, DEPTH, STEP)
-        values = ()
-        for index in tl.static_range(32):
-            values += (_unscaled(matrix, words[index // 8], index % 8, LANES) * scales,)
-        return _interleave(values, 5)
+        return _dequantized(matrix, outs, start // 32, DEPTH, STEP, STEP, LANES)
     else:
         flat = outs.to(tl.int64) * DEPTH + tl.minimum(columns, DEPTH - 1)
         pairs = _lookup(matrix.ptr, flat >> 1).to(tl.int32)
@@ -128,7 +135,7 @@ def _add_chunks(
     """One step of one token with aligned 4-bit matrices. Each chunk's sum is scaled once."""
     loaded, sums = (), ()
     for each in tl.static_range(len(totals)):
-        loaded += (_load_chunks(matrices[each], outs, start, DEPTH, STEP),)
+        loaded += (_load_chunks(matrices[each], outs, start // 32, DEPTH, STEP, STEP),)
         sums += (tl.zeros_like(totals[each]),)
     for word in tl.static_range(4):
         index = tl.arange(0, STEP // 4)[None, :]
@@ -192,6 +199,7 @@ def one_token_sums(
 @triton.jit
 def many_token_sums(
     x_ptrs,
+    live,
     matrices,
     COUNT: tl.constexpr,
     outs,
@@ -201,18 +209,59 @@ def many_token_sums(
     ALIGNED: tl.constexpr,
     LANES: tl.constexpr,
 ):
-    """The same for the tokens that start at `x_ptrs`, a row of pointers. STAGES steps are loaded ahead."""
+    """The same for the `live` tokens among those that start at `x_ptrs`. STAGES steps are loaded ahead."""
     totals = ()
     for _ in tl.static_range(COUNT):
         totals += (tl.zeros((outs.shape[0], x_ptrs.shape[1]), tl.float32),)
     for step in tl.range(0, (DEPTH + STEP - 1) // STEP, num_stages=STAGES):
         columns = step * STEP + tl.arange(0, STEP)[:, None]
-        x, new_totals = _load(x_ptrs + columns, columns, DEPTH, STEP), ()
+        x, new_totals = tl.load(x_ptrs + columns, mask=live & _inside(columns, DEPTH, STEP), other=0.0), ()
         for each in tl.static_range(COUNT):
             weights = load_weights(matrices[each], outs, step * STEP, DEPTH, STEP, ALIGNED, LANES)
             new_totals += (tl.dot(weights.to(x.dtype), x, totals[each]),)
         totals = new_totals
     return totals
+
+
+@triton.jit
+def split_sums(
+    x_ptrs,
+    live,
+    matrices,
+    COUNT: tl.constexpr,
+    tile,
+    OUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    SPLITS: tl.constexpr,
+    LANES: tl.constexpr,
+):
+    """`many_token_sums` for aligned 4-bit matrices, where each of SPLITS warps multiplies 128 columns of its own.
+
+    A sum does not depend on the order of the columns. They are put in the order in which each lane has already
+    dequantized the weights that NVIDIA's matrix instruction wants from it, so none passes through shared memory.
+    Nothing is loaded ahead: those copies bypass the L1 cache, where the programs of a core share the tokens.
+    """
+    STEP: tl.constexpr = SPLITS * 128
+    lines = tl.arange(0, OUTS * SPLITS)[:, None]
+    outs = tl.minimum(tile * OUTS + lines // (8 * SPLITS) * 8 + lines % 8, matrices[0].height - 1)
+    index = tl.arange(0, 128)[None, :, None]
+    places = tl.arange(0, SPLITS)[:, None, None] * 128 + index // 8 % 4 * 32 + index // 32 * 8 + index % 8
+    totals = ()
+    for _ in tl.static_range(COUNT):
+        totals += (tl.zeros((SPLITS, OUTS, x_ptrs.shape[1]), tl.float32),)
+    for step in tl.range(0, (DEPTH + STEP - 1) // STEP, num_stages=1):
+        columns = tl.max_contiguous(tl.multiple_of(step * STEP + places, (1, 8, 1)), (1, 8, 1))
+        x, new_totals = tl.load(x_ptrs + columns, mask=live & _inside(columns, DEPTH, STEP), other=0.0), ()
+        for each in tl.static_range(COUNT):
+            starts = step * SPLITS + lines // 8 % SPLITS
+            weights = _dequantized(matrices[each], outs, starts * 4, DEPTH, 128, STEP, LANES).to(x.dtype)
+            weights = tl.permute(tl.reshape(weights, (OUTS // 8, SPLITS, 8, 4, 4, 8)), (1, 0, 2, 4, 3, 5))
+            new_totals += (tl.dot(tl.reshape(weights, (SPLITS, OUTS, 128)), x, totals[each]),)
+        totals = new_totals
+    sums = ()
+    for each in tl.static_range(COUNT):
+        sums += (tl.sum(totals[each], 0),)
+    return sums
 
 
 @triton.jit

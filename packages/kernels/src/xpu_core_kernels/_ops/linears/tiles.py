@@ -19,6 +19,8 @@ class Plan(NamedTuple):
     step: int
     warps: int
     stages: int = 1
+    splits: int = 1
+    """The parts of a step that separate warps multiply."""
     lanes: int = LANES
 
     @property
@@ -52,19 +54,43 @@ def token_tile(rows: int, x: Tensor, weight: Tensor) -> int:
 def plan_for(x: Tensor, problem: Problem) -> Plan:
     device = device_of(x)
     if device.is_cuda:
-        return _on_cuda(problem)
+        return _one_token_on_cuda(problem) if problem.tokens == 1 else _many_tokens_on_cuda(problem, device.room)
     if device.target is None:  # On the CPU device, small tiles of one warp build fastest.
         return Plan(1, 4, 256, 1) if problem.tokens == 1 else Plan(problem.tokens, 16, 64, 1)
     return _on_intel(problem, device.target.register_bytes)
 
 
-def _on_cuda(problem: Problem) -> Plan:
-    """Tuned on Hopper GPUs."""
-    if problem.tokens > 1:
-        return Plan(problem.tokens, 32, 128, 4, 3) if problem.aligned else Plan(problem.tokens, 16, 64, 4)
-    if not problem.aligned:
+def _one_token_on_cuda(problem: Problem) -> Plan:
+    """Tuned on Hopper GPUs, as is the next. The fewer rows a weight has, the more warps share each."""
+    _, height, depth, quantized, aligned, gated = problem
+    if not aligned:
         return Plan(1, 2, 512, 4)
-    return Plan(1, 4, 1024, 1) if problem.quantized else Plan(1, 4, 1024, 4)
+    if quantized:
+        if gated:
+            return Plan(1, 4, 1024, 1)
+        return Plan(1, 4, 4096, 4) if depth > 2 * height and _fits(depth, 4096) else Plan(1, 2, 1024, 1, 3)
+    if height <= 256:
+        return Plan(1, 1, 1024, 4, 8)
+    if _fits(depth, 1024) and (gated or height < 4096):
+        return Plan(1, 1, 1024, 4, 4)
+    return Plan(1, 2, 512, 2, 4) if _fits(depth, 512) else Plan(1, 4, 256, 1, 3)
+
+
+def _fits(depth: int, step: int) -> bool:
+    """Whether such steps leave at most an eighth of their lanes idle."""
+    return 8 * (-depth % step) <= depth + -depth % step
+
+
+def _many_tokens_on_cuda(problem: Problem, room: int) -> Plan:
+    tokens, height, depth, quantized, aligned, gated = problem
+    if not aligned:
+        return Plan(tokens, 16, 64, 4)
+    if quantized:
+        warps = 8 if depth > 2 * height else 4
+        return Plan(tokens, 16, 128 * warps, warps, splits=warps)
+    outs, step, warps = (64, 128, 4) if height >= 16384 else (16, 256, 2)
+    stage_bytes = 2 * step * (outs * (2 if gated else 1) + tokens)
+    return Plan(tokens, outs, step, warps, max(min(room // stage_bytes, 4), 1))
 
 
 def _on_intel(problem: Problem, register_bytes: int) -> Plan:

@@ -13,7 +13,7 @@ from xpu_core_kernels._lib.tiles import LANES, Tile
 from xpu_core_kernels._ops.attention.cache import position_argument
 from xpu_core_kernels._ops.attention.cached.kernels import attention_merge, attention_scan
 
-_MOST_SPLITS = 32
+_MOST_SPLITS = 64
 _SHORTEST_SPLIT = 64
 
 
@@ -40,7 +40,7 @@ class Plan(NamedTuple):
 def plan_for(device: Device, group: int, width: int, item_bytes: int) -> Plan:
     """For `group` query heads to each head of the cache, which a block of `width` columns holds."""
     if device.is_cuda and item_bytes == 2:
-        return Plan(True, 16, min(8192 // width, 64), 4, programs_per_core=2, stages=3)
+        return Plan(True, 16, min(8192 // width, 64), 4, programs_per_core=3, stages=2)
     # Each lane holds 8 elements of the query and of the sums, for each of its heads.
     heads, warps, lanes = 4, 4 if device.is_cuda else 1, LANES
     if device.target is not None:

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from xpu_core_kernels._lib.kernels import kernel
-from xpu_core_kernels._ops.linears.kernels import gated, many_token_sums, one_token_sums, weight_rows
+from xpu_core_kernels._ops.linears.kernels import gated, many_token_sums, one_token_sums, split_sums, weight_rows
 
 
 @triton.jit
@@ -28,19 +28,25 @@ def _sums(
     norm,
     matrices,
     COUNT: tl.constexpr,
+    tile,
     outs,
     tokens,
+    live,
     DEPTH: tl.constexpr,
     TOKENS: tl.constexpr,
     STEP: tl.constexpr,
     STAGES: tl.constexpr,
     ALIGNED: tl.constexpr,
     LANES: tl.constexpr,
+    SPLITS: tl.constexpr,
 ):
+    x_ptrs = x_ptr + tokens * DEPTH
     if TOKENS == 1:
-        sums = one_token_sums(x_ptr + tokens * DEPTH, norm, matrices, COUNT, outs, DEPTH, STEP, STAGES, ALIGNED, LANES)
+        sums = one_token_sums(x_ptrs, norm, matrices, COUNT, outs, DEPTH, STEP, STAGES, ALIGNED, LANES)
+    elif SPLITS > 1:
+        sums = split_sums(x_ptrs, live, matrices, COUNT, tile, outs.shape[0], DEPTH, SPLITS, LANES)
     else:
-        sums = many_token_sums(x_ptr + tokens * DEPTH, matrices, COUNT, outs, DEPTH, STEP, STAGES, ALIGNED, LANES)
+        sums = many_token_sums(x_ptrs, live, matrices, COUNT, outs, DEPTH, STEP, STAGES, ALIGNED, LANES)
     return sums
 
 
@@ -78,6 +84,7 @@ def few_rows_project(
     STEP: tl.constexpr,
     STAGES: tl.constexpr,
     LANES: tl.constexpr,
+    SPLITS: tl.constexpr,
 ):
     """The tiles of the first layer come first, then those of the next."""
     tile, tokens, live = _locate(rows, TOKENS)
@@ -88,9 +95,23 @@ def few_rows_project(
             places = tokens * height + outs
             residual = 0.0 if residual_ptr is None else tl.load(residual_ptr + places)
             sums = _sums(
-                x_ptr, norm, (layers[each].matrix,), 1, outs, tokens, DEPTH, TOKENS, STEP, STAGES, ALIGNED, LANES
-            )[0]
-            y = _add_bias_and_adapter(sums, layers[each], outs, tokens, TOKENS) + residual
+                x_ptr,
+                norm,
+                (layers[each].matrix,),
+                1,
+                tile,
+                outs,
+                tokens,
+                live,
+                DEPTH,
+                TOKENS,
+                STEP,
+                STAGES,
+                ALIGNED,
+                LANES,
+                SPLITS,
+            )
+            y = _add_bias_and_adapter(sums[0], layers[each], outs, tokens, TOKENS) + residual
             tl.store(y_ptrs[each] + places, y.to(y_ptrs[each].dtype.element_ty), mask=inside & live)
         tile -= (height + OUTS - 1) // OUTS
 
@@ -111,11 +132,28 @@ def few_rows_gated(
     STEP: tl.constexpr,
     STAGES: tl.constexpr,
     LANES: tl.constexpr,
+    SPLITS: tl.constexpr,
 ):
     """A program takes the same rows of both layers."""
     tile, tokens, live = _locate(rows, TOKENS)
     outs, inside = weight_rows(tile, gate.matrix.height, OUTS)
-    sums = _sums(x_ptr, norm, (gate.matrix, up.matrix), 2, outs, tokens, DEPTH, TOKENS, STEP, STAGES, ALIGNED, LANES)
+    sums = _sums(
+        x_ptr,
+        norm,
+        (gate.matrix, up.matrix),
+        2,
+        tile,
+        outs,
+        tokens,
+        live,
+        DEPTH,
+        TOKENS,
+        STEP,
+        STAGES,
+        ALIGNED,
+        LANES,
+        SPLITS,
+    )
     gates = _add_bias_and_adapter(sums[0], gate, outs, tokens, TOKENS)
     y = gated(gates, _add_bias_and_adapter(sums[1], up, outs, tokens, TOKENS), y_ptr, ACTIVATION)
     tl.store(y_ptr + tokens * gate.matrix.height + outs, y.to(y_ptr.dtype.element_ty), mask=inside & live)

@@ -96,7 +96,7 @@ def _plan(x: Tensor, layers: Sequence[Layer], gated: bool) -> tuple[tiles.Plan, 
     (rows, depth), matrices = x.shape, [layer.matrix for layer in layers]
     aligned = all(is_aligned(matrix, depth) for matrix in matrices)
     tokens = min(tiles.token_tile(rows, x, matrix.ptr) for matrix in matrices)
-    quantized = any(matrix.table_ptr is not None for matrix in matrices)
+    quantized = all(matrix.table_ptr is not None for matrix in matrices)
     height = sum(matrix.height for matrix in matrices)
     plan = tiles.plan_for(x, tiles.Problem(tokens, height, depth, quantized, aligned, gated))
-    return plan, (depth, plan.tokens, aligned, *plan.constants)
+    return plan, (depth, plan.tokens, aligned, *plan.constants, plan.splits)

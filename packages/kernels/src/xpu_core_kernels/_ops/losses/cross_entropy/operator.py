@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xpu_core_kernels._lib import bundles
 from xpu_core_kernels._lib.layout import empty_dense
 from xpu_core_kernels._lib.operator import define, is_plain
 from xpu_core_kernels._ops.losses import launch
@@ -46,7 +45,10 @@ def _save(
     ctx: Any, output: _Outputs, logits: Tensor, class_weight: Tensor | None, labels: Labels, in_place: bool
 ) -> None:
     _, statistics = output
-    bundles.save(ctx, statistics, logits, labels, in_place)
+    # `bundles.save` would add several percent to a small call.
+    target, class_weight, *ctx.options = labels
+    ctx.save_for_backward(statistics, logits, target, class_weight)
+    ctx.in_place = in_place
 
 
 def _probabilities_gradient(logits: Tensor, labels: Labels, dloss: Tensor) -> Tensor:
@@ -58,12 +60,13 @@ def _probabilities_gradient(logits: Tensor, labels: Labels, dloss: Tensor) -> Te
 
 
 def _backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    statistics, logits, labels, in_place = bundles.saved(ctx)
+    statistics, logits, target, class_weight = ctx.saved_tensors
+    labels = Labels(target, class_weight, *ctx.options)
     want_logits, want_probabilities, *_ = ctx.needs_input_grad
     dprobabilities = _probabilities_gradient(logits, labels, dloss) if want_probabilities else None
     if not want_logits:
         return None, dprobabilities
-    if in_place and is_plain(dloss, logits) and logits.is_contiguous():
+    if ctx.in_place and is_plain(dloss, logits) and logits.is_contiguous():
         launch.gradient(logits, labels, statistics, dloss, logits)
         # Whatever else saved the logits now fails in its backward pass, instead of reading our gradient.
         torch.autograd.graph.increment_version(logits)

@@ -9,12 +9,10 @@ from xpu_core_kernels._ops.experts.moe.few_tokens.kernels import moe_few_down, m
 from xpu_core_kernels._ops.linears import tiles
 from xpu_core_kernels._ops.linears.weights import Matrix, is_aligned
 
-_CHOICES_PER_EXPERT = 2
-"""With more on average, sorting the choices so that each expert is read once is faster."""
-
 
 def serves(gate_up: Tensor, down: Tensor, experts: Tensor) -> bool:
-    is_few = len(experts) <= tiles.MAX_ROWS and 0 < experts.numel() <= _CHOICES_PER_EXPERT * len(gate_up)
+    """With more choices than experts, it is faster to sort them, so that each expert is read once."""
+    is_few = len(experts) <= tiles.MAX_ROWS and 0 < experts.numel() <= len(gate_up)
     return is_few and gate_up.numel() > 0 and gate_up.is_contiguous() and down.is_contiguous()
 
 
