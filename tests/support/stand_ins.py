@@ -25,3 +25,10 @@ class StandInCompiler:
         if isinstance(outcome, xpu_core.NativeCode):
             return outcome
         return xpu_core.NativeCode(binary=mode.encode(), registers=int(mode), spill_bytes=outcome)
+
+
+def without_native_builds(target, **settings):
+    """Activate the CPU device for a GPU target. It runs the SPIR-V, so the GPU's own compiler is not needed."""
+    return xpu_core.activate(
+        device="cpu", target=target, plugins=[StandInCompiler(lambda program, mode: 0)], **settings
+    )

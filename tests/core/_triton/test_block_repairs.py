@@ -7,30 +7,21 @@ import torch
 import triton
 import triton.language as tl
 
-import xpu_core
-from support.stand_ins import StandInCompiler
+from support.stand_ins import without_native_builds
 
 needs_descriptors = pytest.mark.skipif(not hasattr(tl, "make_tensor_descriptor"), reason="needs triton-xpu 3.7")
 pytestmark = pytest.mark.filterwarnings("ignore:tl.make_block_ptr is deprecated")
 
 
-def on(target, **settings):
-    return xpu_core.activate(
-        device="cpu", target=target, plugins=[StandInCompiler(lambda program, mode: 0)], **settings
-    )
-
-
 @pytest.fixture(scope="module", autouse=True)
 def _bmg():
-    with on("bmg"):
+    with without_native_builds("bmg", check="bounds,block_io"):
         yield
 
 
 def run(kernel, *arguments, **options):
     """Launch one program, and give the kinds of 2D block instruction in its build."""
-    kernel[(1,)](*arguments, **options)
-    with on("bmg", build_only=True):
-        code = kernel[(1,)](*arguments, **options).asm["llir"]
+    code = kernel[(1,)](*arguments, **options).asm["llir"]
     names = re.findall(r"call .*2d_?block_?(load|read|store|write|prefetch)", code.lower())
     return {{"read": "load", "write": "store"}.get(name, name) for name in names}
 
@@ -111,7 +102,7 @@ def test_a_forbidden_surface_gets_neither(surface):
 @pytest.mark.parametrize("target", ["bmg", "dg2"])
 @pytest.mark.parametrize("surface", [{"height": 20, "pad": "nan"}, {"width": 34, "column": 6}], ids=str)
 def test_edges_are_padded_as_was_asked(surface, target):
-    with on(target):
+    with without_native_builds(target):
         summed(**surface)
 
 

@@ -1,5 +1,6 @@
 """A compiler's fault is made by a plugin that changes an instruction in the SPIR-V."""
 
+import contextlib
 import dataclasses
 from array import array
 
@@ -12,6 +13,7 @@ from triton.language.extra import libdevice
 
 import xpu_core
 from support.kernels import line_of, run_add
+from support.stand_ins import without_native_builds
 from xpu_core import CheckError
 from xpu_core_cpu import _plugin
 from xpu_core_cpu._checks import reference
@@ -110,9 +112,9 @@ def test_the_interpreter_leaves_this_process_as_it_was():
 def test_a_difference_is_no_finding_where_rounding_could_not_be_measured(runtime, monkeypatch):
     interpret = reference.interpret
 
-    def failing_with_noise(*launch, noise_seed):
+    def failing_with_noise(*launch, noise_seed=None):
         assert noise_seed is None
-        interpret(*launch)
+        return interpret(*launch)
 
     monkeypatch.setattr(reference, "interpret", failing_with_noise)
     with xpu_core.activate(plugins=[AddsForMultiplies()]):
@@ -131,3 +133,74 @@ def conditions(x, out, limit):
 def test_conditions_on_scalars_and_blocks_of_them_are_interpreted(runtime):
     conditions[(1,)](torch.randn(32), torch.zeros(32), 1.0)
     assert not runtime.report().notes
+
+
+@pytest.mark.parametrize(
+    ("check", "verdict"), [("reference", "has not passed the checks bounds, races"), ("all", "in the compiler")]
+)
+def test_a_compiler_is_blamed_only_once_the_other_checks_have_passed(check, verdict):
+    with xpu_core.activate(check=check, plugins=[AddsForMultiplies()]), pytest.raises(CheckError, match=verdict):
+        scale[(2,)](torch.ones(64), torch.zeros(64), 2.0, 1)
+
+
+@triton.jit
+def later(left, right):
+    return right + left * 0
+
+
+@triton.jit
+def undefined(x, out, zero, HOW: tl.constexpr):
+    at = tl.arange(0, 256)
+    if HOW == "max_contiguous":
+        at = tl.max_contiguous(tl.multiple_of(at // 4 * 4, 4), 4)
+    elif HOW == "multiple_of":
+        at = tl.multiple_of(at + 1, 16) - 1
+    elif HOW == "by zero":
+        at += (at + 1) % zero * 0
+    elif HOW == "shifts":
+        at += (at << (zero + 32)) * 0
+    elif HOW == "casts":
+        at += (tl.load(x) + 1e30).to(tl.int32) * 0
+    elif HOW == "order":
+        at += tl.reduce(at, 0, later) * 0
+    else:
+        at = tl.max_contiguous(tl.multiple_of(at + zero, 16), 16)
+    tl.store(out + tl.arange(0, 256), tl.load(x + at) * 3)
+
+
+@pytest.mark.parametrize(
+    "how", ["max_contiguous", "multiple_of", "by zero", "shifts", "casts", "order", "hints are true"]
+)
+def test_nor_where_the_kernel_does_something_undefined(how):
+    with xpu_core.activate(check="all", plugins=[AddsForMultiplies()]), pytest.raises(CheckError, match=how) as caught:
+        undefined[(1,)](torch.ones(256), torch.zeros(256), 0, how)
+    assert ("compiler" in str(caught.value)) == (how == "hints are true")
+
+
+@triton.jit
+def tickets(counters, out, APART: tl.constexpr):
+    at = tl.arange(0, 32)
+    ticket = tl.atomic_add(counters + at * APART, 1)
+    tl.store(out + tl.program_id(0) * 32 + at, (ticket + 1).to(tl.float32) * 3)
+
+
+@pytest.mark.parametrize(("programs", "apart", "racers"), [(1, 1, None), (2, 1, "programs"), (1, 0, "elements")])
+def test_only_atomics_that_meet_on_an_address_excuse_a_difference(programs, apart, racers):
+    with xpu_core.activate(plugins=[AddsForMultiplies()]) as runtime:
+        with contextlib.nullcontext() if racers else pytest.raises(CheckError):
+            tickets[(programs,)](torch.zeros(32, dtype=torch.int32), torch.zeros(64), apart)
+        assert [f"order of {racers}" in note for note in runtime.report().notes] == [True] * bool(racers)
+
+
+@triton.jit
+def product(a, b, out, PRECISION: tl.constexpr):
+    at = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
+    tl.store(out + at, tl.dot(tl.load(a + at), tl.load(b + at), input_precision=PRECISION))
+
+
+def test_a_product_may_round_to_tf32_where_the_target_does():
+    (a, b), out = torch.rand(2, 32, 32), torch.zeros(32, 32)
+    with without_native_builds("bmg", check="reference") as runtime:
+        product[(1,)](a, b, out, "tf32")
+        assert (out - a @ b).abs().max() > 1e-4
+        assert not runtime.report().notes

@@ -10,9 +10,8 @@ import runpy
 import numpy
 import torch
 
-import xpu_core
 from cpu.generated.matrix_kernels import MatrixKernel
-from support.stand_ins import StandInCompiler
+from support.stand_ins import without_native_builds
 
 _TORCH_NAMES = {"float8e5": "float8_e5m2", "float8e4nv": "float8_e4m3fn"}
 _FILLER, _MARGIN, _LINE = 96, 256, 64
@@ -85,13 +84,12 @@ def _expected(kernel, a, b, c, extra):
 
 
 def check(seed, folder, **settings):
-    """Gives the number of launches. The native compiler is a stand-in, since the CPU device runs the SPIR-V."""
+    """Builds one kernel under these settings, and returns how often it was launched."""
     rng, numbers = random.Random(seed), numpy.random.default_rng(seed)
     kernel, target = MatrixKernel(rng), rng.choice(("bmg", "bmg", "bmg", "pvc", "lnl", "dg2"))
     (path := folder / f"matrices_{seed}.py").write_text(kernel.source())
     launches = 1 if kernel.has_constant_shapes else _LAUNCHES
-    compiler = StandInCompiler(lambda program, mode: 0)
-    with xpu_core.activate(device="cpu", target=target, plugins=[compiler], **settings):
+    with without_native_builds(target, **settings):
         function = runpy.run_path(str(path))["kernel"]
         for _ in range(launches):
             sizes, batch = _sizes(kernel, random.Random(seed), rng), rng.choice((1, 2, 3))

@@ -1,4 +1,4 @@
-"""Work that needs this process's objects and memory, and must not change them."""
+"""Runs work in a forked child, which sees this process's objects and memory but cannot change them."""
 
 from __future__ import annotations
 
@@ -9,12 +9,14 @@ import signal
 import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Pipe
+from typing import TypeVar
 
+_Result = TypeVar("_Result")
 _MAX_CAUSE = 200
 
 
-def run_forked(work: Callable[[], None], timeout_s: float) -> str | None:
-    """Run `work` in a silent child. Returns why it did not finish, if it did not."""
+def run_forked(work: Callable[[], _Result], timeout_s: float) -> _Result | str:
+    """Run `work` in a silent child process. Returns its result, or in words why it did not finish."""
     reader, writer = Pipe(duplex=False)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # about other threads, whose locks the time limit covers
@@ -26,8 +28,7 @@ def run_forked(work: Callable[[], None], timeout_s: float) -> str | None:
             warnings.simplefilter("ignore")
             for stream in (1, 2):
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-            work()
-            writer.send(None)
+            writer.send(work())
         except BaseException as error:
             writer.send(" ".join(f"{type(error).__name__}: {error}".split())[:_MAX_CAUSE])
         finally:
@@ -35,7 +36,8 @@ def run_forked(work: Callable[[], None], timeout_s: float) -> str | None:
     writer.close()
     try:
         with reader:
-            return reader.recv() if reader.poll(timeout_s) else f"it took more than {timeout_s:g} s"
+            outcome: _Result | str = reader.recv() if reader.poll(timeout_s) else f"it took more than {timeout_s:g} s"
+            return outcome
     except EOFError:
         return "it crashed"
     finally:

@@ -84,10 +84,8 @@ class CheckedLauncher:
             if problem := uninit.check(launch, unwritten, masked_lanes, before, after):
                 self._note(f"was not checked for `uninit`, as {problem}")
                 passed_over.add("uninit")
-        timeout_s = self._checked.config.build_timeout_s
-        if "reference" in self._checks and (
-            problem := reference.check(launch, self._checked, before, after, timeout_s)
-        ):
+        passed = set(self._checks) - passed_over
+        if "reference" in self._checks and (problem := reference.check(launch, before, after, passed)):
             self._note(f"was not checked against `reference`, as {problem}")
             passed_over.add("reference")
         return passed_over

@@ -12,16 +12,25 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from xpu_core import CheckedKernel
-from xpu_core_cpu._checks.interpreter import arithmetic, functions, reductions
+from xpu_core_cpu._checks.interpreter import arithmetic, freedoms, functions, reductions
 
 
 def interpret(
-    checked: CheckedKernel, grid: Sequence[int], values: Sequence[Any], *, noise_seed: int | None = None
-) -> None:
-    """`values` are a launcher's. With a seed, each float operation gets a random error of a few units of rounding."""
+    checked: CheckedKernel,
+    grid: Sequence[int],
+    values: Sequence[Any],
+    *,
+    noise_seed: int | None = None,
+    watch: bool = False,
+) -> freedoms.Freedoms:
+    """`values` are a launcher's. With a seed, each float operation gets a random error of a few units of rounding.
+
+    The result is empty unless `watch` is set.
+    """
     functions.take_over_language()
-    arithmetic.repair(noise_seed)
+    arithmetic.repair(noise_seed, has_tf32="dpas_tf32" in checked.target.features)
     reductions.replace()
+    found = freedoms.watch() if watch else freedoms.Freedoms()
     builder, kernel = interpreter.interpreter_builder, functions.as_python(checked.function)
     arguments = checked.arguments(values, _value).values()
     builder.set_grid_dim(*grid)
@@ -29,6 +38,7 @@ def interpret(
         for z, y, x in itertools.product(*map(range, reversed(grid))):
             builder.set_grid_idx(x, y, z)
             kernel(*arguments)
+    return found
 
 
 def _value(kind: str, value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The interpreter's arithmetic, brought to what compiled kernels do, and with random errors if they are asked for."""
+"""Makes the interpreter's arithmetic match that of compiled kernels, and can add random rounding errors to it."""
 
 from __future__ import annotations
 
@@ -12,11 +12,13 @@ import numpy
 import triton.language as tl
 from triton.runtime import interpreter
 
-#: The interpreter holds these as integers, and adds their bits.
+#: By itself the interpreter holds these types as integers, and so computes on their bit patterns.
 _NARROW_FLOATS = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn, "fp8e5": ml_dtypes.float8_e5m2}
 _ROUNDED = "fadd fsub fmul fdiv fma dot exp exp2 log log2 sin cos sqrt rsqrt erf fp_trunc fp_to_fp"
-#: The error in units of rounding. In float32 it stands for long sums and approximate functions too.
+#: The size of a random error, in units of rounding. That of float32 also covers long sums and approximate functions.
 _WIDE_NOISE, _NARROW_NOISE = 16, 1
+#: tf32 keeps 10 of float32's 23 bits of mantissa.
+_TF32_BITS = numpy.uint32(0xFFFF_E000)
 #: libdevice's functions, where PyTorch has another name for them.
 _TORCH_NAMES = {
     "rint": "round",
@@ -37,7 +39,8 @@ _UNLIKE_TORCH = ("round", "remainder")
 _random: numpy.random.Generator | None = None
 
 
-def repair(noise_seed: int | None) -> None:
+def repair(noise_seed: int | None, *, has_tf32: bool) -> None:
+    """Patch the interpreter. With a seed it adds random errors, and with `has_tf32` those of tf32 products too."""
     global _random
     _random = None if noise_seed is None else numpy.random.default_rng(noise_seed)
     builder, stock_dtype, stock_convert = (
@@ -80,7 +83,27 @@ def repair(noise_seed: int | None) -> None:
     builder.get_bf16 = lambda value: scalar("bf16", value).handle
     builder.create_minnumf = lambda left, right: builder.binary_op(left, right, numpy.fmin)
     builder.create_maxnumf = lambda left, right: builder.binary_op(left, right, numpy.fmax)
-    for name in _ROUNDED.split() if _random else ():
+    if _random:
+        _add_errors(builder, has_tf32)
+
+
+def _add_errors(builder: Any, has_tf32: bool) -> None:
+    stock_dot, stock_atomic = builder.create_dot, builder.create_atomic_rmw
+
+    def dot(left: Any, right: Any, total: Any, precision: Any, *rest: Any) -> Any:
+        """Cutting the factors off errs more than rounding them, so it covers a target that does either."""
+        if has_tf32 and precision.name == "TF32" and left.data.dtype == numpy.float32:
+            cut = (each.data.view(numpy.uint32) & _TF32_BITS for each in (left, right))
+            left, right = (interpreter.TensorHandle(bits.view(numpy.float32), tl.float32) for bits in cut)
+        return stock_dot(left, right, total, precision, *rest)
+
+    def atomic(operation: Any, pointers: Any, value: Any, *rest: Any) -> Any:
+        """The order of the terms changes a sum's rounding."""
+        data = _disturbed(value.data) if operation.name == "FADD" else value.data
+        return stock_atomic(operation, pointers, interpreter.TensorHandle(data, value.dtype), *rest)
+
+    builder.create_dot, builder.create_atomic_rmw = dot, atomic
+    for name in _ROUNDED.split():
         setattr(builder, f"create_{name}", _with_noise(getattr(builder, f"create_{name}")))
 
 
@@ -100,21 +123,21 @@ def _disturbed(data: Any) -> Any:
 
 
 def scalar(kind: str, value: Any) -> Any:
-    """A value of a type as a signature spells it."""
+    """An interpreter scalar. `kind` is its type as a kernel's signature spells it, such as `i32` or `*fp16`."""
     dtype = tl.str_to_ty(kind, *[None] * (tl.str_to_ty.__code__.co_argcount - 1))  # later versions take a value too
     value = value.data_ptr() if hasattr(value, "data_ptr") else value or 0 if value is None else value
     return tl.tensor(interpreter.TensorHandle(numpy.array([value], interpreter._get_np_dtype(dtype)), dtype), dtype)
 
 
 def block(data: Any, dtype: Any) -> Any:
-    """A tensor of the interpreter's. It holds a scalar as an array of one."""
+    """A NumPy array as an interpreter tensor, which holds a scalar as an array of one element."""
     kind = tl.block_type(dtype, list(data.shape)) if data.shape else dtype
     data = numpy.atleast_1d(data).astype(interpreter._get_np_dtype(dtype), copy=False)
     return tl.tensor(interpreter.TensorHandle(data, dtype), kind)
 
 
 def data_of(tensor: Any) -> Any:
-    """With the tensor's own shape."""
+    """An interpreter tensor as a NumPy array of the same shape."""
     return tensor.handle.data.reshape([int(size) for size in tensor.shape])
 
 

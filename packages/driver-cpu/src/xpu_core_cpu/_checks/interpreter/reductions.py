@@ -64,6 +64,18 @@ def _reduce(input: Any, axis: Any, combine_fn: Any, keep_dims: Any = False, **co
     return _pack(input, dtypes, arrays)
 
 
+def is_commutative(input: Any, axis: Any, combine_fn: Any, *rest: Any, **options: Any) -> bool:
+    """Whether a reduction's function gives the same for neighbours in either order, apart from rounding."""
+    dtypes, arrays = _unpack(input, getattr(axis, "value", axis))
+    if len(arrays[0]) < 2:
+        return True
+    even, odd = ([data[first::2] for data in arrays] for first in (0, 1))
+    pairs = zip(_combine(combine_fn, dtypes, even, odd), _combine(combine_fn, dtypes, odd, even), strict=True)
+    return all(
+        numpy.allclose(one.astype(float), other.astype(float), rtol=1e-2, equal_nan=True) for one, other in pairs
+    )
+
+
 def _scan(input: Any, axis: Any, combine_fn: Any, reverse: Any = False, **compiler: Any) -> Any:
     axis, order = getattr(axis, "value", axis), slice(None, None, -1 if reverse else 1)
     dtypes, arrays = _unpack(input, axis)
