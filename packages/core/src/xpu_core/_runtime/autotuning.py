@@ -15,16 +15,13 @@ from xpu_core._model.configs import Workload
 from xpu_core._model.errors import BuildError, LimitError
 from xpu_core._report.autotune import AutotuneReport, ConfigReport
 from xpu_core._runtime.candidates import ConfigCandidate
+from xpu_core._select.race import Race
 from xpu_core._triton.autotune import CHOSEN, PASSED_OVER, Round, Timing, milliseconds, with_timings_from
 
 if TYPE_CHECKING:
     from xpu_core._runtime.runtime import Runtime
 
 _log = logging.getLogger("xpu_core")
-#: Configs are timed briefly as they arrive, while builds still compete for the processor. Then this many of the
-#: leaders, if they are within this factor of the best, are timed for as long as Triton would.
-_FINALISTS, _CLOSE = 3, 1.1
-
 #: Candidates in the order of their ranks, each with the ranking's reasons.
 Ranking = dict[ConfigCandidate, str]
 
@@ -123,30 +120,27 @@ class Autotuning:
         #: For each candidate, the one that is timed in its place.
         stand_ins: dict[ConfigCandidate, ConfigCandidate] = {}
         by_launch: dict[Hashable, ConfigCandidate] = {}
-        times: dict[ConfigCandidate, Timing] = {}
-        # A kernel's own `do_bench` is called once for a config, as in Triton.
-        time_one = round_.time if round_.timer else round_.time_briefly
+        race = Race(round_)
         with self._building(list(ranking)) as futures:
             for future in as_completed(futures):
                 candidate = future.result()
                 stand_ins[candidate] = by_launch.setdefault(candidate.launch, candidate)
-                if stand_ins[candidate] is not candidate:
+                if stand_ins[candidate] is candidate:
+                    race.enter(candidate.index, during_builds=not all(each.done() for each in futures))
+                else:
                     round_.builds(candidate.index)  # so that it is reported like the others
-                    continue
-                times[candidate] = time_one(candidate.index)
-        if not round_.timer:
-            _time_leaders(round_, times)
+        times = race.finish()
 
         ranks, rows = {each: rank for rank, each in enumerate(ranking, 1)}, []
         for candidate, reasons in ranking.items():
             timed = stand_ins[candidate]
-            time_ms = milliseconds(times[timed])
+            time_ms = milliseconds(times[timed.index])
             figures = {
                 "time_ms": time_ms if math.isfinite(time_ms) else None,
                 "same_as": None if timed is candidate else ranks[timed],
             }
             rows.append(candidate.report(ranks[candidate], reasons).model_copy(update=figures))
-        return [times[stand_ins[each]] for each in sorted(ranking, key=lambda each: each.index)], tuple(rows)
+        return [times[stand_ins[each].index] for each in sorted(ranking, key=lambda each: each.index)], tuple(rows)
 
     @contextlib.contextmanager
     def _building(self, candidates: Sequence[ConfigCandidate]) -> Iterator[list[Future[ConfigCandidate]]]:
@@ -218,21 +212,6 @@ def _prepare(candidate: ConfigCandidate) -> ConfigCandidate:
     with contextlib.suppress(Exception):  # Triton's own call raises it again
         candidate.build()
     return candidate
-
-
-def _time_leaders(round_: Round, times: dict[ConfigCandidate, Timing]) -> None:
-    """Replace brief timings with full ones, until a full one is the least."""
-
-    def best_first() -> list[ConfigCandidate]:
-        return sorted(times, key=lambda each: milliseconds(times[each]))
-
-    leaders = best_first()[:_FINALISTS]
-    waiting = [each for each in leaders if milliseconds(times[each]) < milliseconds(times[leaders[0]]) * _CLOSE]
-    done: set[ConfigCandidate] = set()
-    while waiting:
-        times |= {each: round_.time(each.index) for each in waiting}
-        done.update(waiting)
-        waiting = [each for each in best_first()[:1] if each not in done]
 
 
 def _only(round_: Round, winner: int | None) -> list[Timing]:

@@ -87,9 +87,9 @@ class Round:
     def time(self, index: int) -> Timing:
         return _stock_bench(self.tuner, *self._args, config=self._configs[index], **self._kwargs)
 
-    def time_briefly(self, index: int) -> Timing:
-        """As `time`, in a fifth of the time. Only for a kernel with no `timer` of its own."""
-        return self._with_timer(index, functools.partial(self.tuner.do_bench, warmup=5, rep=20))
+    def time_for(self, index: int, duration_ms: int) -> Timing:
+        """As `time`, which takes 100 ms of samples. Only for a kernel with no `timer` of its own."""
+        return self._with_timer(index, functools.partial(self.tuner.do_bench, warmup=duration_ms // 4, rep=duration_ms))
 
     def run_once(self, index: int) -> Timing:
         """As `time`, with one launch and no clock."""
