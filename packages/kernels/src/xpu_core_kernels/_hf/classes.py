@@ -24,6 +24,7 @@ class Change(NamedTuple):
     function: Callable[..., Any] | None = None
     method: str = "forward"
     replaces_loss: bool = False
+    other_methods: tuple[tuple[str, Callable[..., Any]], ...] = ()
 
 
 class _Method:
@@ -31,13 +32,14 @@ class _Method:
 
     def __init__(self, base: type, name: str, ours: Any) -> None:
         self.base, self.name, self.ours, self.original = base, name, ours, getattr(base, name)
+        self.attribute = f"_xpu_core_{name}"
         self.label = f"{base.__name__}.{name}"
         # If Dynamo compiled `__get__`, it would rebuild the result by looking the method up again, without end.
         torch._dynamo.eval_frame.skip_code(_Method.__get__.__code__)
 
     def __get__(self, module: Any, cls: Any = None) -> Any:
         if getattr(self.base, self.name) is self.original:
-            return self.ours if module is None else module._xpu_core_method
+            return self.ours if module is None else getattr(module, self.attribute)
         if module is None:
             return getattr(self.base, self.name)
         warn_of_exchange(self, self.label)
@@ -99,9 +101,10 @@ def patched_class(
         return base.state_dict(self, *args, **kwargs)
 
     methods: dict[str, Any] = {"state_dict": state_dict, "__reduce_ex__": reduce, "__setattr__": set_attribute}
-    if change.function is not None:
-        methods[change.method] = _Method(base, change.method, change.function)
-        methods["_xpu_core_method"] = change.function  # Dynamo can bind a function only by finding it on a class.
+    for name, function in ((change.method, change.function), *change.other_methods):
+        if function is not None:
+            method = methods[name] = _Method(base, name, function)
+            methods[method.attribute] = function  # Dynamo can bind a function only by finding it on a class.
     if change.replaces_loss:
         methods["loss_function"] = _loss_property(base)
     hidden = {name: getattr(base, name, None) for name in methods}

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
+from xpu_core_kernels._hf.leaves import leaf
 from xpu_core_kernels._hf.proof.bindings import bind_all_globals, checker
 from xpu_core_kernels._hf.proof.formulas import PACKED_UNIT, activation_of
 from xpu_core_kernels._hf.proof.guards import Guard, all_hold
@@ -30,6 +31,7 @@ _PLAIN_IMPLEMENTATIONS = (*_EAGER, "auto", "batched_mm", "grouped_mm")
 _NEEDED = (("has_gate", True), ("has_bias", False), ("is_concatenated", True), ("has_post_expert_norm", False))
 _IDLE_ENGINE = "PyTorch's products use this GPU's matrix engine, and Triton's cannot"
 _known: dict[object, list[tuple[Callable[[Any], str | None], Callable[..., Tensor]]]] = {}
+_moe = leaf(moe)
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -56,7 +58,7 @@ def with_moe(module: Any) -> Callable[..., Tensor]:
         gate_up, down = self.gate_up_proj, self.down_proj
         if self.is_transposed:
             gate_up, down = gate_up.mT, down.mT
-        return moe(hidden_states, gate_up, down, top_k_index, top_k_weights, activation=activation)
+        return _moe(hidden_states, gate_up, down, top_k_index, top_k_weights, activation=activation)
 
     known.append((obstacle_in, forward))
     return forward

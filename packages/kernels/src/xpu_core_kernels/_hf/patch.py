@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from xpu_core_kernels._hf import trl
+from xpu_core_kernels._hf import generation, trl
 from xpu_core_kernels._hf.classes import patched_class, set_class, stock_class
 from xpu_core_kernels._hf.evaluation import watch_evaluation
 from xpu_core_kernels._hf.head import ENCLOSED
@@ -17,8 +17,11 @@ from xpu_core_kernels._hf.loss import restore_loss
 from xpu_core_kernels._hf.peft import inside_adapters, is_adapted
 from xpu_core_kernels._hf.proof.purity import UnprovenError
 from xpu_core_kernels._hf.recognise import (
+    ATTENTION,
     DIVERGENCE,
+    GENERATE,
     HEAD,
+    LINEAR_4BIT,
     LOGPROBS,
     LORA,
     LOSS,
@@ -50,6 +53,9 @@ OPS = _HEADS | {
     LOSS,
     LORA,
     MASK,
+    GENERATE,
+    ATTENTION,
+    LINEAR_4BIT,
 }
 
 
@@ -64,9 +70,11 @@ class PatchReport:
     """Why a module of a kind that is usually patched was left alone, or got a lesser op."""
     also: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """The other ops of a module that uses several, such as the loss of a model in the calls that make logits."""
+    generation: dict[str, str] = field(default_factory=dict, compare=False)
+    """How each model's latest `generate` ran: by replay, or in Transformers' loop and why. Each call updates this."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"also": {}} | state)
+        vars(self).update({"also": {}, "generation": {}} | state)
 
     def __str__(self) -> str:
         counts = Counter([*self.replaced.values(), *(op for ops in self.also.values() for op in ops)])
@@ -76,6 +84,7 @@ class PatchReport:
             by_reason[why].append(name or "the model")
         for why, (first, *rest) in by_reason.items():
             lines.append(f"skipped {first}{f' and {len(rest)} more' if rest else ''}: {why}")
+        lines += [f"the last generate of {name or 'the model'} {how}" for name, how in self.generation.items()]
         return "\n".join(lines)
 
 
@@ -127,7 +136,7 @@ def _patch_trainer(trainer: Any, ops: frozenset[str], low_memory: bool) -> Patch
     report = _patch_model(models, ops, low_memory)
     if trainer.model_init is not None:
         trainer.call_model_init = functools.partial(_new_model, trainer.call_model_init, ops, low_memory)
-    return PatchReport(replaced | report.replaced, skipped | report.skipped, report.also)
+    return PatchReport(replaced | report.replaced, skipped | report.skipped, report.also, report.generation)
 
 
 def _new_model(
@@ -215,11 +224,15 @@ def patch_quietly(model: nn.Module, ops: frozenset[str] = OPS, low_memory: bool 
         if HEAD in verdict.ops and module in parts:
             vars(module)[ENCLOSED] = True
     rehearsal.expect(model, functools.partial(likely_calls, {name: each.ops for name, each in verdicts}, low_memory))
-    return PatchReport(
+    report = PatchReport(
         {name: verdict.ops[0] for name, verdict in verdicts if verdict.ops},
         {name: verdict.obstacle for name, verdict in verdicts if verdict.obstacle},
         {name: verdict.ops[1:] for name, verdict in verdicts if verdict.ops[1:]},
     )
+    for (name, module), (_, verdict) in zip(modules, verdicts, strict=True):
+        if GENERATE in verdict.ops:
+            generation.report_to(module, functools.partial(report.generation.__setitem__, name))
+    return report
 
 
 def _apply(module: nn.Module, ops: frozenset[str], low_memory: bool) -> Verdict:

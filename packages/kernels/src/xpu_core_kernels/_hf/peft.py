@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from xpu_core_kernels._hf.classes import stock_class
+from xpu_core_kernels._hf.leaves import leaf
 from xpu_core_kernels._hf.proof.guards import has_own_forward
 from xpu_core_kernels._hf.proof.purity import UnprovenError
+from xpu_core_kernels._hf.quantized import is_4bit
 from xpu_core_kernels._hf.warn import warn_once
 from xpu_core_kernels._hf.wrappers import replaces
 from xpu_core_kernels._lib.checks import FLOATS
@@ -24,6 +26,7 @@ _KNOWN_NAMES = frozenset(
     """.split()  # noqa: SIM905
 )
 """The names that PEFT's LoRA `forward` uses. If a release uses another, it has a feature that ours lacks."""
+_lora_linear = leaf(lora_linear)
 
 
 def is_adapted(module: nn.Module) -> bool:
@@ -32,8 +35,9 @@ def is_adapted(module: nn.Module) -> bool:
 
 
 def inside_adapters(model: nn.Module) -> set[nn.Module]:
-    """The submodules of PEFT's layers, such as DoRA's magnitudes, which `patch` leaves alone."""
-    return {part for layer in model.modules() if is_adapted(layer) for part in layer.modules() if part is not layer}
+    """The submodules of PEFT's layers, such as DoRA's magnitudes, which `patch` leaves alone. Not a 4-bit base."""
+    parts = {part for layer in model.modules() if is_adapted(layer) for part in layer.modules() if part is not layer}
+    return {part for part in parts if not is_4bit(part)}
 
 
 def lora_forward(layer: nn.Module) -> Callable[..., Tensor]:
@@ -114,7 +118,7 @@ def _fused(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
         else:
             weight, bias, adapters = operands_of(self)
             if adapters and not x.is_nested:
-                return lora_linear(x, weight, bias, adapters)
+                return _lora_linear(x, weight, bias, adapters)
         return original(self, x, *args, **kwargs)
 
     return forward

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from xpu_core_kernels._hf import experts, head, peft, substitution, trl
+from xpu_core_kernels._hf import experts, generation, head, peft, quantized, substitution, trl
 from xpu_core_kernels._hf.classes import Change, stock_class
 from xpu_core_kernels._hf.labels import track_labels, with_label_tracking
 from xpu_core_kernels._hf.loss import is_replaceable, is_usual
@@ -18,6 +18,7 @@ from xpu_core_kernels._hf.wrappers import reaches_class_forward
 
 HEAD, LOSS, LORA = "linear_cross_entropy", "cross_entropy", "lora"
 LOGPROBS, DIVERGENCE, MASK = "linear_logprobs", "linear_jsd", "causal_mask"
+GENERATE, ATTENTION, LINEAR_4BIT = "generate", "attention", "linear_4bit"
 _LOSS_NAMES = {"loss_function", "CrossEntropyLoss", "cross_entropy"}
 _USUAL_KINDS = {
     r"Norm(Gated|1P)?$": {"rms_norm", "layer_norm", "gated_rms_norm"},
@@ -47,6 +48,21 @@ def recognise(module: nn.Module, ops: frozenset[str], low_memory: bool) -> Verdi
 
     The caller applies the verdict. The one exception is a `forward` that TRL has added, which is swapped here.
     """
+    verdict = _for_forward(module, ops, low_memory)
+    return _with_generation(verdict, module, ops) if GENERATE in ops and generation.is_decoder(module) else verdict
+
+
+def _with_generation(verdict: Verdict, model: nn.Module, ops: frozenset[str]) -> Verdict:
+    try:
+        methods = generation.methods_for(type(model), ATTENTION in ops)
+    except UnprovenError as error:
+        return verdict._replace(obstacle=verdict.obstacle or str(error))
+    added, change = (GENERATE, ATTENTION) if ATTENTION in ops else (GENERATE,), verdict.change or Change("")
+    recipe = ",".join(filter(None, [*added, change.recipe]))
+    return Verdict((*verdict.ops, *added), change._replace(recipe=recipe, other_methods=methods), verdict.obstacle)
+
+
+def _for_forward(module: nn.Module, ops: frozenset[str], low_memory: bool) -> Verdict:
     try:
         if trl.added_forward(module):
             if LOGPROBS not in ops:
@@ -57,6 +73,10 @@ def recognise(module: nn.Module, ops: frozenset[str], low_memory: bool) -> Verdi
             raise UnprovenError("something else has replaced its forward method")
         if peft.is_adapted(module):
             return _verdict("forward", Proof(peft.lora_forward(module), (LORA,))) if LORA in ops else Verdict()
+        if quantized.is_4bit(module):
+            if LINEAR_4BIT not in ops:
+                return Verdict()
+            return _verdict("forward", Proof(quantized.forward_4bit(module), (LINEAR_4BIT,)))
         if hasattr(type(module), "get_output_embeddings"):
             return _model(module, ops, low_memory)
         return _experts(module, ops) if experts.is_experts(module) else _layer(module, ops - {LOSS, LORA})
@@ -78,6 +98,8 @@ def _expected_ops(module: nn.Module) -> set[str]:
     expected = {op for name, ops in _USUAL_KINDS.items() if re.search(name, type(module).__name__) for op in ops}
     if peft.is_adapted(module):
         return {LORA}
+    if quantized.is_4bit(module):
+        return {LINEAR_4BIT}
     if getattr(module._parameters.get("weight"), "ndim", 0) == 1:
         return {"rms_norm", "layer_norm"}
     if substitution.names_a_rope(type(module).forward):

@@ -16,6 +16,7 @@ from torch import nn
 from torch.compiler import is_compiling
 from torch.nn import functional
 
+from xpu_core_kernels._hf.leaves import leaf
 from xpu_core_kernels._hf.loss import CheckedLoss
 from xpu_core_kernels._hf.proof import calls
 from xpu_core_kernels._hf.proof.bindings import Binding, bind, bind_all_globals, bind_global, checker, instructions
@@ -31,6 +32,7 @@ Forward = Callable[..., Any]
 _NOTHING_TO_MASK = ("input_ids", "inputs_embeds", "use_cache", "return_dict", "num_items_in_batch", "shift_labels")
 _ROPE_NAME = re.compile(r"apply\w*(rotary|rope)\w*")
 _copies: dict[object, Any] = {}
+_layer_norm = leaf(calls.layer_norm)
 
 
 def names_in(forward: Any) -> tuple[str, ...]:
@@ -147,7 +149,7 @@ class _Functional:
         if input.dtype is torch.float64:
             warn_of_float64(_Functional, "layer_norm")
             return functional.layer_norm(input, normalized_shape, weight, bias, eps)
-        return calls.layer_norm(input, normalized_shape, weight, bias, eps)
+        return _layer_norm(input, normalized_shape, weight, bias, eps)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(functional, name)

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.nn import functional
 
+from xpu_core_kernels._hf.leaves import leaf, tracing
 from xpu_core_kernels._lib.errors import InputError
-from xpu_core_kernels._ops.activations.glu import geglu, swiglu
+from xpu_core_kernels._ops.activations.glu import geglu, mlp, swiglu
 from xpu_core_kernels._ops.embeddings.rope import rope as fused_rope
 from xpu_core_kernels._ops.norms.layer_norm import layer_norm as fused_layer_norm
 from xpu_core_kernels._ops.norms.rms_norm import rms_norm as fused_rms_norm
@@ -26,6 +28,13 @@ def gated_unit(a: Tensor, b: Tensor | float | None = None, *, activation: str) -
     if b is None or (isinstance(b, Tensor) and b.is_floating_point()):
         return swiglu(a, b) if activation == "silu" else geglu(a, b, approximate=approximate)
     return (functional.silu(a) if activation == "silu" else functional.gelu(a, approximate=approximate)) * b
+
+
+def feed_forward(x: Tensor, gate: nn.Module, up: nn.Module | None, down: nn.Module, activation: str) -> Tensor:
+    if is_compiling() or not tracing.is_on:
+        return mlp.feed_forward(x, gate, up, down, activation)
+    y: Tensor = down(leaf(gated_unit)(gate(x), None if up is None else up(x), activation=activation))
+    return y
 
 
 def layer_norm(

@@ -9,7 +9,6 @@ from torch import fx
 from xpu_core_kernels._hf.proof import calls
 from xpu_core_kernels._hf.proof.terms import Either, Named, Term, Variable
 from xpu_core_kernels._ops.activations.glu import swiglu
-from xpu_core_kernels._ops.activations.glu.mlp import feed_forward
 from xpu_core_kernels._ops.activations.relu_squared import relu_squared
 from xpu_core_kernels._ops.norms.gated import gated_rms_norm
 from xpu_core_kernels._ops.norms.rms_norm import rms_norm
@@ -172,7 +171,7 @@ def _feed_forward(found: Found, dtype: frozenset[Any]) -> Call | None:
         return None
     activation = activation_of(found)
     args = (found["x"], found["gate"], found.get("up"), found["down"], activation)
-    return Call("swiglu" if activation == "silu" else "geglu", feed_forward, args, {}, None, layers)
+    return Call("swiglu" if activation == "silu" else "geglu", calls.feed_forward, args, {}, None, layers)
 
 
 def _swish_unit(a: object, b: object) -> tuple[object, ...]:

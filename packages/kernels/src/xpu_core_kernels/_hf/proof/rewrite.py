@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import fx, nn
 
+from xpu_core_kernels._hf.leaves import leaf
 from xpu_core_kernels._hf.proof import calls
 from xpu_core_kernels._hf.proof.formulas import RULES, Call
 from xpu_core_kernels._hf.proof.purity import UnprovenError
@@ -82,9 +83,10 @@ def _emit(graph: fx.Graph, plan: _Plan) -> fx.Graph:
         if call.dtype_of and not dtype <= set(call.dtype_of):
             args = (result.call_function(calls.cast, (args[0], args[0], *sources)), *args[1:])
         elif twin := _rope_twin(node, plan, new):
-            both = result.call_function(calls.rope_both, (args[0], new[twin[1]], *args[1:]), options)
+            both = result.call_function(leaf(calls.rope_both), (args[0], new[twin[1]], *args[1:]), options)
             rotated[node], rotated[twin[0]] = (result.call_function(operator.getitem, (both, i)) for i in (0, 1))
-        new[node] = rotated.get(node) or result.call_function(call.function, args, options)
+        function = call.function if call.absorbed else leaf(call.function)  # A trace must see the modules' calls.
+        new[node] = rotated.get(node) or result.call_function(function, args, options)
         if call.dtype_of and dtype != set(call.dtype_of):
             new[node] = result.call_function(calls.cast, (new[node], *sources))
     return result
