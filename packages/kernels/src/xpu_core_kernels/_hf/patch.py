@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from transformers import Trainer
 
 _HEADS = frozenset({HEAD, LOGPROBS, DIVERGENCE})
+_GENERATION = frozenset({GENERATE, ATTENTION})
 OPS = _HEADS | {
     "rms_norm",
     "gated_rms_norm",
@@ -157,7 +158,8 @@ def _restore_trainer(trainer: Any) -> None:
 def _patch_model(model: nn.Module, ops: frozenset[str], low_memory: bool) -> PatchReport:
     report = patch_quietly(model, ops, low_memory)
     modules = dict(model.named_modules())
-    if not report.replaced and ops:
+    fuses_something = bool(set(report.replaced.values()) - _GENERATION)
+    if not fuses_something and ops - _GENERATION:
         nothing = f"no module of {type(model).__name__} provably computes one of the fused ops"
         if ops == OPS and not any(hasattr(getattr(each, "config", None), "model_type") for each in modules.values()):
             raise UnsupportedError(f"patch: {nothing}; use the modules of xpu_core_kernels in it directly.")
@@ -166,7 +168,7 @@ def _patch_model(model: nn.Module, ops: frozenset[str], low_memory: bool) -> Pat
         module = modules[name]
         if trl.added_forward(module):
             _warn_of_trl(module, obstacle)
-        elif HEAD in ops and report.replaced and HEAD not in report.replaced.values() and is_language_model(module):
+        elif HEAD in ops and fuses_something and HEAD not in report.replaced.values() and is_language_model(module):
             warn_once(module, f"{type(module).__name__} makes all its logits, because {obstacle}.")
             break
     return report

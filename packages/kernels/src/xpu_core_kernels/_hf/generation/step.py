@@ -123,7 +123,7 @@ class RecordedStep:
         return graph.as_function(), graph
 
     def _check_once(self, step: Callable[[], Tensor], graph: Graph | None, inputs: dict[str, Any]) -> None:
-        """Compare with Transformers' own step. This catches a model that takes a buffer's size for the text's length."""
+        """Compare with Transformers' own step, which shows if a model takes a buffer's size for the text's length."""
         nodes = graph.nodes if graph else []
         dtypes = {each.dtype for node in nodes for each in node.outputs if each.dtype.is_floating_point}
         kind = (*inputs, inputs.get(MASK) is None, frozenset(dtypes), *(node.name for node in nodes))
