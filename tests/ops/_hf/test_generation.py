@@ -10,7 +10,6 @@ import peft
 import pytest
 import torch
 import transformers
-from scipy import stats
 
 import xpu_core
 from ops import zoo
@@ -128,8 +127,11 @@ def test_samples_have_the_distribution_of_transformers_with_other_seeds():
         return model.generate(**prompts(3, [0]), **options | other)[:, -1].bincount(minlength=8).cpu()
 
     def p_value(*samples):
+        """Of the chi-squared test that two samples of one size have the same distribution."""
         table = torch.stack(samples)
-        return stats.chi2_contingency(table[:, table.sum(0) > 0]).pvalue
+        table = table[:, table.sum(0) > 0].double()
+        statistic = ((table - table.mean(0)).square() / table.mean(0)).sum()
+        return torch.special.gammaincc(torch.tensor((table.shape[1] - 1) / 2), statistic / 2)
 
     mine = counts(ours, 0)
     assert how(report).startswith(REPLAYED)
