@@ -166,14 +166,15 @@ def test_end_tokens_pad_one_sequence_and_stop_all_without_streaming_more():
 def test_a_pipeline_with_stop_strings():
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-    letters = Tokenizer(models.BPE({chr(code): code for code in range(VOCABULARY)}, []))
+    alphabet = [*"abcdef", *(chr(0x4E00 + index) for index in range(VOCABULARY - 6))]
+    letters = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
     letters.pre_tokenizer, letters.decoder = pre_tokenizers.Split("", "isolated"), decoders.Fuse()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=letters, pad_token="\0")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=letters, pad_token="a")
     ours, theirs, report = pair()
 
     def answer(model, **options):
         pipeline = transformers.pipeline("text-generation", model, tokenizer=tokenizer, device=DEVICE)
-        (result,) = pipeline("Hello", max_new_tokens=10, do_sample=False, return_full_text=False, **options)
+        (result,) = pipeline("feed", max_new_tokens=10, do_sample=False, return_full_text=False, **options)
         return result["generated_text"]
 
     whole = answer(theirs)
@@ -285,7 +286,8 @@ def test_bfloat16_is_as_close_to_float32_as_transformers(context):
         mask = torch.nn.functional.pad(prompts()["attention_mask"], (0, 6), value=1)
         inputs = {"input_ids": mine.sequences[:, :-1], "attention_mask": mask, "position_ids": mask.cumsum(1) - 1}
         rounded = theirs(**inputs).logits[:, 5:]
-    exact = theirs.float()(**inputs).logits[:, 5:]
+    with torch.inference_mode():
+        exact = theirs.float()(**inputs).logits[:, 5:]
     assert (torch.stack(mine.logits, 1) - exact).abs().max() <= 2 * (rounded - exact).abs().max()
     assert how(report).startswith(REPLAYED)
 
@@ -314,7 +316,7 @@ def with_counter(model):
 
 
 def with_dropout(model):
-    model.lm_head = torch.nn.Sequential(torch.nn.Dropout(0.5), model.lm_head)
+    model.model.norm = torch.nn.Dropout(0.5)
 
 
 def changed_by(change):

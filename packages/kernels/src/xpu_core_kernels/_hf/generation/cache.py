@@ -68,8 +68,8 @@ class FixedCache:
         self.release()
         self.capacity = capacity
         for index, dynamic in self._dynamic.items():
-            fixed = copy.copy(dynamic)
-            fixed.__class__ = _fixed_class(type(dynamic))
+            fixed: Any = object.__new__(_fixed_class(type(dynamic)))
+            vars(fixed).update(vars(dynamic))
             fixed.allocate(self, longest)
             dynamic.keys = dynamic.values = None
             self.cache.layers[index] = fixed
@@ -96,10 +96,15 @@ class FixedCache:
         for layer in self.layers:
             layer.is_written = False
         self.is_in_step = True
+        unused = [layer for layer in self.cache.layers if not getattr(layer, "is_compileable", True)]
+        for layer in unused:  # Such as those that share another's keys. The cache is compileable only if all are.
+            layer.is_compileable = True
         try:
             yield
         finally:
             self.is_in_step = False
+            for layer in unused:
+                del layer.is_compileable
 
 
 class FixedLayer:

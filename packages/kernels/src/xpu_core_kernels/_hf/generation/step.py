@@ -36,8 +36,13 @@ class RecordedStep:
         self._inputs = {name: self._buffer_for(name, value) for name, value in inputs.items()}
         self._state = list(cache.recurrent_states)
         self._load(inputs)
-        step, graph = self._traced()
-        self._check_once(step, graph, inputs)
+        try:
+            step, graph = self._traced()
+            self._check_once(step, graph, inputs)
+        except (UnprovenError, xpu_core.CheckError):
+            raise
+        except Exception as error:  # If it is the model's own fault, Transformers' step raises it again.
+            raise UnprovenError(f"its step fails with a fixed cache ({type(error).__name__}: {error})") from error
         self._replay = xpu_core.record(step, state=self._state)
         if problem := self._replay.problem:
             # The graph may hold a size that was read from the device, so it cannot stand in either.
@@ -105,10 +110,6 @@ class RecordedStep:
                 with tracer.running():
                     logits = self._forward()
                 graph = tracer.finish(logits)
-            except UnprovenError:
-                raise
-            except Exception as error:  # If it is the model's own fault, Transformers' step raises it again.
-                raise UnprovenError(f"its step fails with a fixed cache ({type(error).__name__}: {error})") from error
             finally:
                 for tensor, old in tracer.overwritten:
                     tensor.copy_(old)
