@@ -10,6 +10,8 @@ import peft
 import pytest
 import torch
 import transformers
+import triton
+import triton.language as tl
 
 import xpu_core
 from ops import zoo
@@ -391,10 +393,21 @@ def test_a_step_that_only_seems_to_repeat_is_found_out(forward, reason):
     assert torch.equal(mine.sequences, expected.sequences)
 
 
+@triton.jit
+def _add_one(x, y):
+    offsets = tl.program_id(0) * 64 + tl.arange(0, 64)
+    tl.store(y + offsets, tl.load(x + offsets) + 1)
+
+
+def add_one(x):
+    _add_one[(x.numel() // 64,)](x, y := torch.empty_like(x))
+    return y
+
+
 def test_a_kernel_that_the_trace_cannot_see_is_still_replayed():
-    ours, theirs, report = pair(
-        prepare=as_remote_code("return torch.mul(x, 2, out=torch.empty_like(x)) + 1"), num_hidden_layers=2
-    )
+    ours, theirs, report = pair(prepare=as_remote_code("return self.add_one(x.contiguous())"), num_hidden_layers=2)
+    for model in (ours, theirs):
+        model.model.layers[1].add_one = add_one
     assert_same_text(ours, theirs)
     assert how(report).startswith(REPLAYED)
     assert "unfused" in how(report)

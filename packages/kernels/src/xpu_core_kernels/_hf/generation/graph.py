@@ -26,8 +26,10 @@ _METADATA = frozenset(
 _IN_PLACE = frozenset(
     f"__{name}__" for name in ("set", "setitem", "iadd", "isub", "imul", "itruediv", "idiv", "iand", "ior", "ixor")
 )
-_RAW_MEMORY = frozenset({"data_ptr", "untyped_storage", "empty", "empty_like", "empty_strided", "new_empty"})
-"""Calls that precede a kernel launch which PyTorch does not see, such as one of FLA's."""
+# A kernel that PyTorch does not see, such as one of FLA's, shows itself in two ways. Its launch asks for addresses, or
+# it fills a tensor that was allocated empty.
+_ADDRESSES = frozenset({"data_ptr", "untyped_storage"})
+_ALLOCATIONS = frozenset({"empty", "empty_like", "empty_strided", "new_empty"})
 _LARGEST_FOLDED = 1 << 16
 
 
@@ -163,7 +165,7 @@ class Tracer(TorchFunctionMode):
         outputs = _collect(result, Tensor)
         if not (given or outputs) or (given and result is given[0] and not written):
             return result  # It has nothing to do with tensors, or is a cast or the like that changes nothing.
-        if name in _RAW_MEMORY:
+        if name in _ADDRESSES:
             self._is_complete = False
         elif not outputs and result is not None:
             self._host_reads.append(node)
@@ -171,7 +173,7 @@ class Tracer(TorchFunctionMode):
             node.autocast = torch.get_autocast_dtype(self._device_type)
         node.has_effect = bool(written) or result is None
         if not any(result is each for each in written):
-            self._add_outputs(node, outputs, given, name in _RAW_MEMORY or any(each.varies for each in node.inputs))
+            self._add_outputs(node, outputs, given, name in _ALLOCATIONS or any(each.varies for each in node.inputs))
         self._nodes.append(node)
         return result
 
@@ -216,7 +218,8 @@ class Tracer(TorchFunctionMode):
             gc.collect()
             if self._has_leaked(output):
                 raise UnprovenError("its step keeps a tensor in Python for the next one")
-        is_complete = self._is_complete and all(map(_outlives_the_step, self._externals))
+        is_filled = all(node.outputs[0].is_mutated for node in self._nodes if node.name in _ALLOCATIONS)
+        is_complete = self._is_complete and is_filled and all(map(_outlives_the_step, self._externals))
         return Graph(self._nodes, output, self._device_type).pruned() if is_complete else None
 
     def _unfold_mutated(self) -> None:
