@@ -95,7 +95,11 @@ def examine(model_type, task):
                 continue
             assert_same_model(run(model), expected, original, run)
             compared.append(name)
-    ops = set(report.replaced.values()) - {"causal_mask"} - ({"linear_cross_entropy"} if model.made_logits else set())
+    ops = (
+        set(report.replaced.values())
+        - {"causal_mask", "generate"}
+        - ({"linear_cross_entropy"} if model.made_logits else set())
+    )
     left = sorted({type(model.get_submodule(name)).__name__ for name in report.skipped})
     return Row(model_type, task, None, frozenset(ops), tuple(left), tuple(compared))
 

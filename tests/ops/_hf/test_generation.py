@@ -364,10 +364,7 @@ def test_dropout_draws_the_same_random_numbers():
 def as_remote_code(forward):
     """Remote code is trusted to have no side effects, so only the trace and the first comparison can stop it."""
     scope = {"__name__": "transformers_modules.example", "torch": torch, "kept": []}
-    exec(
-        f"class Layer(torch.nn.Module):\n  count = 0\n  def forward(self, x, cache=None, past_key_values=None, attention_mask=None, **_):\n    {forward}",
-        scope,
-    )
+    exec(f"class Layer(torch.nn.Module):\n count = 0\n def forward(self, x, attention_mask, **_): {forward}", scope)
 
     def prepare(model):
         model.model.layers[1] = scope["Layer"]()

@@ -14,6 +14,7 @@ from xpu_core_kernels._hf.generation.cache import write
 from xpu_core_kernels._hf.generation.graph import Graph, Node, Value
 from xpu_core_kernels._hf.proof import calls
 from xpu_core_kernels._lib.checks import FLOATS
+from xpu_core_kernels._lib.device import leaves_matrix_engine_idle
 from xpu_core_kernels._ops.attention.append import append_to_cache
 from xpu_core_kernels._ops.linears.few_rows import MAX_ROWS, Norm, Projection, Weight4bit, project, project_gated
 from xpu_core_kernels._ops.linears.linear_4bit import linear_4bit
@@ -21,6 +22,8 @@ from xpu_core_kernels._ops.linears.lora import Adapter, lora_linear
 from xpu_core_kernels._ops.norms.rms_norm import rms_norm
 
 _LINEAR = torch._C._nn.linear
+_MOST_ROWS_WITHOUT_ENGINE = 4
+"""On a GPU whose matrix engine Triton cannot use, more rows are left to PyTorch."""
 
 
 def fused(graph: Graph) -> Graph:
@@ -110,6 +113,8 @@ def _projection(node: Node) -> Projection | None:
         return Projection(Weight4bit.of(weight.tensor, rest[0]), _tensor(rest[1]))
     matrix, bias, adapters = weight.tensor, rest[0] if rest else None, rest[1] if rest[1:] else []
     if type(matrix) not in (Tensor, nn.Parameter) or matrix.dtype != x.dtype or matrix.ndim != 2:
+        return None
+    if x.shape[:-1].numel() > _MOST_ROWS_WITHOUT_ENGINE and leaves_matrix_engine_idle(matrix.device):
         return None
     if matrix.stride(1) != 1 or (bias is not None and bias.shape != matrix.shape[:1]):
         return None

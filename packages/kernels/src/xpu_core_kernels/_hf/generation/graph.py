@@ -119,11 +119,17 @@ _NOTHING = contextlib.nullcontext()
 
 
 class Tracer(TorchFunctionMode):
-    """`varying` are the tensors whose contents change between steps: the inputs and the cache."""
+    """Traces one step.
 
-    def __init__(self, device_type: str, varying: Iterable[Tensor]) -> None:
+    Args:
+        device_type: The model's, for autocast.
+        varying: The tensors whose contents change between steps: the inputs and the cache.
+        skipped: A function with no result, whose calls are only noted. That saves building its kernel.
+    """
+
+    def __init__(self, device_type: str, varying: Iterable[Tensor], skipped: Callable[..., None]) -> None:
         super().__init__()
-        self._device_type = device_type
+        self._device_type, self._skipped = device_type, skipped
         self._nodes: list[Node] = []
         self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
         self._externals: list[Value] = []
@@ -161,7 +167,7 @@ class Tracer(TorchFunctionMode):
         written = _written_by(function, name, args, kwargs)
         for tensor in written:
             self._note_mutation(self._value_of(tensor).owner)
-        result = function(*args, **kwargs)
+        result = None if function is self._skipped else function(*args, **kwargs)
         outputs = _collect(result, Tensor)
         if not (given or outputs) or (given and result is given[0] and not written):
             return result  # It has nothing to do with tensors, or is a cast or the like that changes nothing.

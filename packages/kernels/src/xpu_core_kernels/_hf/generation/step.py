@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import xpu_core
 from xpu_core_kernels._hf.generation.attention import CachedAttention
-from xpu_core_kernels._hf.generation.cache import FixedCache
+from xpu_core_kernels._hf.generation.cache import FixedCache, write
 from xpu_core_kernels._hf.generation.fusion import fused
 from xpu_core_kernels._hf.generation.graph import Graph, Tracer
 from xpu_core_kernels._hf.proof.guards import is_constant
@@ -20,7 +20,7 @@ from xpu_core_kernels._hf.proof.purity import UnprovenError
 
 MASK = "attention_mask"
 _checked: weakref.WeakKeyDictionary[nn.Module, set[object]] = weakref.WeakKeyDictionary()
-"""For each model, the kinds of step that have given the same logits as Transformers' own."""
+"""For each model, the kinds of step that have given Transformers' own logits, and whose recording was verified."""
 
 
 class RecordedStep:
@@ -34,20 +34,24 @@ class RecordedStep:
         self._model, self._cache = model, cache
         self._attention = CachedAttention(cache) if uses_attention else None
         self._inputs = {name: self._buffer_for(name, value) for name, value in inputs.items()}
-        self._state = list(cache.recurrent_states)
+        self._state = [cache.position, *cache.recurrent_states]
         self._load(inputs)
         try:
             step, graph = self._traced()
-            self._check_once(step, graph, inputs)
+            kind = _kind_of(graph, inputs)
+            is_new = kind not in _checked.setdefault(model, set())
+            if is_new:
+                self._compare(step, graph, inputs)
         except (UnprovenError, xpu_core.CheckError):
             raise
         except Exception as error:  # If it is the model's own fault, Transformers' step raises it again.
             raise UnprovenError(f"its step fails with a fixed cache ({type(error).__name__}: {error})") from error
-        self._replay = xpu_core.record(step, state=self._state)
+        self._replay = xpu_core.record(step, state=self._state, verify=is_new or graph is None)
         if problem := self._replay.problem:
             # The graph may hold a size that was read from the device, so it cannot stand in either.
             self._replay.close()
             raise UnprovenError(f"its step could not be recorded: {problem.rstrip('.')}")
+        _checked[model].add(kind)
         served = len(self._attention.served) if self._attention else 0
         self.summary = f"with our attention in {served} of {len(cache.layers)} layers"
         if graph is None:
@@ -104,7 +108,7 @@ class RecordedStep:
         cache, device = self._cache, self._cache.position.device
         buffers = [each for layer in cache.layers for each in (layer.keys, layer.values)]
         inputs = [each for each in self._inputs.values() if isinstance(each, Tensor)]
-        tracer = Tracer(device.type, [cache.position, *inputs, *buffers, *self._state])
+        tracer = Tracer(device.type, [*inputs, *buffers, *self._state], skipped=write)
         with _restoring(self._state), _refusing_randomness(device), _refusing_changes(self._model, cache):
             try:
                 with tracer.running():
@@ -123,13 +127,8 @@ class RecordedStep:
         graph = fused(graph)
         return graph.as_function(), graph
 
-    def _check_once(self, step: Callable[[], Tensor], graph: Graph | None, inputs: dict[str, Any]) -> None:
+    def _compare(self, step: Callable[[], Tensor], graph: Graph | None, inputs: dict[str, Any]) -> None:
         """Compare with Transformers' own step, which shows if a model takes a buffer's size for the text's length."""
-        nodes = graph.nodes if graph else []
-        dtypes = {each.dtype for node in nodes for each in node.outputs if each.dtype.is_floating_point}
-        kind = (*inputs, inputs.get(MASK) is None, frozenset(dtypes), *(node.name for node in nodes))
-        if kind in _checked.setdefault(self._model, set()):
-            return
         copy = self._cache.read_only_copy()
         plain_inputs = {name: copy if value is self._cache.cache else value for name, value in inputs.items()}
         with _restoring(self._state):
@@ -141,9 +140,19 @@ class RecordedStep:
         error = ((ours - theirs).where(counted, 0).norm() / theirs.float().where(counted, 0).norm()).nan_to_num(
             math.inf
         )
-        if not error <= _tolerance(self._model, {theirs.dtype, *dtypes}):
+        if not error <= _tolerance(self._model, {theirs.dtype, *_dtypes_in(graph)}):
             raise UnprovenError(f"with a fixed cache its logits differ from Transformers' by {error:.2%}")
-        _checked[self._model].add(kind)
+
+
+def _kind_of(graph: Graph | None, inputs: dict[str, Any]) -> object:
+    """Steps of one kind make the same calls with the same kernels. Their weights and lengths may differ."""
+    shapes = [(name, value.shape[:-1], value.device) for name, value in inputs.items() if isinstance(value, Tensor)]
+    return *shapes, _dtypes_in(graph), graph and tuple(node.name for node in graph.nodes)
+
+
+def _dtypes_in(graph: Graph | None) -> frozenset[torch.dtype]:
+    values = [value for node in graph.nodes for value in node.outputs] if graph else []
+    return frozenset(value.dtype for value in values if value.dtype.is_floating_point)
 
 
 def _tolerance(model: Any, dtypes: set[torch.dtype]) -> float:

@@ -41,7 +41,9 @@ def models_of(trainer: Any) -> nn.Module:
 
 def added_forward(model: nn.Module) -> FunctionType | None:
     """The function that TRL has made for this one model, to give log-probabilities in the place of logits."""
-    functions = map(stock_function, wrappers_of(model))
+    wrappers = map(stock_function, wrappers_of(model))
+    # A redirection stands in for `forward` during one call, to reach the model through its DDP or FSDP wrapper.
+    functions = (each for each in wrappers if "_ForwardRedirection" not in getattr(each, "__qualname__", ""))
     return next((function for function in functions if home_of(function).startswith("trl.")), None)
 
 
