@@ -53,7 +53,7 @@ def _spans(code: Code) -> tuple[dict[int, int], dict[int, int], set[int]]:
     escaping = set()
     for top, bottom in loops:  # inner ones come first
         inside = {register for each in code.operations[top:bottom] for register in each.inputs + each.outputs}
-        for register in inside.intersection(first):
+        for register in filter(first.__contains__, inside):
             if first[register] < top:
                 last[register] = max(last[register], bottom)
             elif last[register] > bottom:
