@@ -107,6 +107,18 @@ def test_edges_are_padded_as_was_asked(surface, target):
 
 
 @triton.jit
+def add_bias(a, bias, out):
+    tile = times_identity(tl.load(a + tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]))
+    store_square(out, tile + tl.load(tl.make_block_ptr(bias, [1, 64], [64, 1], [0, 0], [1, 32], [1, 0])))
+
+
+def test_a_block_of_one_row_is_broadcast_over_a_product():
+    a, bias, out = numbers(1024), numbers(64), torch.zeros(32, 32)
+    run(add_bias, a, bias, out)
+    assert torch.equal(out, a.view(32, 32).float() + bias[:32])
+
+
+@triton.jit
 def store_product(a, out, row_stride, column_stride, WIDTH: tl.constexpr):
     tile = times_identity(tl.load(a + tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]))
     place = tl.make_block_ptr(out, [32, WIDTH], [row_stride, column_stride], [0, 0], [32, 32], [1, 0])

@@ -70,7 +70,7 @@ def _in_memory(matrix, values, sizes):
 
 def _expected(kernel, a, b, c, extra):
     total, width = a @ b, kernel.tile["N"]
-    if kernel.epilogue == "bias":
+    if "bias" in kernel.epilogue:
         return total + extra[: total.shape[2]]
     if kernel.epilogue == "add":
         return total + c

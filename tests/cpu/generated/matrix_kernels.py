@@ -63,7 +63,7 @@ class MatrixKernel:
         self.tile = {"M": rng.choice(sides), "N": rng.choice(sides), "K": max(least_depth, rng.choice(sides))}
         self.options = {"num_warps": rng.choice((1, 2, 4, 4, 8, 16)), "num_stages": rng.choice((1, 2, 3))}
         self.has_constant_shapes = rng.random() < 0.5
-        self.epilogue = rng.choice(("none", "none", "bias", "add", "row sums", "second product"))
+        self.epilogue = rng.choice(("none", "block of bias", "bias", "add", "row sums", "second product"))
         if self.epilogue == "second product" and not (self.factor in ("float16", "bfloat16") and self.sum == "float32"):
             self.epilogue = "add"
         result = rng.choice(("int32", "int16") if self.sum == "int32" else ("float32", "float16", "bfloat16"))
@@ -101,6 +101,9 @@ class MatrixKernel:
         columns = "tl.arange(0, BN)[None, :]"
         if self.epilogue == "bias":  # every row of pointers is the same
             yield f"total += tl.load(extra + n + {columns} + tl.zeros((BM, 1), tl.int32)).to(total.dtype)"
+        elif self.epilogue == "block of bias":
+            yield "bias = tl.make_block_ptr(extra, [1, 256], [256, 1], [0, n], [1, BN], (1, 0))"
+            yield "total += tl.load(bias).to(total.dtype)"
         elif self.epilogue == "add":
             yield f"total += {_load(self.c)}.to(total.dtype)"
         elif self.epilogue == "row sums":

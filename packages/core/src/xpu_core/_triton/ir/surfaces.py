@@ -71,11 +71,12 @@ class Surface:
 
     def _is_padded_rightly(self, columns: int) -> bool:
         """The hardware pads rows and columns with zeros. These are the cases in which Triton relies on it for more."""
-        block = map(int, re.findall(r"(\d+)x", self.maker.text.rpartition(":")[2]))
+        block = [int(length) for length in re.findall(r"(\d+)x", self.maker.text.rpartition(":")[2])]
         if not all(length.is_multiple_of(each) for length, each in zip(self.shape[:-2], block, strict=False)):
             return False
         for use, offsets in self.uses.items():
-            if use.name == "tt.load" and PADS_WITH_NAN in use.text:
+            # Triton 3.3 leaves the zeros where NaN is asked for, and where one row is to be broadcast over a product.
+            if use.name == "tt.load" and (PADS_WITH_NAN in use.text or 1 in block[-2:]):
                 return False
             if offsets and use.name != "tt.advance" and (offsets[columns].constant or 0) < 0:
                 return False  # the columns before the first may be the rounding of the base
