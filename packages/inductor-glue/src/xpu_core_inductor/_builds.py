@@ -97,6 +97,8 @@ class Builds:
         runtime, candidates = self.runtime, kernel.candidates
         with kernel.on_device():
             target, can_time = runtime.target, options.can_time(runtime)
+        if kernel.origin == "user" and runtime.config.autotune == "best":
+            can_time = False  # a graph has no launch to rank by, so the first config that does not spill is taken
         if can_time and kernel.origin == "user":
             return Choice(candidates)  # as in eager mode, a config that spills may be the fastest
         if target is not None:

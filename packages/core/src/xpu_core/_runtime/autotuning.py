@@ -6,33 +6,49 @@ import contextlib
 import logging
 import math
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
+from xpu_core._backends.protocol import Services
 from xpu_core._build.keys import key_of
 from xpu_core._model.configs import Workload
 from xpu_core._model.errors import BuildError, LimitError
+from xpu_core._model.types import Device
 from xpu_core._report.autotune import AutotuneReport, ConfigReport
 from xpu_core._runtime.candidates import ConfigCandidate
+from xpu_core._runtime.pipeline import Pipeline
 from xpu_core._select.race import Race
+from xpu_core._select.tuning import Tuning
 from xpu_core._triton.autotune import CHOSEN, PASSED_OVER, Round, Timing, milliseconds, with_timings_from
-
-if TYPE_CHECKING:
-    from xpu_core._runtime.runtime import Runtime
 
 _log = logging.getLogger("xpu_core")
 #: Candidates in the order of their ranks, each with the ranking's reasons.
 Ranking = dict[ConfigCandidate, str]
 
 
+class Host(NamedTuple):
+    """What autotuning needs of its runtime."""
+
+    services: Services
+    tuning: Tuning
+    current_device: Callable[[], Device]
+    #: Changes with all that a build depends on, apart from the kernel and the target.
+    cache_key: Callable[[], object]
+    #: From what `triton.compile` would be given to the pipeline that it will take up, if there is one.
+    pipeline_ahead: Callable[[Any, Mapping[str, Any]], Pipeline | None]
+    #: Entered around builds, so that Ctrl-C stops them.
+    compiling: Callable[[], contextlib.AbstractContextManager[None]]
+    announce: Callable[[AutotuneReport], None]
+
+
 class Autotuning:
     """A runtime's answers to Triton's autotuners."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._services = runtime, runtime._services
-        setting = runtime.config.autotune
-        self._setting = setting if runtime.device.kind == "cpu" or setting == "best" else None
+    def __init__(self, host: Host) -> None:
+        self._host, self._services, self._config = host, host.services, host.services.config
+        setting = self._config.autotune
+        self._setting = setting if host.current_device().kind == "cpu" or setting == "best" else None
         #: The keys that each autotuner has asked about. It asks again only if its owner has cleared its choices.
         self._asked: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
@@ -40,10 +56,10 @@ class Autotuning:
         return with_timings_from(self._timings, choices_apart=self._setting is not None)
 
     def _timings(self, round_: Round) -> Sequence[Timing]:
-        candidates = _Candidates(round_, self._runtime)
+        candidates = _Candidates(round_, self._host)
         if self._setting == "first" or not candidates.get(0):
             return self._one_by_one(round_)
-        with self._runtime._compiling():
+        with self._host.compiling():
             if self._setting == "all":
                 return self._run_each(round_, candidates)
             return self._choose(round_, candidates)
@@ -55,7 +71,7 @@ class Autotuning:
             return [round_.run_once(index) if self._setting else round_.time(index) for index in indices]
         if self._setting == "best":
             name = round_.tuner.base_fn.__name__
-            self._runtime.note(f"The configs of {name} cannot be ranked, so the first that builds was run.")
+            self._services.note(f"The configs of {name} cannot be ranked, so the first that builds was run.")
         return _only(round_, next(filter(round_.builds, indices), None))
 
     def _run_each(self, round_: Round, candidates: _Candidates) -> list[Timing]:
@@ -65,7 +81,7 @@ class Autotuning:
             return [round_.run_once(future.result().index) for future in futures]
 
     def _choose(self, round_: Round, candidates: _Candidates) -> list[Timing]:
-        first, config, cache = candidates.get(0), self._runtime.config, self._services.cache
+        first, config, cache = candidates.get(0), self._config, self._services.cache
         assert first is not None
         key, blank = self._cache_key(round_, first), self._blank_record(round_, first)
         asked = self._asked.setdefault(round_.tuner, set())
@@ -73,16 +89,16 @@ class Autotuning:
         wants_times = key in asked or (self._setting is None and (config.retune or bool(config.check)))
         asked.add(key)
 
-        winner, notes = self._runtime._selector.tuning.winner(blank, round_.labels, may_be_ranked=bool(self._setting))
+        winner, notes = self._host.tuning.winner(blank, round_.labels, may_be_ranked=bool(self._setting))
         for note in notes:
-            self._runtime.note(note)
+            self._services.note(note)
         if winner and round_.builds(index := round_.labels.index(winner.config)):
             found = {"winner": winner.config, "decided_by": "tuning file", "timed_on_target": winner.timed}
-            self._runtime._announce_winner(blank.model_copy(update=found))
+            self._host.announce(blank.model_copy(update=found))
             return _only(round_, index)
         if not wants_times and (entry := cache.get("winner", key)) and round_.builds(entry[0]["index"]):
             kept = AutotuneReport.model_validate(entry[0]["record"])
-            self._runtime._announce_winner(kept.model_copy(update={"cached": True, "location": blank.location}))
+            self._host.announce(kept.model_copy(update={"cached": True, "location": blank.location}))
             return entry[0]["timings"]  # type: ignore[no-any-return]
 
         if not (everyone := candidates.all()):
@@ -92,7 +108,7 @@ class Autotuning:
         index = min(range(len(timings)), key=timings.__getitem__)  # as Triton will
         if math.isfinite(milliseconds(timings[index])) and (self._setting or not round_.is_warmup):
             record = blank.model_copy(update={"winner": round_.labels[index], "configs": rows})
-            self._runtime._announce_winner(record)
+            self._host.announce(record)
             if not any(each.pipeline.trials[0].interrupted for each in everyone):
                 plain = [list(map(float, each)) if isinstance(each, Sequence) else [float(each)] for each in timings]
                 cache.put("winner", key, ({"index": index, "timings": plain, "record": record.model_dump()}, b""))
@@ -101,7 +117,7 @@ class Autotuning:
     def _rank(self, candidates: Sequence[ConfigCandidate]) -> Ranking:
         trials = candidates[0].pipeline.trials[0]
         ranks = self._services.plugins.rank_configs(
-            trials.source.kernel, trials.target, candidates, not self._setting, self._runtime.config
+            trials.source.kernel, trials.target, candidates, not self._setting, self._config
         )
         ranking: dict[Any, str] = {rank.candidate: str(rank.reasons) for rank in ranks}
         return ranking | {each: "not ranked" for each in candidates if each not in ranking}
@@ -145,7 +161,7 @@ class Autotuning:
     @contextlib.contextmanager
     def _building(self, candidates: Sequence[ConfigCandidate]) -> Iterator[list[Future[ConfigCandidate]]]:
         """Build and load them in this order. The threads mostly wait for workers; one more runs Triton's front end."""
-        pool = ThreadPoolExecutor(self._runtime.config.workers + 1, "xpu-core-autotune")
+        pool = ThreadPoolExecutor(self._config.workers + 1, "xpu-core-autotune")
         try:
             yield [pool.submit(_prepare, candidate) for candidate in candidates]
         finally:
@@ -153,18 +169,18 @@ class Autotuning:
 
     def _cache_key(self, round_: Round, first: ConfigCandidate) -> str:
         """Finer than Triton's own key, as it outlives the process: a grid of another magnitude is tuned again."""
-        runtime, plugins, trials = self._runtime, self._services.plugins, first.pipeline.trials[0]
+        device, plugins, trials = self._host.current_device(), self._services.plugins, first.pipeline.trials[0]
         if self._setting:
-            judge = plugins.key_of(plugins.implementing("xpu_rank_configs"), runtime.config)
+            judge = plugins.key_of(plugins.implementing("xpu_rank_configs"), self._config)
         else:
             judge = round_.timer
-        where = runtime.cache_key, runtime._backend.key, runtime.device.description, runtime.device.simulated
+        where = self._host.cache_key(), device.description, device.simulated
         what = trials.source.key, trials.target, round_.key, round_.labels, (first.programs.bit_length() + 1) // 2
         return key_of(where, what, self._setting, judge)
 
     def _blank_record(self, round_: Round, first: ConfigCandidate) -> AutotuneReport:
-        trials, device = first.pipeline.trials[0], self._runtime.device
-        really_runs = trials.target == device.target and not device.simulated and not self._runtime.config.build_only
+        trials, device = first.pipeline.trials[0], self._host.current_device()
+        really_runs = trials.target == device.target and not device.simulated and not self._config.build_only
         return AutotuneReport(
             name=trials.source.kernel.name,
             location=trials.source.kernel.location,
@@ -181,8 +197,8 @@ class Autotuning:
 class _Candidates:
     """Made on demand, as a winner that is already known needs only the first."""
 
-    def __init__(self, round_: Round, runtime: Runtime) -> None:
-        self._round, self._runtime = round_, runtime
+    def __init__(self, round_: Round, host: Host) -> None:
+        self._round, self._host = round_, host
         self._made: dict[int, ConfigCandidate | None] = {}
         self._workloads: dict[Hashable, Workload | None] = {}
 
@@ -200,7 +216,7 @@ class _Candidates:
     def _make(self, index: int) -> ConfigCandidate | None:
         try:
             call = self._round.call(index)
-            pipeline = self._runtime._pipeline_ahead(call.src, call.options)
+            pipeline = self._host.pipeline_ahead(call.src, call.options)
         except Exception as error:  # Triton's own call will raise it, or pass over the config
             _log.debug("The config %s cannot be built ahead: %r", self._round.labels[index], error)
             return None

@@ -6,14 +6,13 @@ import math
 from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from triton.errors import TritonError
-
 from xpu_core._model.configs import Workload
 from xpu_core._model.errors import BuildError, LimitError, XpuCoreError
 from xpu_core._model.types import Build
 from xpu_core._report.autotune import ConfigReport
 from xpu_core._report.profile import Profile
 from xpu_core._runtime.pipeline import Pipeline
+from xpu_core._triton.autotune import TritonError
 from xpu_core._triton.ir.parser import UnreadableError
 from xpu_core._triton.ir.workload import workload_of
 

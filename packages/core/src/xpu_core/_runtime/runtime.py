@@ -208,10 +208,22 @@ class Runtime:
         if self.config.debug:
             self._undo.enter_context(debug_logging())
         self._undo.enter_context(self._backend.attach(self._compile_for))
-        from xpu_core._runtime.autotuning import Autotuning  # it imports Triton
-
-        self._undo.enter_context(Autotuning(self).attached())
+        self._undo.enter_context(self._autotuning())
         plugins.activate(self, self._undo)
+
+    def _autotuning(self) -> contextlib.AbstractContextManager[None]:
+        from xpu_core._runtime.autotuning import Autotuning, Host  # it imports Triton
+
+        host = Host(
+            services=self._services,
+            tuning=self._selector.tuning,
+            current_device=lambda: self.device,
+            cache_key=lambda: (self.cache_key, self._backend.key),
+            pipeline_ahead=self._pipeline_ahead,
+            compiling=self._compiling,
+            announce=self._announce_winner,
+        )
+        return Autotuning(host).attached()
 
     def _detach(self) -> None:
         self._ahead.close()

@@ -16,8 +16,8 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import triton
 from triton.compiler.errors import CompileTimeAssertionFailure
+from triton.errors import TritonError as TritonError
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources
 
@@ -70,11 +70,10 @@ class Round:
 
     @property
     def timer(self) -> str:
-        """The name of the kernel's own `do_bench`, or nothing if it has the driver's."""
+        """The name of the kernel's own `do_bench`, or nothing if it has Triton's."""
         own = self.tuner.do_bench
-        if own is triton.runtime.driver.active.get_benchmarker():
-            return ""
-        return getattr(own, "__qualname__", type(own).__qualname__)
+        name = getattr(own, "__qualname__", type(own).__qualname__)
+        return "" if (getattr(own, "__module__", ""), name) == ("triton.testing", "do_bench") else name
 
     def pre_hook(self, index: int) -> object:
         return self._configs[index].pre_hook

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import copy
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import triton
@@ -108,14 +110,29 @@ class LaunchFunction:
         """The innermost function that launches the build, and its arguments after the grid and the stream."""
         if launcher := getattr(compiled.run, "launcher", None):
             return launcher, signature.expressions()
-        from xpu_core._triton import nvidia  # it imports the patches, which import this module
-
         values = [f"a{param.num}" for param in self._kernel.params]
         is_flat = all(expression[1:].isdecimal() for expression in signature.expressions())
-        native = nvidia.native_launch(compiled, len(values)) if is_flat else None
+        native = _native_launch(compiled, len(values)) if is_flat else None
         send, fixed = native or (compiled.run, (compiled.function, compiled.packed_metadata, None, None, None))
         for param in self._passed:
             # Given a tensor, Triton's launcher asks CUDA where it is. The guard has read its address already.
             if exact and not param.is_constexpr and getattr(examples[param.name], "is_cuda", False):
                 values[param.num] = f"p{param.num} if a{param.num}.is_cuda else a{param.num}"
         return send, [*map(self._name_of, fixed), *values]
+
+
+def _native_launch(kernel: Any, count: int) -> tuple[Callable[..., None], tuple[object, ...]] | None:
+    """`launch` and `fixed`, for `launch(x, y, z, stream, *fixed, *arguments)` with `count` plain arguments.
+
+    Triton wraps its native launcher for CUDA in Python. That can be left out if a dry run shows that it only adds flags.
+    """
+    run = kernel.run
+    if not inspect.isbuiltin(getattr(run, "launch", None)):
+        return None
+    seen: list[object] = []
+    dry, values = copy.copy(run), range(16, 16 + count)
+    dry.launch = lambda *args: seen.extend(args)
+    dry(1, 2, 3, 0, kernel.function, kernel.packed_metadata, None, None, None, *values)
+    fixed = tuple(seen[4 : len(seen) - count])
+    only_flags = all(each is None or isinstance(each, int) or each is kernel.packed_metadata for each in fixed)
+    return (run.launch, fixed) if only_flags and seen == [1, 2, 3, 0, *fixed, *values] else None

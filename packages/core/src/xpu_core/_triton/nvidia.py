@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -114,20 +113,3 @@ def run_of(kernel: Any) -> Callable[..., None]:
         launch(x, y, z, stream, function, metadata, *rest)
 
     return run
-
-
-def native_launch(kernel: Any, count: int) -> tuple[Callable[..., None], tuple[object, ...]] | None:
-    """`launch` and `fixed`, for `launch(x, y, z, stream, *fixed, *arguments)` with `count` plain arguments.
-
-    Triton wraps its native launcher in Python. That can be left out if a dry run shows that it only adds flags.
-    """
-    run = kernel.run
-    if not inspect.isbuiltin(getattr(run, "launch", None)):
-        return None
-    seen: list[object] = []
-    dry, values = copy.copy(run), range(16, 16 + count)
-    dry.launch = lambda *args: seen.extend(args)
-    dry(1, 2, 3, 0, kernel.function, kernel.packed_metadata, None, None, None, *values)
-    fixed = tuple(seen[4 : len(seen) - count])
-    only_flags = all(each is None or isinstance(each, int) or each is kernel.packed_metadata for each in fixed)
-    return (run.launch, fixed) if only_flags and seen == [1, 2, 3, 0, *fixed, *values] else None
