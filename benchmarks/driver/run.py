@@ -1,6 +1,6 @@
 """xpu-core's Level Zero driver beside that of the installed Triton, on Intel's current driver with a simulated GPU.
 
-    python benchmarks/driver/run.py [--target bmg|pvc] [--json FILE]
+    python benchmarks/driver/run.py [--target bmg|pvc] [--warm] [--json FILE]
 
 It needs `xpu-core compiler install`, tools/sycl_stack.py and a C++ compiler. Nothing executes on that GPU, so all times
 are the host's. Each figure is a median, and the two drivers take turns.
@@ -41,7 +41,7 @@ ROWS = {
 }
 
 
-def measure(target, folder):
+def measure(target, folder, warm_only):
     def run(script, *arguments, caches):
         places = {
             name: f"{folder}/{caches}/{name}" for name in ("XPU_CORE_CACHE_DIR", "TRITON_CACHE_DIR", "NEO_CACHE_DIR")
@@ -54,10 +54,16 @@ def measure(target, folder):
         result = json.loads(done.stdout.splitlines()[-1])
         return result - began if "cold" in arguments else result
 
+    if warm_only:
+        return medians(run("warm.py", caches=0))
     run("start.py", "cold", "xpu-core", caches="unused")  # builds the harness and reads the files once
     cold = [[run("start.py", "cold", side, caches=n) for side in SIDES] for n in range(COLD_ROUNDS)]
     load = [[run("start.py", "load", side, caches=0) for side in SIDES] for _ in range(1 + LOAD_ROUNDS)][1:]
     samples = {"cold": zip(*cold, strict=True), "load": zip(*load, strict=True), **run("warm.py", caches=0)}
+    return medians(samples)
+
+
+def medians(samples):
     return {row: [statistics.median(side) for side in sides] for row, sides in samples.items()}
 
 
@@ -70,18 +76,19 @@ def table(results):
     yield "| |" + "".join(f" {target}: xpu-core | Peer | Ratio |" for target in results)
     yield "|---" * (1 + 3 * len(results)) + "|"
     for row, label in ROWS.items():
-        pairs = (figures[row] for figures in results.values())
-        yield f"| {label} |" + "".join(f" {duration(a)} | {duration(b)} | {a / b:.2g} |" for a, b in pairs)
+        if pairs := [figures[row] for figures in results.values() if row in figures]:
+            yield f"| {label} |" + "".join(f" {duration(a)} | {duration(b)} | {a / b:.2g} |" for a, b in pairs)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--target", choices=TARGETS, action="append", help="default: both")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the medians, in seconds")
+    parser.add_argument("--warm", action="store_true", help="leave out the two rows that need new processes")
     options = parser.parse_args()
     print(f"triton-xpu {version('triton-xpu')}; {machine.current_stack().version()}\n", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        results = {target: measure(target, f"{folder}/{target}") for target in options.target or TARGETS}
+        results = {target: measure(target, f"{folder}/{target}", options.warm) for target in options.target or TARGETS}
     print(*table(results), sep="\n")
     if options.json:
         options.json.write_text(json.dumps(results, indent=2))

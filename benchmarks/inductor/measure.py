@@ -14,7 +14,8 @@ import torch
 import xpu_core
 
 ALBERT = runpy.run_path(str(Path(__file__).parents[2] / "examples/albert.py"))
-RULES: dict[str, dict[str, Any]] = {"stock": {"policy": "spill", "spill_threshold_bytes": 0}, "ours": {}}
+#: Intel rebuilds a kernel whose spill, in whole dwords for each of its 32 lanes, is over 16.
+RULES: dict[str, dict[str, Any]] = {"stock": {"policy": "spill", "spill_threshold_bytes": 17 * 4 * 32 - 1}, "ours": {}}
 
 
 def _seconds(function: Callable[..., object], *args: object) -> float:

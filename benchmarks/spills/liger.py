@@ -1,11 +1,8 @@
-"""Spills of Liger's kernels under the `fit` policy, and under the installed Triton's driver with its own rule.
+"""Spills of Liger's kernels under the `fit` policy, and under the rule of Intel's own driver.
 
-`fit`'s variants run on the CPU device, and their results are checked. The driver loads each kernel as it is written, on
-a simulated GPU.
+Each variant that is chosen runs on the CPU device, and its results are checked. Name targets to take only those.
 """
 
-import json
-import pickle
 import runpy
 import statistics
 import sys
@@ -15,65 +12,41 @@ from pathlib import Path
 
 import xpu_core
 
-ROOT = Path(__file__).parents[2]
-sys.path.insert(0, str(ROOT / "tests"))
-
-from l0.harness.machine import Machine  # noqa: E402
-
-EXAMPLE = ROOT / "examples" / "liger_ops.py"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "liger_ops.py"
 WIDTHS, TARGETS = ("4096", "8192", "14336"), ("bmg", "pvc")
 
 
-class AsWritten:
-    def __init__(self):
-        self.programs = {target: [] for target in TARGETS}
+class IntelsRule:
+    """As intel/intel-xpu-backend-for-triton#7959 has it: 256 registers for a spill of over 16 dwords a lane."""
 
     @xpu_core.hookimpl
-    def xpu_select_grf(self, target, build):
-        self.programs[target.name].append(build("default").program)
+    def xpu_select_grf(self, build):
+        first = build("default")
+        is_rebuilt = first.spill_bytes // (4 * first.sub_group_size) > 16 and first.num_warps <= 32
+        return xpu_core.GrfChoice("256" if is_rebuilt else first.mode, "Intel's rule")
 
 
-def load_with_the_peer(path):
-    """In a process that has the GPU: print each program's spill and occupancy."""
-    from l0.harness.standin import StandInXpu
-    from xpu_core._triton import stock
-
-    StandInXpu().install()
-    with xpu_core.activate(device="gpu") as runtime:
-        device = runtime.device
-    figures = []
-    for program in pickle.loads(Path(path).read_bytes()):
-        loaded = stock.load(program, program.spirv, "default", device)
-        occupancy = device.target.occupancy(loaded.registers or 128, program.num_warps, program.local_memory_bytes)
-        figures.append((loaded.spill_bytes, occupancy))
-    print(json.dumps(figures))
-
-
-def row(target, rule, figures, builds):
-    spills = [spill for spill, _ in figures if spill]
-    occupancy = statistics.mean(occupancy for _, occupancy in figures)
-    return f"| {target} | {rule} | {len(figures)} | {len(spills)} | {sum(spills)} | {occupancy:.0%} | {builds} |"
+def row(target, rule, kernels):
+    spills = [kernel.spill_bytes for kernel in kernels if kernel.spill_bytes]
+    occupancy = statistics.mean(kernel.occupancy for kernel in kernels)
+    builds = statistics.mean(len(kernel.trials) for kernel in kernels)
+    return f"| {target} | {rule} | {len(kernels)} | {len(spills)} | {sum(spills)} | {occupancy:.0%} | {builds:.2f} |"
 
 
 def main():
-    sys.argv, written, rows = [str(EXAMPLE), "--widths", *WIDTHS], AsWritten(), []
+    targets, sys.argv, rows = sys.argv[1:] or TARGETS, [str(EXAMPLE), "--widths", *WIDTHS], []
     with tempfile.TemporaryDirectory() as folder:
-        with xpu_core.activate(target=TARGETS, policy="fit", cache_dir=folder, plugins=[written]) as runtime:
-            if runpy.run_path(str(EXAMPLE))["main"]():
-                raise SystemExit("A result differs from PyTorch's")
-        for target in TARGETS:
-            (path := Path(folder, target)).write_bytes(pickle.dumps(written.programs[target]))
-            peer = json.loads(Machine(target, family=target).run(__file__, path).stdout.splitlines()[-1])
-            ours = [kernel for kernel in runtime.report().kernels if kernel.target == target]
-            builds = f"{statistics.mean(len(kernel.trials) for kernel in ours):.2f}"
-            rows += [
-                row(target, "Intel's driver", peer, "1 or 2"),
-                row(target, "fit", [(kernel.spill_bytes, kernel.occupancy) for kernel in ours], builds),
-            ]
+        for target in targets:
+            for rule, settings in (("Intel's", {"plugins": [IntelsRule()]}), ("fit", {"policy": "fit"})):
+                with xpu_core.activate(device="cpu", target=target, cache_dir=folder, **settings) as runtime:
+                    if runpy.run_path(str(EXAMPLE))["main"]():
+                        raise SystemExit("A result differs from PyTorch's")
+                rows.append(row(target, rule, runtime.report().kernels))
+                print(rows[-1], file=sys.stderr, flush=True)
     print(f"\ntriton-xpu {version('triton-xpu')}; {runtime.target.compiler_version}\n")
     print("| Target | Rule | Kernels | Spilling | Bytes | Mean occupancy | Builds for each |")
     print("|---" * 7 + "|", *rows, sep="\n")
 
 
 if __name__ == "__main__":
-    load_with_the_peer(sys.argv[1]) if sys.argv[1:] else main()
+    main()

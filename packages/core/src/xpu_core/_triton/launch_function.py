@@ -124,7 +124,7 @@ class LaunchFunction:
 def _native_launch(kernel: Any, count: int) -> tuple[Callable[..., None], tuple[object, ...]] | None:
     """`launch` and `fixed`, for `launch(x, y, z, stream, *fixed, *arguments)` with `count` plain arguments.
 
-    Triton wraps its native launcher for CUDA in Python. That can be left out if a dry run shows that it only adds flags.
+    Triton wraps its launcher for CUDA in Python. That can be left out if a dry run shows that it only adds flags.
     """
     run = kernel.run
     if not inspect.isbuiltin(getattr(run, "launch", None)):
