@@ -76,7 +76,8 @@ def test_nothing_spills_and_no_batch_or_capacity_causes_a_build():
 def test_no_product_spills(target, rows, inputs, dtype, kind):
     with xpu_core.activate(device="cpu", target=target, build_only=True) as runtime:
         products(rows, inputs, dtype, kind, only_build)
-    assert_lean(runtime.report().kernels)
+    limit = 128 if rows == 1 else 256  # the matrix engine may take the large register file
+    assert [(k.name, k.grf, k.spill_bytes) for k in runtime.report().kernels if k.spill_bytes or k.grf > limit] == []
 
 
 @slow

@@ -91,6 +91,36 @@ def test_all_options_together(size, sections, target, dtype, interleaved):
         check("rope", *args, sections=sections, interleaved=interleaved)
 
 
+@both_pairings
+@pytest.mark.parametrize(("size", "rotated"), [(64, 16), (37, 10), (512, 512)])
+def test_in_place_gives_the_same_in_the_memory_of_its_inputs(size, rotated, interleaved):
+    def overwriting(q, k, cos, sin):
+        q, k = q.clone(), k.clone()
+        outputs = rope(q, k, cos, sin, interleaved=interleaved, in_place=True)
+        assert (outputs[0].data_ptr() == q.data_ptr()) == (rotated < 512)
+        return outputs
+
+    args = heads(size, rotated)
+    assert_identical(results(overwriting, args), results(functools.partial(rope, interleaved=interleaved), args))
+
+
+def test_in_place_spares_memory_that_is_used_twice():
+    def summed(q, k, cos, sin, **options):
+        """One gradient comes in for both results."""
+        return torch.add(*rope(q.clone(), k.clone(), cos, sin, **options))
+
+    q, k, cos, sin = args = heads(64, 16, (2, 2))
+    assert_identical(results(summed, args, {"in_place": True}), results(summed, args))
+    for pair in ((q, q), (q, k[:1].expand_as(k))):
+        assert_identical(rope(*pair, cos, sin, in_place=True), rope(*pair, cos, sin))
+
+
+def test_in_place_stops_a_backward_pass_that_needs_what_it_overwrote():
+    q, k, cos, sin = heads(64, 16)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        rope(q.exp(), k.clone(), cos, sin, in_place=True)[0].sum().backward()
+
+
 def test_partial_rotation_matches_gpt_neox():
     compare(rope, modeling_gpt_neox.apply_rotary_pos_emb, heads(64, 16))
 

@@ -3,6 +3,9 @@
 PAIRED says that `a` and `b` are the even and the odd columns of one matrix, and CLAMP that `limit` applies.
 """
 
+# A tuple of blocks grows from an empty one, which Triton lets nothing annotate.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 
@@ -34,8 +37,18 @@ def _load_both(a_ptr, b_ptr, rows, a_stride, b_stride, start, mask, VEC: tl.cons
 
 @triton.jit
 def _load_pairs(base, rows, live, width, stride, start, ROWS: tl.constexpr, COLUMNS: tl.constexpr, VEC: tl.constexpr):
-    mask = live & columns_inside(2 * width, 2 * start, 2 * COLUMNS, VEC)
-    return tl.split(tl.reshape(load_block(base, rows, stride, 2 * start, mask, VEC), (ROWS, COLUMNS, 2)))
+    """`a` and `b` from a matrix in which they alternate.
+
+    A lane loads the pairs of its 8 results as two vectors, so that no value has to move between lanes.
+    """
+    index, halves = tl.arange(0, COLUMNS)[None, :], ()
+    mask = live & columns_inside(width, start, COLUMNS, VEC)
+    for half in tl.static_range(2):
+        columns = tl.max_contiguous(tl.multiple_of(index // 8 * 16 + half * 8 + index % 8, (1, 8)), (1, 8))
+        block = tl.load(base + 2 * start + rows * stride // 8 * 8 + columns, mask=mask, other=0.0)
+        halves += (tl.reshape(block.to(tl.float32), (ROWS, COLUMNS // 8, 4, 2)),)
+    a, b = tl.split(tl.permute(tl.join(halves[0], halves[1]), (0, 1, 4, 2, 3)))
+    return tl.reshape(a, (ROWS, COLUMNS)), tl.reshape(b, (ROWS, COLUMNS))
 
 
 @triton.jit

@@ -88,6 +88,9 @@ def _launch(
             inputs, strides = zip(*rows, strict=True)
             vector, ends = access(width, width, *strides, *out_strides)
             covered = width
+            # Pairs without gaps are one long row too, which leaves no lane idle at the end of each row.
+            if pairs is not None and strides[-1] == 2 * width and {*strides[:-2], *out_strides} <= {width}:
+                width, covered = elements, LONG_ROW
             break
     else:
         # Dense inputs are one long row. The last dimension still decides on ends, so that row counts cause no build.

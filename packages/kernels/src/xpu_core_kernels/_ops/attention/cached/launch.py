@@ -37,15 +37,17 @@ class Plan(NamedTuple):
     lanes: int = LANES
 
 
-def plan_for(device: Device, group: int, width: int, item_bytes: int) -> Plan:
+def plan_for(device: Device, group: int, width: int, item_bytes: int, vector: int) -> Plan:
     """For `group` query heads to each head of the cache, which a block of `width` columns holds."""
     if device.is_cuda and item_bytes == 2:
         return Plan(True, 16, min(8192 // width, 64), 4, programs_per_core=3, stages=2)
-    # Each lane holds 8 elements of the query and of the sums, for each of its heads.
+    # For each of its heads, a lane holds as many elements of the query and of the sums as it loads at once.
+    per_lane = min(vector, 16 // item_bytes)
     heads, warps, lanes = 4, 4 if device.is_cuda else 1, LANES
     if device.target is not None:
-        heads, warps, lanes = 4 if device.target.register_bytes == 64 else 1, 8, 16
-    tokens = max(8 * lanes * warps // width, 1)
+        heads, warps, lanes = 1 if device.target.register_bytes < 64 else 4 if width <= 128 else 2, 8, 16
+        warps = min(max(warps, width // (per_lane * lanes)), 32)
+    tokens = max(per_lane * lanes * warps // width, 1)
     return Plan(False, min(heads, next_power_of_2(group)), tokens, warps, programs_per_core=8, lanes=lanes)
 
 
@@ -73,7 +75,9 @@ def attend(
     (batch, cache_heads, capacity, size), heads, value_size = keys.shape, q.shape[1], values.shape[-1]
     group, window = heads // cache_heads, min(options.window or capacity, capacity)
     widths = _block_width(size), _block_width(value_size)
-    plan = plan_for(device, group, max(widths), q.itemsize)
+    strides = (*keys.stride()[:-1], *values.stride()[:-1])
+    vector = vector_size(functools.reduce(operator.or_, strides, size | value_size))
+    plan = plan_for(device, group, max(widths), q.itemsize, vector)
     tile = Tile(plan.tokens, max(widths), plan.warps, whole_rows=True, lanes=plan.lanes)
     # The host does not know how many tokens there are, so it takes as many splits as would fill the device.
     programs = batch * cache_heads * ceil_div(group, plan.heads)
@@ -84,8 +88,6 @@ def attend(
     sums, statistics = (q.new_empty((parts, width), dtype=torch.float32) for width in (value_size, 2))
     position, position_stride = position_argument(position)
     mask = None if mask is None else with_dense_rows(mask)
-    strides = (*keys.stride()[:-1], *values.stride()[:-1])
-    vector = vector_size(functools.reduce(operator.or_, strides, size | value_size))
     sizes = cache_heads, group, capacity, window, splits, position_stride, 0 if mask is None else mask.stride(0)
     device.launch(
         attention_scan,

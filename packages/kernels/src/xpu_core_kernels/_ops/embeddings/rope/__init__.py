@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from xpu_core_kernels._lib.checks import check_float, common_shape
 from xpu_core_kernels._lib.errors import InputError, InputTypeError
-from xpu_core_kernels._lib.operator import define
+from xpu_core_kernels._lib.operator import define, is_plain, refuse_second_derivative
 from xpu_core_kernels._lib.public import formula_of, public
 from xpu_core_kernels._lib.sharding import has_dtensor, on_shards
 from xpu_core_kernels._ops.embeddings.rope import launch
@@ -17,7 +17,14 @@ from xpu_core_kernels._ops.embeddings.rope.launch import Rotation
 
 @public
 def rope(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False, sections: Sequence[int] | None = None
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    interleaved: bool = False,
+    sections: Sequence[int] | None = None,
+    in_place: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`x * cos + rotate_half(x) * sin` for `q` and for `k`, as Hugging Face's `apply_rotary_pos_emb` computes it.
 
@@ -30,6 +37,8 @@ def rope(
         interleaved: Pair the elements 2i and 2i + 1, instead of those that are half of `size` apart.
         sections: Three lengths that add up to half of `size`. `cos` and `sin` are then (3, batch, sequence, size), and
             each of their halves takes one section from each of the three in turn, as in Qwen2-VL.
+        in_place: Let it overwrite `q` and `k`, and the backward pass their incoming gradients, which nothing else may
+            then need. With narrow tables, that saves copying the rest of each head.
     """
     if has_dtensor(q, k, cos, sin):
         return _rotate_shards(q, cos, sin, interleaved, sections), _rotate_shards(k, cos, sin, interleaved, sections)
@@ -56,7 +65,10 @@ def rope(
         and (sections is None or not (cos.requires_grad or sin.requires_grad))
     ):
         q_dtype, k_dtype = _result_dtype(q, cos, sin), _result_dtype(k, cos, sin)
-        return _rope_op(q, k, cos, sin, Rotation(q_dtype, k_dtype, bool(interleaved), second, third))
+        rotation = Rotation(q_dtype, k_dtype, bool(interleaved), second, third)
+        if in_place and _can_overwrite(q, k, cos, sin, rotation):
+            return _RopeInPlace.apply(q, k, cos, sin, rotation)  # type: ignore[no-any-return, no-untyped-call]
+        return _rope_op(q, k, cos, sin, rotation)
     if sections is not None:
         cos, sin = _one_plane(cos, sections), _one_plane(sin, sections)
     return _rotate_broadcast("q", q, cos, sin, interleaved), _rotate_broadcast("k", k, cos, sin, interleaved)
@@ -180,6 +192,32 @@ def _backward(ctx: Any, dq_out: Tensor, dk_out: Tensor) -> tuple[Tensor | None, 
         dcos = dcos + (grad * x).sum(1).sum_to_size(cos.shape)
         dsin = dsin + (grad * _partners(x, interleaved)).sum(1).sum_to_size(cos.shape)
     return dq, dk, dcos.to(cos.dtype), dsin.to(sin.dtype)
+
+
+def _can_overwrite(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation) -> bool:
+    """A registered operator cannot return its inputs, so only eager mode works in place."""
+    return (
+        is_plain(q, k, cos, sin)
+        and not (cos.requires_grad or sin.requires_grad)
+        and launch.can_overwrite(q, rotation.q_dtype, cos.shape[-1])
+        and launch.can_overwrite(k, rotation.k_dtype, cos.shape[-1])
+        and q.data_ptr() != k.data_ptr()
+    )
+
+
+class _RopeInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
+        output = launch.rotate_in_place(q, k, cos, sin, rotation)
+        _save(ctx, output, q, k, cos, sin, rotation)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative("rope")
+        arguments = dq, dk, *ctx.saved_tensors, ctx.rotation._replace(inverse=True)
+        rotate = launch.rotate_in_place if _can_overwrite(*arguments) else _rope_op
+        return *rotate(*arguments), None, None, None
 
 
 _rope_op = define("rope", launch.rotate, _allocate, _save, _backward)

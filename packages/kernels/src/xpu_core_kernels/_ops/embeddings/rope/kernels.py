@@ -65,6 +65,7 @@ def rope_rotate(
     inverse: tl.int64,
     INTERLEAVED: tl.constexpr,
     SECTIONS: tl.constexpr,
+    IN_PLACE: tl.constexpr,
     VEC: tl.constexpr,
     PART: tl.constexpr,
     ROWS: tl.constexpr,
@@ -74,7 +75,8 @@ def rope_rotate(
 
     A row has `width` columns, in heads of `size`, of which the first `rotated` turn. Rows are aligned to VEC elements,
     and the parts of a head and of a table to PART. With SECTIONS, the table's later planes take over at the columns
-    `second` and `third`. `inverse` is 1 for the transpose of the rotation, which is its gradient, and else 0.
+    `second` and `third`. `inverse` is 1 for the transpose of the rotation, which is its gradient, and else 0. With
+    IN_PLACE the results overwrite the inputs, and one block holds a whole row.
     """
     SWAP: tl.constexpr = INTERLEAVED and PART > 1
     width, size = _whole(width.to(tl.int32), VEC), _whole(size.to(tl.int32), PART)
@@ -110,12 +112,12 @@ def rope_rotate(
     _rotate(
         q_ptr + _whole(batch * q_batch_stride + position * q_position_stride, VEC), _whole(q_row_stride, VEC),
         q_out_ptr + _whole(batch * q_out_batch_stride + position * q_out_position_stride, VEC),
-        _whole(q_out_row_stride, VEC), q_rows, columns, shift, inside, turning, cos, sin, SWAP, ROWS,
+        _whole(q_out_row_stride, VEC), q_rows, columns, shift, inside, turning, cos, sin, SWAP, IN_PLACE, ROWS,
     )
     _rotate(
         k_ptr + _whole(batch * k_batch_stride + position * k_position_stride, VEC), _whole(k_row_stride, VEC),
         k_out_ptr + _whole(batch * k_out_batch_stride + position * k_out_position_stride, VEC),
-        _whole(k_out_row_stride, VEC), k_rows, columns, shift, inside, turning, cos, sin, SWAP, ROWS,
+        _whole(k_out_row_stride, VEC), k_rows, columns, shift, inside, turning, cos, sin, SWAP, IN_PLACE, ROWS,
     )
     # fmt: on
 
@@ -134,6 +136,7 @@ def _rotate(
     cos,
     sin,
     SWAP: tl.constexpr,
+    IN_PLACE: tl.constexpr,
     ROWS: tl.constexpr,
 ):
     for first in range(0, height, ROWS):
@@ -145,4 +148,6 @@ def _rotate(
         else:
             partner = tl.load(starts + (columns + shift), mask=live & turning, other=0.0).to(tl.float32)
         y = tl.fma(x, cos, partner * sin)
+        if IN_PLACE:  # Every lane must have read its partner before any overwrites it.
+            tl.debug_barrier()
         tl.store(y_ptr + rows * y_stride + columns, y.to(y_ptr.dtype.element_ty), mask=live & inside)

@@ -19,6 +19,8 @@ _ROPE = Tiling(
     intel=lambda gpu: gpu.stacked_rows(2),
     cpu=Budget(8, 1, 1, min_columns=128),
 )
+_WIDEST_IN_PLACE = 256
+"""Every tile holds a row of this width whole."""
 
 
 class Rotation(NamedTuple):
@@ -37,10 +39,11 @@ class Rotation(NamedTuple):
 class _Geometry(NamedTuple):
     q_strides: tuple[int, ...]
     k_strides: tuple[int, ...]
+    tokens: int
     width: int
-    vector: int
     part: int
     scalars: tuple[int, ...]
+    constants: tuple[int, ...]
 
 
 def allocate(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -49,32 +52,54 @@ def allocate(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
-    q_dtype, k_dtype, interleaved, second, third, inverse = rotation
-    q_shape, k_shape, q_in, k_in, table = q.shape, k.shape, q.stride(), k.stride(), cos.stride()
+    q_dtype, k_dtype = rotation.q_dtype, rotation.k_dtype
+    q_shape, k_shape, q_in, k_in = q.shape, k.shape, q.stride(), k.stride()
     batch, q_heads, length, size = q_shape
     if not batch * (q_heads + k_shape[1]) * length * size:
         return allocate(q, q_dtype), allocate(k, k_dtype)
     if q_in[3] != 1 or k_in[3] != 1:
         q, k = with_dense_rows(q), with_dense_rows(k)
         q_in, k_in = q.stride(), k.stride()
-    if table[-1] != 1 or table != sin.stride():
-        cos, sin = (each.clone(memory_format=torch.contiguous_format) for each in (cos, sin))
-        table = cos.stride()
-    q_strides, k_strides, width, vector, part, scalars = _geometry(
-        q_shape, k_shape, cos.shape, q_in, k_in, table, interleaved, second, third
-    )
-    q_out, k_out = _empty(q, q_in, q_strides, q_dtype), _empty(k, k_in, k_strides, k_dtype)
+    cos, sin = _laid_out_alike(cos, sin)
+    geometry = _geometry(q_shape, k_shape, cos.shape, q_in, k_in, cos.stride(), rotation, False)
+    q_out, k_out = _empty(q, q_in, geometry.q_strides, q_dtype), _empty(k, k_in, geometry.k_strides, k_dtype)
+    _launch((q, k, cos, sin, q_out, k_out), geometry)
+    return q_out, k_out
+
+
+def can_overwrite(x: Tensor, dtype: torch.dtype, rotated: int) -> bool:
+    """Whether `rotate_in_place` takes `x`, for a result of `dtype`. No two of its elements may share an address."""
+    extent = 1
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+        if size > 1 and stride < extent:
+            return False
+        extent += (size - 1) * stride
+    return x.dtype == dtype and x.stride(3) == 1 and x.numel() > 0 and rotated <= _WIDEST_IN_PLACE
+
+
+def rotate_in_place(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
+    """Only the elements that turn are moved. Whatever else saved `q` or `k` then fails in its backward pass."""
+    cos, sin = _laid_out_alike(cos, sin)
+    q_shape, k_shape = ((*each.shape[:3], cos.shape[-1]) for each in (q, k))
+    geometry = _geometry(q_shape, k_shape, cos.shape, q.stride(), k.stride(), cos.stride(), rotation, True)
+    _launch((q, k, cos, sin, q, k), geometry)
+    torch.autograd.graph.increment_version((q, k))
+    return q.detach(), k.detach()
+
+
+def _laid_out_alike(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    strides = cos.stride()
+    if strides[-1] == 1 and strides == sin.stride():
+        return cos, sin
+    return cos.clone(memory_format=torch.contiguous_format), sin.clone(memory_format=torch.contiguous_format)
+
+
+def _launch(tensors: tuple[Tensor, ...], geometry: _Geometry) -> None:
+    q, (_, _, tokens, width, part, scalars, constants) = tensors[0], geometry
     device = device_of(q)
     tile = device.tile(_ROPE, width, q.itemsize, part)
-    device.launch(
-        rope_rotate,
-        batch * length * ceil_div(width, tile.columns),
-        tile,
-        (q, k, cos, sin, q_out, k_out),
-        (*scalars, int(inverse)),
-        (interleaved, len(table) == 4, vector, part, tile.rows, tile.columns),
-    )
-    return q_out, k_out
+    programs = tokens * ceil_div(width, tile.columns)
+    device.launch(rope_rotate, programs, tile, tensors, scalars, (*constants, tile.rows, tile.columns))
 
 
 def _result_strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
@@ -93,27 +118,28 @@ def _empty(x: Tensor, x_strides: tuple[int, ...], strides: tuple[int, ...], dtyp
 
 @functools.lru_cache(maxsize=64)
 def _geometry(
-    q_shape: torch.Size,
-    k_shape: torch.Size,
+    q_shape: tuple[int, ...],
+    k_shape: tuple[int, ...],
     table_shape: torch.Size,
     q_in: tuple[int, ...],
     k_in: tuple[int, ...],
     table: tuple[int, ...],
-    interleaved: bool,
-    second: int,
-    third: int,
+    rotation: Rotation,
+    in_place: bool,
 ) -> _Geometry:
     """The layouts and scalars of a launch. They are cached, since every layer of a model has the same."""
-    (batch, q_heads, _, size), k_heads, rotated = q_shape, k_shape[1], table_shape[-1]
-    q_out, k_out = _result_strides(q_shape, q_in), _result_strides(k_shape, k_in)
+    _, _, interleaved, second, third, inverse = rotation
+    (batch, q_heads, length, size), k_heads, rotated = q_shape, k_shape[1], table_shape[-1]
+    q_out, k_out = (q_in, k_in) if in_place else (_result_strides(q_shape, q_in), _result_strides(k_shape, k_in))
     layouts = [(q_heads, q_in), (k_heads, k_in), (q_heads, q_out), (k_heads, k_out)]
     group = 8 // math.gcd(size, 8)
-    if any(heads and (heads % group or strides[1] != size) for heads, strides in layouts):
+    if in_place or any(heads and (heads % group or strides[1] != size) for heads, strides in layouts):
         group = 1
     rows = [stride if heads else 0 for heads, each in layouts for stride in (each[0], each[1] * group, each[2])]
     tables = (table[0] if len(table) == 4 else 0, table[-3] if table_shape[-3] > 1 else 0, table[-2], second, third)
     vector = vector_size(functools.reduce(operator.or_, rows, size * group))
     half = 0 if interleaved and len(table) == 3 else rotated // 2
     part = vector_size(functools.reduce(operator.or_, tables, vector | size | rotated | half))
-    scalars = (batch, size * group, size, rotated, q_heads // group, k_heads // group, *rows, *tables)
-    return _Geometry(q_out, k_out, size * group, vector, part, scalars)
+    scalars = (batch, size * group, size, rotated, q_heads // group, k_heads // group, *rows, *tables, int(inverse))
+    constants = interleaved, len(table) == 4, in_place, vector, part
+    return _Geometry(q_out, k_out, batch * length, size * group, part, scalars, constants)

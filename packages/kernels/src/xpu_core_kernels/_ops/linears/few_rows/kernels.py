@@ -51,6 +51,14 @@ def _sums(
 
 
 @triton.jit
+def _wide_dot(a, b, total):
+    """`total + a @ b` for float32 factors, to 16 bits, on the matrix engine. A float32 `tl.dot` would spill."""
+    a_high, b_high = a.to(tl.bfloat16), b.to(tl.bfloat16)
+    a_low, b_low = (a - a_high.to(tl.float32)).to(tl.bfloat16), (b - b_high.to(tl.float32)).to(tl.bfloat16)
+    return tl.dot(a_high, b_high, tl.dot(a_low, b_high, tl.dot(a_high, b_low, total)))
+
+
+@triton.jit
 def _add_bias_and_adapter(sums, layer, outs, tokens, TOKENS: tl.constexpr):
     if layer.bias_ptr is not None:
         sums += tl.load(layer.bias_ptr + outs).to(tl.float32)
@@ -64,7 +72,7 @@ def _add_bias_and_adapter(sums, layer, outs, tokens, TOKENS: tl.constexpr):
                 terms += tl.sum(up.to(tl.float32) * low, 1)[:, None]
             else:
                 low = tl.load(layer.low_ptr + tokens * layer.rank + down, mask=down < layer.rank, other=0.0)
-                terms = tl.dot(up.to(tl.float32), low, terms, input_precision="ieee")
+                terms = _wide_dot(up.to(tl.float32), low, terms)
         sums += layer.scale * terms
     return sums
 
