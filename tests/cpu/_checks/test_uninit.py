@@ -89,6 +89,34 @@ def test_the_rest_of_an_empty_tensor_may_stay_empty():
     assert out[:128].sum() == 128
 
 
+@triton.jit(do_not_specialize=["gap"])
+def fill_all_but(x, gap):
+    at = tl.arange(0, 128)
+    tl.store(x + at, 1, at != gap)
+
+
+@pytest.mark.parametrize("writer", ["PyTorch", "a kernel"])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16])
+def test_a_single_narrow_element(dtype, writer):
+    for gap in (0, 37, 66, 127):
+        x = torch.empty(128, dtype=dtype)
+        if writer == "PyTorch":
+            x[:gap], x[gap + 1 :] = 1, 1
+        else:
+            fill_all_but[(1,)](x, gap)
+        with pytest.raises(CheckError, match=rf"x\[{gap}\], which nothing has written"):
+            accumulate[(2,)](x, torch.zeros(128), 128, False)
+
+
+@pytest.mark.parametrize("writer", ["PyTorch", "NumPy"])
+def test_written_bytes_that_equal_the_marker_of_new_memory_are_no_finding(writer):
+    x, out = torch.empty(128, dtype=torch.uint8), torch.zeros(128)
+    values = torch.where(torch.arange(128) % 3 == 0, x, 1)
+    (x if writer == "PyTorch" else x.numpy())[:] = values
+    accumulate[(2,)](x, out, 128, False)
+    assert torch.equal(out, values.float())
+
+
 def test_new_memory_is_filled_only_while_the_check_is_on(runtime):
     filled = torch.empty(2**24)  # kept, or malloc may hand out the same NaNs again
     assert filled.isnan().all()

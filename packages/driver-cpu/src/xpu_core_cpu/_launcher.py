@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import operator
+import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -12,6 +14,8 @@ from xpu_core_cpu._executor.binary import Binary
 from xpu_core_cpu._executor.kernel import Failure, Grid, LoadedKernel
 
 _MAX_GRID = 2**31 - 1  # program ids are 32-bit
+#: A kernel's arithmetic is fused once its launches have taken about half as long as that will.
+_FUSION_SECONDS, _FUSION_SECONDS_PER_OPERATION = 0.02, 0.0002
 #: While a check calls a launcher, this function runs the kernel. It gets the grid, the arguments and their bytes.
 CHECKER: ContextVar[Callable[[CpuLauncher, Grid, tuple[Any, ...], list[bytes]], None] | None]
 CHECKER = ContextVar("checker", default=None)
@@ -20,10 +24,9 @@ CHECKER = ContextVar("checker", default=None)
 class CpuLauncher:
     def __init__(self, build: Build, device: Device, block_alignment: int) -> None:
         self.program, self.device = build.program, device
-        arguments, binary = sum(not param.hidden for param in build.program.params), Binary.from_bytes(build.binary)
-        self.kernel = LoadedKernel(
-            binary, arguments, build.num_warps, build.sub_group_size, device.compute_units, block_alignment
-        )
+        self._block_alignment = block_alignment
+        self.kernel = self._load(Binary.from_bytes(build.binary))
+        self._seconds_until_fusion = _FUSION_SECONDS + _FUSION_SECONDS_PER_OPERATION * self.kernel.binary.operations
         self._is_closed = False
 
     def __call__(self, grid_x: int, grid_y: int, grid_z: int, stream: int, /, *args: Any) -> None:
@@ -32,8 +35,28 @@ class CpuLauncher:
             return
         if checker := CHECKER.get():
             checker(self, grid, args, arguments)
-        elif failure := self.kernel.run(grid, arguments):
+            return
+        if self._seconds_until_fusion < 0:
+            self.fuse()
+        began = time.perf_counter()
+        failure = self.kernel.run(grid, arguments)
+        self._seconds_until_fusion -= time.perf_counter() - began
+        if failure:
             raise self.assert_error(failure)
+
+    def fuse(self) -> None:
+        """Go on with code that is faster, and takes longer to make."""
+        from xpu_core_cpu._translator import translate
+
+        self._seconds_until_fusion = math.inf
+        self.kernel = self._load(translate(self.program, fuses=True))
+
+    def _load(self, binary: Binary) -> LoadedKernel:
+        program, threads = self.program, self.device.compute_units
+        arguments = sum(not param.hidden for param in program.params)
+        return LoadedKernel(
+            binary, arguments, program.num_warps, program.sub_group_size, threads, self._block_alignment
+        )
 
     def close(self) -> None:
         self._is_closed = True

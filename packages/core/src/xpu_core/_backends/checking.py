@@ -10,7 +10,7 @@ from typing import Any
 from xpu_core._backends.protocol import Services
 from xpu_core._backends.spirv import SpirvArtifact
 from xpu_core._model.errors import CheckError
-from xpu_core._model.types import Build, Device, Launcher
+from xpu_core._model.types import Build, Device, Kernel, Launcher
 from xpu_core._model.variants import Variant
 from xpu_core._triton.ir import masked_lanes
 from xpu_core._triton.lowering import Lowered, lower
@@ -114,8 +114,17 @@ class _CheckedKernel:
         program_id: tuple[int, int, int] = (0, 0, 0),
         offset: int = 0,
     ) -> CheckError:
-        location = location or self.kernel.location
-        error = CheckError(f"{location}: the {check} check failed in kernel {self.kernel.name}: {text}")
-        error.check, error.kernel, error.location = check, self.kernel.name, location
-        error.argument, error.program_id, error.offset = argument, program_id, offset
-        return error
+        return _finding(check, self.kernel, text, location or self.kernel.location, argument, program_id, offset)
+
+
+def unchecked_kernel(check: str, kernel: Kernel, cause: str) -> CheckError:
+    return _finding(check, kernel, f"it could not be run, as {cause}", kernel.location, "", (0, 0, 0), 0)
+
+
+def _finding(
+    check: str, kernel: Kernel, text: str, location: str, argument: str, program_id: tuple[int, int, int], offset: int
+) -> CheckError:
+    error = CheckError(f"{location}: the {check} check failed in kernel {kernel.name}: {text}")
+    error.check, error.kernel, error.location = check, kernel.name, location
+    error.argument, error.program_id, error.offset = argument, program_id, offset
+    return error

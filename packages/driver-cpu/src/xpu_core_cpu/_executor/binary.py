@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import json
 import zlib
@@ -31,7 +32,7 @@ class Form(NamedTuple):
 
     @property
     def symbol(self) -> str:
-        return ".".join(map(str, (self.name, *self.details, *self[2:])))
+        return f"{self.name}.{hashlib.sha256(repr(self).encode()).hexdigest()[:24]}"
 
 
 class Block(NamedTuple):

@@ -110,9 +110,10 @@ class Value:
         one = builder().insert_element(ir.Constant(vector(self.type, 1), None), self.ir, I32(0))
         return Value(one).shuffled([0] * length)
 
-    def shuffled(self, indices: Sequence[int]) -> Value:
+    def shuffled(self, indices: Sequence[int], following: Value | None = None) -> Value:
+        """Indices past this vector's end choose from the one `following` it."""
         order = ir.Constant(vector(I32, len(indices)), list(indices))
-        return Value(builder().shuffle_vector(self.ir, self.ir, order))
+        return Value(builder().shuffle_vector(self.ir, (self if following is None else following).ir, order))
 
     def to(self, element: Any, *, signed: bool = False) -> Value:
         """Convert each element. Integers are taken as unsigned, unless `signed`."""

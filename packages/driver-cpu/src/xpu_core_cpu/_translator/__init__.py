@@ -6,6 +6,7 @@ from xpu_core import Program
 from xpu_core_cpu._executor.binary import Binary
 from xpu_core_cpu._executor.kernel import objects_for
 from xpu_core_cpu._translator import calls, collectives, matrices, memory, values
+from xpu_core_cpu._translator.branches import remove_branches
 from xpu_core_cpu._translator.code import Code
 from xpu_core_cpu._translator.functions import Function, Rule
 from xpu_core_cpu._translator.module import Module
@@ -15,7 +16,7 @@ from xpu_core_cpu._translator.registers import encode, without_dead_operations
 _RULES: dict[int, Rule] = {**values.RULES, **memory.RULES, **collectives.RULES, **matrices.RULES, **calls.RULES}
 
 
-def translate(program: Program) -> Binary:
+def translate(program: Program, *, fuses: bool = False) -> Binary:
     """Raises `BuildError` for a kernel with something that the executor lacks, and names that."""
     module = Module(program.spirv)
     code = Code(program.num_warps, program.sub_group_size, sum(not param.hidden for param in program.params))
@@ -31,8 +32,9 @@ def translate(program: Program) -> Binary:
 
     pointers = [number for number, param in enumerate(program.params) if param.type == "ptr"]
     code.operations = without_dead_operations(code)
+    remove_branches(code)
     sites = assign_sites(code, pointers)
-    words, forms, register_bytes = encode(code)
+    words, forms, register_bytes = encode(code, fuses=fuses)
     return Binary(
         code=words,
         forms=forms,

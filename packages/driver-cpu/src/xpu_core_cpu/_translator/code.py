@@ -82,6 +82,8 @@ class Code:
         return value if to == kind else self.pure(("convert", to, kind, signed, rounding), to, (value,))
 
     def select(self, kind: str, condition: int, chosen: int, otherwise: int) -> int:
+        if condition in self.known:
+            return chosen if self.known[condition] else otherwise
         bits = as_bits(kind)
         return self.pure(("lanewise", "select", bits, "i1", bits, bits), bits, (condition, chosen, otherwise))
 

@@ -50,11 +50,21 @@ def load(
     if address in function.stored:  # 2D block loads and stores pass their data through a private variable
         values, stored_kind = function.stored[address]
         if len(values) * bytes_of(stored_kind) == size:
+            _place_block_load(function, values)
             return code.repack(values, stored_kind, kind)
     outputs, use = code.registers(kind, count), Use(function.place, Access.LOAD, size, storage)
     inputs = address, address, code.constant(-1) if predicate is None else predicate
     code.emit(("load", f"i{8 * bytes_of(kind)}"), (use,), outputs, inputs)
     return outputs
+
+
+def _place_block_load(function: Function, values: Registers) -> None:
+    """Triton gives a 2D block instruction no debug line. The load of its result has the right one."""
+    operations = function.code.operations
+    for at in range(len(operations) - 1, max(len(operations) - 8, 0), -1):
+        if operations[at].outputs == values and operations[at].what[0] == "block_load":
+            use = operations[at].immediates[0]._replace(place=function.place)
+            operations[at] = operations[at]._replace(immediates=(use,))
 
 
 def store(

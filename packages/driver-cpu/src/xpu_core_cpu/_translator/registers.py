@@ -12,6 +12,7 @@ from collections import defaultdict
 from xpu_core_cpu._executor.binary import Form
 from xpu_core_cpu._executor.state import UNIFORM_BYTES
 from xpu_core_cpu._translator.code import Code, Operation
+from xpu_core_cpu._translator.fusion import fuse
 
 #: These count even if nothing reads their output further down.
 _WITH_EFFECT = frozenset({"move", "load", "atomic", "block_load"})
@@ -80,11 +81,14 @@ def _kind_of(code: Code, register: int) -> str:
     return "i1" if register in code.booleans else f"i{8 * code.sizes[register] // code.lanes}"
 
 
-def _allocate(code: Code) -> tuple[dict[int, int], int]:
+def _allocate(code: Code, fuses: bool) -> tuple[dict[int, int], int]:
     """The offset of each register, and the size of the file."""
     first, last, escaping = _spans(code)
     if escaping:
         _keep_for_lanes_that_left(code, escaping)
+    if fuses:
+        fuse(code)
+    if escaping or fuses:
         first, last, _ = _spans(code)
     offsets = {register: UNIFORM_BYTES * at for at, register in enumerate([*range(code.arguments), *code.known])}
     end = UNIFORM_BYTES * len(offsets)
@@ -103,9 +107,9 @@ def _allocate(code: Code) -> tuple[dict[int, int], int]:
     return offsets, end
 
 
-def encode(code: Code) -> tuple[bytes, list[Form], int]:
+def encode(code: Code, *, fuses: bool) -> tuple[bytes, list[Form], int]:
     """The words, the forms that they refer to, and the size of the register file."""
-    offsets, file_bytes = _allocate(code)
+    offsets, file_bytes = _allocate(code, fuses)
     letters = ["u" if is_uniform else "v" for is_uniform in code.is_uniform]
     words: list[int] = []
     numbers: dict[tuple[object, ...], int] = {}
@@ -116,7 +120,7 @@ def encode(code: Code) -> tuple[bytes, list[Form], int]:
             continue
         if what[0] in _BRANCHES:
             branches.append((len(words), immediates))
-        lanes = 1 if outputs and code.is_uniform[outputs[0]] else code.lanes
+        lanes = 1 if outputs and code.is_uniform[outputs[0]] and what[0] != "fused" else code.lanes
         key = what, lanes, len(outputs), "".join([letters[each] for each in inputs])
         if key not in numbers:
             numbers[key] = len(forms)

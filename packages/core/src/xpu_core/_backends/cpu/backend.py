@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from xpu_core._backends.checking import with_checks
+from xpu_core._backends.checking import unchecked_kernel, with_checks
 from xpu_core._backends.protocol import OnMiss, Services
 from xpu_core._backends.spirv import SpirvArtifact, SpirvBackend
-from xpu_core._model.errors import ConfigError
+from xpu_core._model.errors import BuildError, ConfigError
 from xpu_core._model.launches import Interceptable
 from xpu_core._model.targets import Target
 from xpu_core._model.types import Build, Device, Launcher
@@ -49,6 +49,18 @@ class CpuBackend(SpirvBackend):
         if chosen.target == device.target:
             return chosen
         return self._finish(source, chosen.lowered, device.target, device.target.grf_modes[0], on_miss)
+
+    def _finish(self, source: Source, lowered: Lowered, target: Target, mode: str, on_miss: OnMiss) -> SpirvArtifact:
+        """A kernel that the CPU cannot execute goes into the report, since an autotuner would pass over its error."""
+        try:
+            return super()._finish(source, lowered, target, mode, on_miss)
+        except BuildError as error:
+            if not target.is_gpu and not error.stopped:
+                text = f"Kernel {source.kernel.name} ({source.kernel.location}) did not run: {error.cause}."
+                self._services.note(text)
+                if checks := self._services.config.check:
+                    self._services.checked((), unchecked_kernel(checks[0], source.kernel, error.cause))
+            raise
 
     def _launcher(self, source: Source, chosen: SpirvArtifact, running: SpirvArtifact, device: Device) -> Launcher:
         def build_for_device(lowered: Lowered) -> Build:

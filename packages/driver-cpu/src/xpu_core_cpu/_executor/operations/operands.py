@@ -32,8 +32,8 @@ class Register:
     def __init__(self, address: Value, operation: Operation, is_uniform: bool) -> None:
         self.address, self.is_uniform, self._operation = address, is_uniform, operation
 
-    def read(self, kind: str) -> Value:
-        lanes = self._operation.lanes
+    def read(self, kind: str, lanes: int = 0) -> Value:
+        lanes = lanes or self._operation.lanes
         if kind == "i1":
             return self.mask().as_booleans(lanes)
         if self.is_uniform:
