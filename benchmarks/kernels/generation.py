@@ -1,14 +1,15 @@
 """Greedy `generate` in bfloat16 on an Intel or NVIDIA GPU: patched, plain, and with Transformers' own compiler.
 
-The models have random weights and the sizes of the published ones. Each variant runs in a process of its own. With
-`--jobs`, several warm up and compile at once, but each has the machine to itself while it is timed.
+The models have random weights and the sizes of the published ones. Each runs in a process of its own, with empty caches.
+With `--jobs`, several warm up and compile at once, but each has the machine to itself while it is timed.
 """
 
 import argparse
 import contextlib
 import fcntl
-import json
+import functools
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -21,8 +22,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from xpu_core_kernels import patch, unpatch
+
 NEW_TOKENS = 256
-VARIANTS = ("ours", "plain", "compiled")
+COMPILED = {"cache_implementation": "static"}
 
 
 def _sizes(kind: str, *sizes: int, **settings: Any) -> dict[str, Any]:
@@ -56,7 +59,7 @@ CASES = {
     "qwen3.5-0.8b": Case(_sizes("qwen3_5_text", 248320, 1024, 3584, 24, 8, 2, 256, linear_num_value_heads=16)),
     "llama-1b": Case(_sizes("llama", 128256, 2048, 8192, 16, 32, 8, 64)),
     "gemma2-2b": Case(_sizes("gemma2", 256000, 2304, 9216, 26, 8, 4, 256, attn_implementation="eager")),
-    "qwen3-8b": Case(_sizes("qwen3", 151936, 4096, 12288, 36, 32, 8, 128, tie_word_embeddings=False)),
+    "qwen3-4b": Case(_sizes("qwen3", 151936, 2560, 9728, 36, 32, 8, 128)),
 }
 
 
@@ -123,73 +126,86 @@ def _holding(lock: str, how: int) -> Iterator[None]:
         yield
 
 
-def measure(case: Case, variant: str, device: str, lock: str) -> dict[str, Any]:
-    gpu, row = torch.get_device_module(device), dict[str, Any]()
-    options = {"cache_implementation": "static"} if variant == "compiled" else {}
+class Bench:
+    """One model, which each variant patches or unpatches."""
 
-    def generate(new: int = NEW_TOKENS, prompt: int = case.prompt) -> float:
-        tokens = torch.randint(1, 30000, (case.batch, prompt), device=device)
-        gpu.synchronize()
+    def __init__(self, case: Case, device: str) -> None:
+        self.case, self.device, self.gpu = case, device, torch.get_device_module(device)
+        self.model = build(case, device)
+        self.rows: dict[str, dict[str, Any]] = {}
+
+    def seconds(self, new: int = NEW_TOKENS, longer: int = 0, **options: Any) -> float:
+        tokens = torch.randint(1, 30000, (self.case.batch, self.case.prompt + longer), device=self.device)
+        self.gpu.synchronize()
         start = time.perf_counter()
-        model.generate(input_ids=tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=new, **options)
-        gpu.synchronize()
+        self.model.generate(input_ids=tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=new, **options)
+        self.gpu.synchronize()
         return time.perf_counter() - start
 
-    with _holding(lock, fcntl.LOCK_SH):
-        model = build(case, device)
-        if variant == "ours":
-            import xpu_core_kernels
+    def warm_up(self, compile_limit: int) -> None:
+        """Also takes the figures that other processes do not disturb much."""
+        for variant in ("ours", "plain"):
+            (patch if variant == "ours" else unpatch)(self.model)
+            self.gpu.empty_cache()
+            self.gpu.reset_peak_memory_stats()
+            self.rows[variant] = {"first call, s": self.seconds(), "peak GiB": self.gpu.max_memory_allocated() / 2**30}
+        _kernels(lambda: torch.ones(1, device=self.device), self.device)  # The profiler is slow to start.
+        if compile_limit:
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            signal.alarm(compile_limit)
+            try:
+                first = self.seconds(**COMPILED)
+                self.seconds(**COMPILED)
+                self.rows["compiled"] = {"first call, s": first}
+            except (Exception, KeyboardInterrupt) as error:
+                self.rows["not compiled"] = {"why": f"{type(error).__name__}: {str(error)[:200]}"}
+            signal.alarm(0)
+        self.gpu.empty_cache()
 
-            report = xpu_core_kernels.patch(model)
-        row["first call, s"] = generate(4 if variant == "plain" else NEW_TOKENS)
-        _kernels(lambda: torch.ones(1, device=device), device)  # The profiler is slow to start.
-        gpu.empty_cache()
-    with _holding(lock, fcntl.LOCK_EX):
-        gpu.reset_peak_memory_stats()
-        seconds = statistics.median(generate() for _ in range(3 if variant == "ours" else 1))
-        row |= {"tokens/s": case.batch * NEW_TOKENS / seconds, "peak GiB": gpu.max_memory_allocated() / 2**30}
-        row["GB/s"] = bytes_read_for_a_token(model, case) * NEW_TOKENS / seconds / 1e9
-        if variant == "ours":
-            row["new prompt length, s more"] = generate(prompt=case.prompt + 37) - seconds
-            row["how"] = ", ".join(report.generation.values())
-        short, long = (_kernels(lambda new=new: generate(new), device) for new in (6, 14))
-    launches, nanoseconds = long[0] - short[0], Counter(long[1])
-    nanoseconds.subtract(short[1])
-    row |= {"launches a token": launches.total() / 8, "device ms a token": sum(map(nanoseconds.get, launches)) / 8e6}
-    row["kernels"] = {name[:70]: (launches[name] / 8, each / 8e3) for name, each in nanoseconds.most_common(12)}
-    return row
+    def time(self) -> None:
+        seconds = {"compiled": self.seconds(**COMPILED)} if "compiled" in self.rows else {}
+        # Each of the plain loop's tokens takes the host the same time, so 32 of them stand for all.
+        start, more = self.seconds(2), self.seconds(34)
+        seconds["plain"] = start + (more - start) * (NEW_TOKENS - 2) / 32
+        report, ours = patch(self.model), self.rows["ours"]
+        seconds["ours"] = statistics.median(self.seconds() for _ in range(3))
+        for variant, each in seconds.items():
+            self.rows[variant]["tokens/s"] = self.case.batch * NEW_TOKENS / each
+        ours["GB/s"] = bytes_read_for_a_token(self.model, self.case) * NEW_TOKENS / seconds["ours"] / 1e9
+        ours["a new prompt length, s more"] = self.seconds(longer=37) - seconds["ours"]
+        ours["how"] = ", ".join(report.generation.values())
+        short, long = (_kernels(functools.partial(self.seconds, new), self.device) for new in (6, 14))
+        launches = long[0] - short[0]
+        ours["launches a token"] = launches.total() / 8
+        ours["device ms a token"] = sum(long[1][name] - short[1][name] for name in launches) / 8e6
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS)
     parser.add_argument("--jobs", type=int, default=1, help="processes at once; first calls then disturb each other")
-    parser.add_argument("--kernels", action="store_true", help="list each token's slowest kernels")
+    parser.add_argument("--compile-limit", type=int, default=600, help="seconds for Transformers' compiler; 0 for none")
     parser.add_argument("--lock", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.lock:
-        device = torch.accelerator.current_accelerator().type
-        print(json.dumps(measure(CASES[arguments.cases[0]], arguments.variants[0], device, arguments.lock)))
+        with _holding(arguments.lock, fcntl.LOCK_SH):
+            bench = Bench(CASES[arguments.cases[0]], torch.accelerator.current_accelerator().type)
+            bench.warm_up(arguments.compile_limit)
+        with _holding(arguments.lock, fcntl.LOCK_EX):
+            bench.time()
+        for variant, row in bench.rows.items():
+            figures = (f"{key} {value:.4g}" if isinstance(value, float) else value for key, value in row.items())
+            print(f"{arguments.cases[0]}, {variant}: {'; '.join(figures)}", flush=True)
         return
 
-    def run(name: str, variant: str) -> None:
-        with tempfile.TemporaryDirectory() as empty:
-            caches = dict.fromkeys(("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "XDG_CACHE_HOME"), empty)
-            command = [sys.executable, __file__, "--cases", name, "--variants", variant, "--lock", lock.name]
-            done = subprocess.run(command, capture_output=True, text=True, check=False, env=os.environ | caches)
-        if done.returncode:
-            print(f"{name}, {variant}: failed\n{done.stderr[-1500:]}", flush=True)
-            return
-        row = json.loads(done.stdout.splitlines()[-1])
-        kernels = row.pop("kernels") if arguments.kernels else row.pop("kernels") and {}
-        figures = (f"{key} {value:.4g}" if isinstance(value, float) else value for key, value in row.items())
-        lines = [f"    {count:4.0f} launches {us:7.1f} us  {kernel}" for kernel, (count, us) in kernels.items()]
-        print("\n".join([f"{name}, {variant}: {'; '.join(figures)}", *lines]), flush=True)
+    def run(name: str) -> None:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
+            caches = dict.fromkeys(("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "XPU_CORE_CACHE_DIR"), empty)
+            options = ["--cases", name, "--compile-limit", str(arguments.compile_limit), "--lock", lock.name]
+            subprocess.run([sys.executable, __file__, *options], check=True, env=os.environ | caches)
 
     with tempfile.NamedTemporaryFile() as lock, ThreadPoolExecutor(arguments.jobs) as pool:
-        for job in [pool.submit(run, name, variant) for name in arguments.cases for variant in arguments.variants]:
-            job.result()
+        list(pool.map(run, arguments.cases))
 
 
 if __name__ == "__main__":

@@ -18,10 +18,14 @@ class _Tracing(threading.local):
 
 
 tracing = _Tracing()
+LEAVES: set[Callable[..., Any]] = set()
+"""They return new tensors, whose layout follows from that of their inputs and from their string arguments."""
 
 
 @functools.cache
 def leaf(function: Callable[..., Any]) -> Callable[..., Any]:
+    LEAVES.add(function)
+
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         if not is_compiling() and tracing.is_on:

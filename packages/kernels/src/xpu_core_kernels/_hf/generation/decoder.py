@@ -1,14 +1,19 @@
 """Computes the logits for each new token of one `generate` call: by replay where it can, and else by `forward`."""
 
+import contextlib
+import gc
+import threading
+from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from xpu_core_kernels._hf.generation.cache import FixedCache, is_cache
 from xpu_core_kernels._hf.generation.step import MASK, RecordedStep
 from xpu_core_kernels._hf.proof.purity import UnprovenError
 
+GENERATOR_LOCK = threading.RLock()
+"""A recording takes over the device's random generator, so no other thread may record or sample meanwhile."""
 _SPARE_MEMORY = 0.08
 """Empty slots of the cache may take this share of the memory that the weights and the filled slots take."""
 _FEWEST_SPARE_TOKENS, _USUAL_SPARE_TOKENS = 64, 1024
@@ -75,7 +80,7 @@ class Decoder:
         if not cache.bytes_per_token and isinstance(mask := inputs.get(MASK), Tensor):
             cache.length = mask.shape[-1] - 1  # All its layers are recurrent.
         cache.reserve(self._capacity(cache), cache.length + self._steps_left)
-        with torch.no_grad():
+        with GENERATOR_LOCK, _without_garbage_collection():
             return RecordedStep(self._model, inputs, cache, self._uses_attention)
 
     def _capacity(self, cache: FixedCache) -> int:
@@ -84,3 +89,15 @@ class Decoder:
         spare = max(_FEWEST_SPARE_TOKENS, min(affordable, max(_USUAL_SPARE_TOKENS, cache.length)))
         # Triton builds a kernel anew for sizes that are not multiples of 16.
         return -(-(cache.length + min(spare, self._steps_left)) // 16) * 16
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A trace makes thousands of objects and no cycles. They would set off full collections of 200 ms each."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

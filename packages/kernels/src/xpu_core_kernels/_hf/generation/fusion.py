@@ -27,39 +27,47 @@ _MOST_ROWS_WITHOUT_ENGINE = 4
 
 
 def fused(graph: Graph) -> Graph:
-    for rule in (_adapter, _linear, _gated_unit, _residual, _shared_input, _norm_before, _rope_before_write):
-        rewriter = _Rewriter(graph)
-        for node in graph.nodes:
-            if node not in rewriter.replacements:
+    rules = (
+        (_adapter, {"add"}),
+        (_linear, {"linear", "lora_linear", "linear_4bit"}),
+        (_gated_unit, {"gated_unit"}),
+        (_residual, {"add"}),
+        (_shared_input, {"project"}),
+        (_norm_before, {"project", "project_gated"}),
+        (_rope_before_write, {"write"}),
+    )
+    rewriter = _Rewriter(graph)
+    for rule, names in rules:
+        for node in rewriter.nodes:
+            if node is not None and node.name in names:
                 rule(node, rewriter)
-        graph = rewriter.result()
-    return graph
+    return graph._replace(nodes=[node for node in rewriter.nodes if node])
 
 
 class _Rewriter:
-    """Answers a rule's questions about a graph, and collects its changes."""
+    """Answers a rule's questions about a graph, and makes its changes."""
 
     def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-        self._producers = {value: node for node in graph.nodes for value in node.outputs}
-        self.order = {node: index for index, node in enumerate(graph.nodes)}
+        self._result = graph.result
+        #: The calls in their order, with None where one was removed.
+        self.nodes: list[Node | None] = list(graph.nodes)
+        self.places: dict[Node, int] = {}
         self.users: dict[Value, list[Node]] = defaultdict(list)
-        for node in graph.nodes:
-            for value in node.inputs:
-                self.users[value].append(node)
-        self.replacements: dict[Node, Node | None] = {}
+        self._producers: dict[Value, Node] = {}
+        for place, node in enumerate(graph.nodes):
+            self._enter(node, place)
 
     def producer(self, value: Any, *functions: Callable[..., Any] | str) -> Node | None:
         """The call that computes `value`, if it is of one of `functions` and may be moved to a later place."""
         node = self._producers.get(value) if isinstance(value, Value) else None
         if node is None or (node.function not in functions and node.name not in functions):
             return None
-        return node if _is_movable(node) and node not in self.replacements else None
+        return node if _is_movable(node) else None
 
     def sole_producer(self, value: Any, *functions: Callable[..., Any] | str) -> Node | None:
         """The same, if `value` has only one use. The call can then be merged into that use."""
         node = self.producer(value, *functions)
-        return node if node and len(self.users[value]) == 1 and value is not self._graph.result else None
+        return node if node and len(self.users[value]) == 1 and value is not self._result else None
 
     def before(self, value: Value, *names: str) -> Value:
         """What `value` was before any calls of these methods."""
@@ -67,17 +75,34 @@ class _Rewriter:
             value = node.args[0]
         return value
 
-    def replace(self, old: Node, new: Node | None, outputs: list[Value] | None = None) -> None:
+    def replace(self, old: Node, new: Node, outputs: list[Value] | None = None) -> None:
         """`new` takes the place of `old`, and computes its outputs unless others are given."""
-        if new is not None:
-            new.outputs, new.has_effect = old.outputs if outputs is None else outputs, old.has_effect
-        self.replacements[old] = new
+        new.outputs, new.has_effect = old.outputs if outputs is None else outputs, old.has_effect
+        self._enter(new, self.places[old])
+        self.remove(old)
 
-    def result(self) -> Graph:
-        if not self.replacements:
-            return self._graph
-        nodes = [self.replacements.get(node, node) for node in self._graph.nodes]
-        return self._graph._replace(nodes=[node for node in nodes if node]).pruned()
+    def remove(self, node: Node) -> None:
+        """Also removes the calls whose results are then unused."""
+        place = self.places.pop(node, None)
+        if place is None:
+            return
+        if self.nodes[place] is node:
+            self.nodes[place] = None
+        for value in node.inputs:
+            self.users[value].remove(node)
+            source = None if self.users[value] else self._producers.get(value)
+            if source and not source.has_effect and not any(map(self._is_used, source.outputs)):
+                self.remove(source)
+
+    def _is_used(self, value: Value) -> bool:
+        return bool(self.users[value]) or value is self._result
+
+    def _enter(self, node: Node, place: int) -> None:
+        self.nodes[place], self.places[node] = node, place
+        for value in node.inputs:
+            self.users[value].append(node)
+        for value in node.outputs:
+            self._producers[value] = node
 
 
 def _is_movable(node: Node) -> bool:
@@ -137,13 +162,13 @@ def _adapter(node: Node, graph: _Rewriter) -> None:
         is_lora = len(weights) == 2 and _are_constants(*weights) and graph.before(down.args[0], "to") is x
         if is_lora and all(each.dtype in FLOATS and len(each.shape) == 2 for each in weights):
             adapter = Adapter(_tensor(weights[0]), _tensor(weights[1]), scaled.args[1], 0.0)
-            graph.replace(node, Node(project, x, [layer._replace(adapter=adapter)]))
+            graph.replace(node, Node.calling(project, x, [layer._replace(adapter=adapter)]))
             return
 
 
 def _linear(node: Node, graph: _Rewriter) -> None:
     if layer := _projection(node):
-        graph.replace(node, Node(project, node.args[0], [layer]))
+        graph.replace(node, Node.calling(project, node.args[0], [layer]))
 
 
 def _gated_unit(node: Node, graph: _Rewriter) -> None:
@@ -161,13 +186,13 @@ def _gated_unit(node: Node, graph: _Rewriter) -> None:
             return
         layers = [Projection(half) for half in weight.chunk(2)]
     if layers[0].weight.shape == layers[1].weight.shape:
-        graph.replace(node, Node(project_gated, parts[0].args[0], *layers, node.kwargs["activation"]))
+        graph.replace(node, Node.calling(project_gated, parts[0].args[0], *layers, node.kwargs["activation"]))
 
 
 def _residual(node: Node, graph: _Rewriter) -> None:
     for term, residual in _addends(node):
         if layer := graph.sole_producer(term, project):
-            graph.replace(node, Node(project, *layer.args, residual=residual))
+            graph.replace(node, Node.calling(project, *layer.args, residual=residual))
             return
 
 
@@ -175,12 +200,14 @@ def _shared_input(node: Node, graph: _Rewriter) -> None:
     """Several layers with one input, such as those of the queries, keys and values."""
     if node.function is project and not node.kwargs:
         users = graph.users[node.args[0]]
-        group = [each for each in users if each.function is project and not each.kwargs]
+        group = sorted(
+            (each for each in users if each.function is project and not each.kwargs), key=graph.places.__getitem__
+        )
         if len(group) > 1 and not node.args[0].owner.is_mutated:
-            merged = Node(project, node.args[0], [each.args[1][0] for each in group])
+            merged = Node.calling(project, node.args[0], [each.args[1][0] for each in group])
             graph.replace(group[0], merged, [each.outputs[0] for each in group])
             for each in group[1:]:
-                graph.replace(each, None)
+                graph.remove(each)
 
 
 def _norm_of(value: Value, graph: _Rewriter) -> tuple[Value, Norm | None]:
@@ -196,7 +223,7 @@ def _norm_before(node: Node, graph: _Rewriter) -> None:
     if node.function in (project, project_gated):
         x, norm = _norm_of(node.args[0], graph)
         if norm is not None:
-            graph.replace(node, Node(node.function, x, *node.args[1:], **node.kwargs, norm=norm))
+            graph.replace(node, Node.calling(node.function, x, *node.args[1:], **node.kwargs, norm=norm))
 
 
 def _rope_before_write(node: Node, graph: _Rewriter) -> None:
@@ -213,11 +240,13 @@ def _rope_before_write(node: Node, graph: _Rewriter) -> None:
         and cos.shape[1:] == (1, 1, size)
         and (q.dtype, k.dtype) == (rotated_q.dtype, node.args[0].dtype)
     )
-    if fits and all(graph.order[user] > graph.order[node] for user in graph.users[rotated_q]):
+    if fits and all(graph.places[user] > graph.places[node] for user in graph.users[rotated_q]):
         (q, q_norm), (k, k_norm) = _heads_before_norm(q, graph), _heads_before_norm(k, graph)
         options = {"q_norm": q_norm, "k_norm": k_norm, "interleaved": rope.kwargs["interleaved"]}
-        graph.replace(node, Node(_rotate_and_write, q, k, *node.args[1:], cos=cos, sin=sin, **options), [rotated_q])
-        graph.replace(rope, None)
+        graph.replace(
+            node, Node.calling(_rotate_and_write, q, k, *node.args[1:], cos=cos, sin=sin, **options), [rotated_q]
+        )
+        graph.remove(rope)
 
 
 def _heads_before_norm(heads: Value, graph: _Rewriter) -> tuple[Value, Norm | None]:

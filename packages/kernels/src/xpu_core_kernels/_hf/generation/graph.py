@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from xpu_core_kernels._hf.leaves import tracing
+from xpu_core_kernels._hf.leaves import LEAVES, tracing
 from xpu_core_kernels._hf.proof.purity import UnprovenError
 
 _METADATA = frozenset(
@@ -30,6 +30,7 @@ _IN_PLACE = frozenset(
 # it fills a tensor that was allocated empty.
 _ADDRESSES = frozenset({"data_ptr", "untyped_storage"})
 _ALLOCATIONS = frozenset({"empty", "empty_like", "empty_strided", "new_empty"})
+_ATOMS = frozenset({int, float, bool, str, type(None), torch.dtype})
 _LARGEST_FOLDED = 1 << 16
 
 
@@ -58,18 +59,30 @@ class Value:
 class Node:
     """One call. Its arguments have a `Value` in the place of each tensor."""
 
-    __slots__ = ("args", "autocast", "function", "has_effect", "inputs", "kwargs", "outputs")
+    __slots__ = ("args", "autocast", "function", "has_effect", "inputs", "kwargs", "name", "outputs")
 
-    def __init__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        self.function, self.args, self.kwargs = function, args, kwargs
-        self.inputs: list[Value] = _collect((args, kwargs), Value)
+    def __init__(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], inputs: list[Value]) -> None:
+        self.function, self.name, self.args, self.kwargs = function, _name_of(function), args, kwargs
+        #: The values among the arguments.
+        self.inputs = inputs
         self.outputs: list[Value] = []
         self.has_effect = False
         self.autocast: torch.dtype | None = None
 
-    @property
-    def name(self) -> str:
-        return _name_of(self.function)
+    @staticmethod
+    def calling(function: Callable[..., Any], *args: Any, **kwargs: Any) -> "Node":
+        """Values must be arguments themselves here, and not inside one."""
+        return Node(function, args, kwargs, [each for each in (*args, *kwargs.values()) if type(each) is Value])
+
+    def runner(self) -> Callable[[Callable[[Value], Tensor]], Any]:
+        """A function that makes the call, given one that finds each value's tensor."""
+        function, args, kwargs = self.function, self.args, self.kwargs
+        if len(self.inputs) > sum(type(each) is Value for each in (*args, *kwargs.values())):
+            return lambda load: function(*_map(args, Value, load), **_map(kwargs, Value, load))
+        return lambda load: function(
+            *[load(each) if type(each) is Value else each for each in args],
+            **{name: load(each) if type(each) is Value else each for name, each in kwargs.items()},
+        )
 
 
 class Graph(NamedTuple):
@@ -81,15 +94,17 @@ class Graph(NamedTuple):
         """Without the calls that compute a constant, or something that nothing uses."""
         needed, kept = {self.result}, []
         for node in reversed(self.nodes):
-            if node.has_effect or any(each in needed and each.tensor is None for each in node.outputs):
+            if node.has_effect or not needed.isdisjoint(node.outputs):
                 kept.append(node)
-                needed.update(node.inputs)
+                needed.update([each for each in node.inputs if each.tensor is None])
         return self._replace(nodes=kept[::-1])
 
     def as_function(self) -> Callable[[], Tensor]:
         last_use = {value: node for node in self.nodes for value in node.inputs if value.tensor is None}
         last_use.pop(self.result, None)
-        plan = [(node, {each for each in node.inputs if last_use.get(each) is node}) for node in self.nodes]
+        plan = [
+            (node, node.runner(), {each for each in node.inputs if last_use.get(each) is node}) for node in self.nodes
+        ]
 
         def run() -> Tensor:
             computed: dict[Value, Tensor] = {}
@@ -98,12 +113,11 @@ class Graph(NamedTuple):
                 return computed[value] if value.tensor is None else value.tensor
 
             with self._autocast(None):
-                for node, finished in plan:
-                    args, kwargs = _map(node.args, Value, load), _map(node.kwargs, Value, load)
+                for node, call, finished in plan:
                     with self._autocast(node.autocast) if node.autocast else _NOTHING:
-                        result = node.function(*args, **kwargs)
+                        result = call(load)
                     if node.outputs:
-                        computed.update(zip(node.outputs, _collect(result, Tensor), strict=True))
+                        computed.update(zip(node.outputs, _tensors_in(result), strict=True))
                     for value in finished:
                         del computed[value]
             return load(self.result)
@@ -134,6 +148,7 @@ class Tracer(TorchFunctionMode):
         self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
         self._externals: list[Value] = []
         self._host_reads: list[Node] = []
+        self._results: dict[object, Any] = {}
         self._is_complete = True
         #: Each tensor from before the step that it has changed in place, with a copy of the old contents.
         self.overwritten: list[tuple[Tensor, Tensor]] = []
@@ -162,32 +177,57 @@ class Tracer(TorchFunctionMode):
             tracing.is_on = True
 
     def _traced(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
-        given = _collect((args, kwargs), Tensor)
-        node = Node(function, *_map(args, Tensor, self._value_of), **_map(kwargs, Tensor, self._value_of))
+        given: list[Tensor] = []
+        inputs: list[Value] = []
+
+        def note(tensor: Tensor) -> Value:
+            given.append(tensor)
+            inputs.append(value := self._value_of(tensor))
+            return value
+
+        node = Node(function, _map(args, Tensor, note), _map(kwargs, Tensor, note) if kwargs else {}, inputs)
+        if torch.is_autocast_enabled(self._device_type):
+            node.autocast = torch.get_autocast_dtype(self._device_type)
+        varies = name in _ALLOCATIONS or any(each.varies for each in inputs)
+        if varies and (function in LEAVES or function is torch._C._nn.linear):
+            return self._stand_in(node, given, args, kwargs)
         written = _written_by(function, name, args, kwargs)
         for tensor in written:
             self._note_mutation(self._value_of(tensor).owner)
-        result = None if function is self._skipped else function(*args, **kwargs)
-        outputs = _collect(result, Tensor)
+        result = function(*args, **kwargs)
+        outputs = _tensors_in(result)
         if not (given or outputs) or (given and result is given[0] and not written):
             return result  # It has nothing to do with tensors, or is a cast or the like that changes nothing.
         if name in _ADDRESSES:
             self._is_complete = False
         elif not outputs and result is not None:
             self._host_reads.append(node)
-        if torch.is_autocast_enabled(self._device_type):
-            node.autocast = torch.get_autocast_dtype(self._device_type)
         node.has_effect = bool(written) or result is None
-        if not any(result is each for each in written):
-            self._add_outputs(node, outputs, given, name in _ALLOCATIONS or any(each.varies for each in node.inputs))
+        if not (written and any(result is each for each in written)):
+            owners = {_address(tensor): value.owner for tensor, value in zip(given, inputs, strict=True)}
+            self._add_outputs(node, outputs, owners, varies)
         self._nodes.append(node)
         return result
 
-    def _add_outputs(self, node: Node, outputs: list[Tensor], given: list[Tensor], varies: bool) -> None:
-        owners = {_address(tensor): value.owner for tensor, value in zip(given, node.inputs, strict=True)}
+    def _stand_in(self, node: Node, given: list[Tensor], args: Any, kwargs: Any) -> Any:
+        """Trace a costly call. The trace needs only the result's layout, so each layer gets a copy of the first's."""
+        result = None
+        if node.function is not self._skipped:
+            words = [each for each in (*args, *kwargs.values()) if type(each) is str]
+            layouts = [(each.shape, each.dtype) for each in node.inputs]
+            key = node.function, node.autocast, given[0].stride(), *words, *layouts
+            if key not in self._results:
+                self._results[key] = node.function(*args, **kwargs)
+            result = _map(self._results[key], Tensor, Tensor.clone)
+        node.has_effect = result is None
+        self._add_outputs(node, _tensors_in(result), {}, varies=True)
+        self._nodes.append(node)
+        return result
+
+    def _add_outputs(self, node: Node, outputs: list[Tensor], owners: dict[int, Value], varies: bool) -> None:
         for tensor in outputs:
             value = Value(tensor, is_external=False, varies=varies)
-            value.base = owners.get(_address(tensor)) if tensor.numel() else None
+            value.base = owners.get(_address(tensor)) if owners and tensor.numel() else None
             is_view_of_weight = value.base is not None and value.base.is_external
             if not varies and (is_view_of_weight or tensor.numel() <= _LARGEST_FOLDED):
                 value.tensor = tensor
@@ -233,6 +273,8 @@ class Tracer(TorchFunctionMode):
         for value in self._externals:
             value.varies |= value.is_mutated
         for node in self._nodes:
+            if not node.outputs or node.outputs[0].varies:
+                continue
             if any(each.varies for each in node.inputs) or any(each.owner.is_mutated for each in node.outputs):
                 for value in node.outputs:
                     value.varies, value.tensor = True, None
@@ -254,14 +296,14 @@ def _outlives_the_step(external: Value) -> bool:
 
 def _written_by(function: Any, name: str, args: Any, kwargs: Any) -> list[Tensor]:
     """The arguments that a call changes in place."""
-    schema = getattr(getattr(function, "default", function), "_schema", None)
-    if schema is not None:  # a registered operator
+    if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        schema = (function if hasattr(function, "_schema") else getattr(function, function.overloads()[0]))._schema
         given = {each.name: value for each, value in zip(schema.arguments, args, strict=False)} | kwargs
         written = [each.name for each in schema.arguments if each.alias_info and each.alias_info.is_write]
-        return _collect([given.get(each) for each in written], Tensor)
+        return _tensors_in([given.get(each) for each in written])
     if name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace"):
-        return _collect(args[:1], Tensor)
-    return _collect(kwargs["out"], Tensor) if "out" in kwargs else []
+        return _tensors_in(args[:1])
+    return _tensors_in(kwargs["out"]) if "out" in kwargs else []
 
 
 def _name_of(function: object) -> str:
@@ -272,14 +314,14 @@ def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-# These two run for every call of a step, where `torch.utils._pytree` is several times slower. It also skips slices.
+# These run for every call of a step, where `torch.utils._pytree` is several times slower. It also skips slices.
 
 
 def _map(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
     """`value`, with `function` applied to each instance of `kind` in it."""
     cls = type(value)
     if cls is tuple or cls is list:
-        return cls([_map(each, kind, function) for each in value])
+        return cls([each if type(each) in _ATOMS else _map(each, kind, function) for each in value])
     if cls is dict:
         return {key: _map(each, kind, function) for key, each in value.items()}
     if isinstance(value, kind):
@@ -292,7 +334,9 @@ def _map(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
     return value
 
 
-def _collect(value: Any, kind: type) -> list[Any]:
-    found: list[Any] = []
-    _map(value, kind, found.append)
+def _tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    found: list[Tensor] = []
+    _map(value, Tensor, found.append)
     return found

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xpu_core_kernels._hf.generation.decoder import Decoder
+from xpu_core_kernels._hf.generation.decoder import GENERATOR_LOCK, Decoder
 
 
 class _Text:
@@ -34,7 +34,8 @@ class _Text:
             self.scores += (scores,)
         if self.logits is not None:
             self.logits += (logits,)
-        chosen: Tensor = scores.softmax(-1).multinomial(1)[:, 0] if self._samples else scores.argmax(-1)
+        with GENERATOR_LOCK:
+            chosen: Tensor = scores.softmax(-1).multinomial(1)[:, 0] if self._samples else scores.argmax(-1)
         if self._padding is not None:
             chosen = chosen.where(self.is_running, self._padding)
         self.tokens = torch.cat([self.tokens, chosen[:, None]], 1)

@@ -45,6 +45,7 @@ class Weight4bit(NamedTuple):
         """From what `bitsandbytes.functional.quantize_4bit` returns, or a `Params4bit` and its `quant_state`."""
         op = "linear_4bit"
         check_tensor(op, "the packed weight", packed)
+        packed = packed.data  # A Params4bit is a subclass of Tensor, on which every call is slow.
         if getattr(quant_state, "quant_type", None) not in ("nf4", "fp4") or len(quant_state.shape) != 2:
             raise InputTypeError(
                 f"{op}: quant_state is not bitsandbytes' QuantState of a matrix in NF4 or FP4; pass one."
@@ -61,8 +62,7 @@ class Weight4bit(NamedTuple):
             nested = NestedScales(
                 table, scales, _checked("offset", quant_state.offset, torch.float32, 1, packed), inner.blocksize
             )
-        # A Params4bit is a subclass of Tensor, and its bytes may be stored under another dtype for FSDP.
-        data = packed.data.reshape(-1).view(torch.uint8)
+        data = packed.reshape(-1).view(torch.uint8)  # For FSDP, the bytes may be stored under another dtype.
         return cls(
             _checked("the packed weight", data, torch.uint8, ceil_div(height * depth, 2), packed),
             height,
@@ -98,7 +98,7 @@ def _checked(name: str, value: Tensor, dtype: torch.dtype, count: int, packed: T
             f"linear_4bit: {name} has {value.numel()} elements of {value.dtype}, but this quant_state needs {count} of "
             f"{dtype}; pass a whole weight with its own quant_state."
         )
-    return value.contiguous().view(-1)
+    return value if value.ndim == 1 and value.is_contiguous() else value.contiguous().view(-1)
 
 
 class Matrix(NamedTuple):
