@@ -1,6 +1,6 @@
 """Greedy `generate` in bfloat16 on an Intel or NVIDIA GPU: patched, plain, and with Transformers' own compiler.
 
-The models have random weights and the sizes of the published ones. Each runs in a process of its own, with empty caches.
+The models have random weights and published sizes. Each runs in a process of its own, with empty caches.
 With `--jobs`, several warm up and compile at once, but each has the machine to itself while it is timed.
 """
 
