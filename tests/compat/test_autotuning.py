@@ -217,4 +217,4 @@ def test_a_workload_has_the_counts_of_the_launchs_own_sizes(runs):
     assert (programs, workload.turns, workload.live_bytes) == (6, 7, 32 * 64 * 4 + (32 + 64) * 16 * 2)
     assert workload.products == (xpu_core.Product(32, 64, 16, 2, True, 7),)
     assert workload.reductions == (xpu_core.Reduction(32, 64, 1),)
-    assert [(each.size_bytes, each.count) for each in workload.accesses] == [(1024, 7), (2048, 7), (128, 1)]
+    assert [(each.size_bytes, each.times) for each in workload.accesses] == [(1024, 7), (2048, 7), (128, 1)]

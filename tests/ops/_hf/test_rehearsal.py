@@ -62,3 +62,12 @@ def test_the_steps_own_kernels_and_no_others_are_started_before_its_first_launch
     assert loads.at_first >= len(launched)
     assert calls == [threading.current_thread()]
     assert torch.equal(torch.get_rng_state(), random_state)
+
+
+@pytest.mark.slow
+def test_an_emulated_gpu_rehearses_too(monkeypatch):
+    loads = Loads(monkeypatch)
+    with xpu_core.activate(target="bmg", emulate_xpu=True, plugins=[loads], workers=2) as runtime:
+        tokens = torch.arange(80, device="xpu").view(2, 40)
+        llama(torch.float32).to("xpu")(tokens, labels=tokens).loss.backward()
+    assert loads.at_first >= len(loads.loaded) == len(runtime.report().kernels)

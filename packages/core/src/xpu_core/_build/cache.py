@@ -40,7 +40,7 @@ class Cache:
         self.max_bytes = max_bytes
         #: Why the last write failed, for the report.
         self.problem: str | None = None
-        self._room_bytes = 0  # how much may be written before the next look at the whole folder
+        self._room_bytes = 0  # how much may be written before the folder's size is checked again
         self._trimming = threading.Lock()
         with self._tolerant():
             self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -96,7 +96,7 @@ class Cache:
 
     @contextlib.contextmanager
     def locked(self, kind: str, key: str) -> Iterator[None]:
-        """Hold one byte of the lock file. Such a lock excludes threads too, and ends when its holder dies."""
+        """Lock the key's byte of the lock file. This excludes threads as well as processes, until its holder dies."""
         offset = int(key_of(kind, key)[:15], 16)
         with contextlib.ExitStack() as stack:
             with self._tolerant():

@@ -22,7 +22,7 @@ def key_of(*parts: object) -> str:
 
 
 def unique_key() -> str:
-    """For what cannot be hashed. No other run finds an entry whose key has it as a part."""
+    """A random part for a key whose inputs cannot be hashed, so that no other run finds the entry."""
     return uuid.uuid4().hex
 
 
@@ -40,7 +40,7 @@ def code_of(name: str, *patterns: str) -> str:
 
 
 def _hash_files(paths: Iterable[Path]) -> str:
-    """A large file counts by its size and time, as reading a compiler's library would slow every start."""
+    """A large file is hashed by its size and time, as reading a compiler's library would slow every start."""
     parts: list[object] = []
     for path in paths:
         status = path.stat()

@@ -19,7 +19,7 @@ class Product(NamedTuple):
     #: False for float32 at full precision, and for float64, which matrix engines lack.
     suits_matrix_engine: bool
     #: How often one program runs it.
-    count: float
+    times: float
 
 
 class Access(NamedTuple):
@@ -30,7 +30,7 @@ class Access(NamedTuple):
     row_bytes: int
     #: Whether it goes through a block pointer or a descriptor, and so can use 2D block IO.
     is_block: bool
-    count: float
+    times: float
 
 
 class Reduction(NamedTuple):
@@ -38,7 +38,7 @@ class Reduction(NamedTuple):
 
     rows: int
     length: int
-    count: float
+    times: float
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -89,11 +89,11 @@ def moved_bytes(workload: Workload) -> float:
     """A short row still moves a whole cache line. A vector beside larger tiles is taken to come from the cache."""
     largest = max((each.size_bytes for each in workload.accesses), default=0)
     tiles = [each for each in workload.accesses if each.size_bytes > each.row_bytes or each.size_bytes * 2 > largest]
-    return sum(each.size_bytes * max(_CACHE_LINE_BYTES / each.row_bytes, 1) * each.count for each in tiles)
+    return sum(each.size_bytes * max(_CACHE_LINE_BYTES / each.row_bytes, 1) * each.times for each in tiles)
 
 
 def operations(workload: Workload) -> float:
-    products = sum(2 * each.rows * each.columns * each.depth * each.count for each in workload.products)
+    products = sum(2 * each.rows * each.columns * each.depth * each.times for each in workload.products)
     return products + workload.float_operations
 
 
@@ -104,16 +104,16 @@ def _warp_clocks(workload: Workload, machine: Machine) -> float:
         on_engine = machine.uses_matrix_engine and product.suits_matrix_engine
         rate = _MATRIX_BYTES / product.item_bytes if on_engine else _LANES
         multiplying = math.prod(_warp_tile(product, warps)) * product.depth / rate
-        clocks += (multiplying + _operand_bytes(product, warps) / _ENGINE_BYTES) * product.count
+        clocks += (multiplying + _operand_bytes(product, warps) / _ENGINE_BYTES) * product.times
     for access in workload.accesses:
         width = _WIDEST_BYTES * 4 if access.is_block and machine.uses_block_io else machine.access_bytes
-        clocks += max(access.size_bytes / (warps * _LANES * width), 1) * _MESSAGE * access.count
+        clocks += max(access.size_bytes / (warps * _LANES * width), 1) * _MESSAGE * access.times
     for reduction in workload.reductions:
         rows = max(reduction.rows / warps, 1)
         # Several warps exchange the result through local memory, and before that the parts of a row that they share.
         barriers = 2 * (warps > 1) + 2 * (warps > reduction.rows)
         steps = math.log2(min(reduction.length, 2 * _LANES))
-        clocks += (rows * steps * 2 + barriers * _BARRIER) * reduction.count
+        clocks += (rows * steps * 2 + barriers * _BARRIER) * reduction.times
     # What is spilled is written and read again, and a warp waits for it.
     times = max(workload.turns, 1) if machine.spills_in_loop else 1
     return clocks + machine.spill_bytes / _CACHE_LINE_BYTES * 2 * _MESSAGE * times

@@ -6,11 +6,24 @@ A spill that lies outside loops counts as less than any that does not.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from concurrent.futures import Future
 
-from xpu_core import Build, Builder, Config, GrfChoice, Kernel, Policy, SpillSearch, Target, Variant, hookimpl
-from xpu_core._policies.common import spills
+from xpu_core import (
+    Build,
+    Builder,
+    Config,
+    GrfChoice,
+    Kernel,
+    LimitError,
+    Policy,
+    SpillSearch,
+    Target,
+    Variant,
+    hookimpl,
+)
+from xpu_core._policies.common import is_likely_to_spill, spills
 
 
 @hookimpl
@@ -37,13 +50,17 @@ def choose(kernel: Kernel, target: Target, build: Builder, config: Config) -> Gr
 
 
 class VariantSearch(SpillSearch[Variant]):
-    """Its candidates are variants, and it prefers occupancy."""
+    """The spill search over a kernel's variants. Of two that fit, it prefers the one with the higher occupancy."""
 
     def __init__(self, kernel: Kernel, target: Target, build: Builder, config: Config) -> None:
         super().__init__(config.spill_threshold_for(kernel.name), target.register_bytes)
         self._kernel, self._target, self._builder, self._max_trials = kernel, target, build, config.max_trials
         self._sized_by_compiler = target.variable_registers and kernel.grf_mode == "default"
         self.as_written = build.variant(kernel.grf_mode)
+        if kernel.grf_mode == "default" and is_likely_to_spill(kernel, target, build, config) and build.warps_pinned:
+            with contextlib.suppress(LimitError):  # more registers are the only cure, so that build starts at once
+                build.start(self.as_written.mode)
+                build.start(target.grf_modes[-1])
         self.build(self.as_written)
         self.first = self.tried[self.as_written]
 

@@ -43,7 +43,7 @@ def fastest_beyond_noise(samples: list[list[float]]) -> int:
 
 
 def _candidates(kernel: Kernel, target: Target, build: Builder, config: Config) -> list[Variant]:
-    """The kernel as written, what `fit` tries, then their neighbours, as far as they build and the budget goes."""
+    """The variants to time: as written, those that `fit` tries, and their neighbours, up to `max_trials` in all."""
     search = fit.VariantSearch(kernel, target, build, config)
     start, fitted = search.as_written, search.fit()
     wanted = [start, fitted, *search.tried]

@@ -3,11 +3,7 @@
 from __future__ import annotations
 
 from xpu_core import Build, Builder, BuildError, Config, GrfChoice, Kernel, Policy, Target, hookimpl
-from xpu_core._policies.common import spills, try_build
-
-#: Live data, in register files, from which both modes are built at once. Nearly all kernels above the first figure
-#: spill. Above the second many do, which is worth a build only if it takes no worker from another kernel.
-_SURE_TO_SPILL, _MAY_SPILL = 2, 1
+from xpu_core._policies.common import is_likely_to_spill, spills, try_build
 
 
 @hookimpl
@@ -21,12 +17,9 @@ def choose(kernel: Kernel, target: Target, build: Builder, config: Config) -> Gr
     larger = [mode for mode in target.grf_modes[1:] if kernel.num_warps <= target.max_warps(mode, 16)]
     if target.modes_are_caps:
         larger = []
-    if larger and config.workers > 1 and start.mode != "auto":
-        held_bytes = build.live_bytes // kernel.num_warps
-        files = _MAY_SPILL if build.idle_workers > 1 else _SURE_TO_SPILL
-        if held_bytes >= files * int(start.mode) * target.register_bytes + threshold:
-            for mode in (start.mode, larger[0]):  # build both at once
-                build.start(mode)
+    if larger and is_likely_to_spill(kernel, target, build, config):
+        for mode in (start.mode, larger[0]):  # build both at once
+            build.start(mode)
 
     best = first = _as_written(build, start.mode)
     story = [f"{spills(first)} at {first.registers if isinstance(first, Build) else start.mode} registers"]

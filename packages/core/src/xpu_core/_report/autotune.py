@@ -26,7 +26,8 @@ class ConfigReport(BaseModel):
 
     @property
     def remarks(self) -> str:
-        return "; ".join(filter(None, [self.error, self.same_as and f"same code as {self.same_as}", self.reasons]))
+        same = f"same code as {self.same_as}" if self.same_as else ""
+        return "; ".join(filter(None, [self.error, same, self.reasons]))
 
 
 class AutotuneReport(BaseModel):

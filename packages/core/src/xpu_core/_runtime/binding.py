@@ -1,4 +1,4 @@
-"""The public entries to the launch path that skips Triton's look-up of a kernel."""
+"""`bind` and `dispatcher`, the public ways to launch a kernel without Triton's look-up on each call."""
 
 from __future__ import annotations
 

@@ -32,15 +32,15 @@ class SpillSearch(abc.ABC, Generic[Candidate]):
 
     @abc.abstractmethod
     def candidates(self) -> Iterable[Candidate]:
-        """Those worth a trial, given the trials so far. Among equally preferred ones, the earlier is tried first."""
+        """The candidates that may still be tried. Among equally preferred ones, the earlier is tried first."""
 
     @abc.abstractmethod
     def start(self, candidate: Candidate) -> Future[Build]:
-        """Begin its build."""
+        """Start building a candidate, and return at once."""
 
     @abc.abstractmethod
     def registers(self, candidate: Candidate) -> int:
-        """The size of its register file."""
+        """How many registers a thread of this candidate has."""
 
     @abc.abstractmethod
     def data_per_warp(self, candidate: Candidate) -> float | None:
@@ -51,16 +51,16 @@ class SpillSearch(abc.ABC, Generic[Candidate]):
         """Of two candidates that fit, the one with the higher figure wins."""
 
     def is_fatal(self, candidate: Candidate, error: BuildError | LimitError) -> bool:
-        """Whether a failed trial ends the search. By default, a failure of the first that no variant could cure."""
+        """Whether a failed trial ends the search. By default, only if it is the first and no variant could cure it."""
         return not self.tried and not (isinstance(error, BuildError) and error.recoverable)
 
     def run(self, max_trials: int) -> None:
-        """Go on from the trials so far, of which there must be one, until none is worth making."""
+        """Build more candidates until none could be better. The caller must have built the first one already."""
         while batch := self._next_batch()[: max(max_trials - len(self.tried), 0)]:
             self.build(*batch)
 
     def build(self, *candidates: Candidate) -> None:
-        """Make these trials, in parallel."""
+        """Build these candidates in parallel, and record each outcome in `tried`."""
         futures: dict[Candidate, Future[Build]] = {}
         for candidate in candidates:
             try:
@@ -112,7 +112,7 @@ class SpillSearch(abc.ABC, Generic[Candidate]):
         return batch if batch or to_beat is not None else sorted(untried, key=self._pressure)[:1]
 
     def _spilled(self) -> list[Candidate]:
-        """A later trial that failed does not count, as registers may not be the cause."""
+        """The trials that did not fit. Of failed builds only the first counts: a later one may have another cause."""
         known = [each for at, (each, outcome) in enumerate(self.tried.items()) if isinstance(outcome, Build) or not at]
         return [each for each in known if not self.fits(each)]
 

@@ -21,6 +21,7 @@ from xpu_core._select.tuning import Tuning
 
 #: The settings that a policy's decision may depend on, apart from the kernel's entry and its plugin's sections.
 _POLICY_SETTINGS = {"spill_threshold_bytes", "max_trials", "disable_plugins"}
+#: Stands in for a built-in policy whose plugin is disabled.
 _SWITCHED_OFF = Policy(lambda kernel: GrfChoice(kernel.grf_mode, "the policy is switched off"))
 
 
@@ -31,9 +32,10 @@ class Decision(BaseModel):
     #: None where the kernel as written does not build.
     default_spill_bytes: int | None
     trials: list[TrialReport]
-    #: Whether other warps were open to whoever decided.
+    #: Whether whoever decided was allowed to try other warp counts.
     searched: bool = False
     notes: list[str] = []
+    #: A compiler died or was stopped during the search, so the decision is neither cached nor saved.
     provisional: bool = False
 
 
@@ -85,6 +87,7 @@ class Selector:
         return decision.model_copy(update={"notes": notes, "searched": policy.varies_warps})
 
     def _cached(self, trials: Trials, kernel: Kernel, name: str, policy: Policy) -> Decision:
+        """The named policy's decision, from the cache if nothing that it depends on has changed."""
         if policy is _SWITCHED_OFF:
             return _follow(trials, policy.choose(kernel), name, name)
         owner = self._plugins.owner_of_policy(name)
@@ -112,6 +115,7 @@ class Selector:
 
 
 def _follow(trials: Trials, choice: GrfChoice, who: str, plugin: str) -> Decision:
+    """Build what a plugin has chosen. If the target cannot run that, the error names the plugin."""
     try:
         variant = trials.variant(choice.mode, choice.num_warps, choice.sub_group_size)
     except (ConfigError, LimitError, TypeError) as error:
@@ -120,7 +124,7 @@ def _follow(trials: Trials, choice: GrfChoice, who: str, plugin: str) -> Decisio
         return _conclude(trials, variant, who, str(choice.reason))
     except LimitError as error:
         if variant[1:] == (trials.num_warps, trials.sub_group_size):
-            raise  # the kernel's own fault
+            raise  # the plugin kept the kernel's own warps, so it is not to blame
         raise _impossible(plugin, error) from None
 
 
@@ -129,7 +133,7 @@ def _impossible(plugin: str, error: Exception) -> PluginError:
 
 
 def _conclude(trials: Trials, variant: Variant, who: str, reason: str) -> Decision:
-    """Build the variant, and meanwhile the kernel as written, which the report compares it with."""
+    """Build the chosen variant, and beside it the kernel as written, whose spill the report shows for comparison."""
     own, default_spill_bytes = trials.source.kernel, None
     chosen = trials.start(*variant)
     if trials.target.is_gpu:

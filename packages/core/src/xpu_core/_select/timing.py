@@ -17,7 +17,7 @@ _ALIGNMENT = 256
 
 
 class _Copies:
-    """Stand-ins for tensors. Those that shared memory share it here too, at the same offsets and alignment."""
+    """Copies of tensors. Tensors that share storage share their copy too, at the same offsets and alignment."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._pairs: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -45,7 +45,10 @@ def time_launches(
     device: Device,
     backend: Backend[Any],
 ) -> list[list[float]] | str:
-    """Milliseconds for each `launch(*values)`, taken in turns, or the reason why they cannot be timed safely."""
+    """Samples in milliseconds for each `launch(*values)`, or the reason why they cannot be timed safely.
+
+    The launches take turns, so that a change of the GPU's clock affects them all alike.
+    """
     pointers = [value for value, pointer in zip(values, is_pointer, strict=True) if pointer and value is not None]
     if not all(isinstance(value, torch.Tensor) and value.device.type == device.torch_type for value in pointers):
         return "a pointer argument is not a tensor on the device, so its memory cannot be copied"

@@ -47,7 +47,7 @@ class Trials:
         self.num_warps = entry.num_warps or source.kernel.num_warps
         self.sub_group_size = entry.sub_group_size or source.kernel.sub_group_size
         self.grf_mode = entry.grf_mode or source.kernel.grf_mode
-        #: Native builds that really ran.
+        #: How many native builds ran in this process, rather than coming from the cache.
         self.builds = 0
         self.timer: Timer | None = None
         self.times_ms: dict[Variant, float] = {}
@@ -58,10 +58,10 @@ class Trials:
         self._futures: dict[Variant, Future[Build]] = {}
         self._artifacts: dict[Variant, Artifact] = {}
         self._analyses: dict[Variant, Analysis] = {}
-        self._unread: list[XpuCoreError] = []
+        self._profile_errors: list[XpuCoreError] = []
 
     def variant(self, mode: str | int, num_warps: int | None = None, sub_group_size: int | None = None) -> Variant:
-        """Fill in what is left out, and refuse what the target cannot run."""
+        """Complete a variant with the kernel's own warps and lanes. Raises `LimitError` if the target cannot run it."""
         num_warps = self.num_warps if num_warps is None else num_warps
         lanes = self.sub_group_size if sub_group_size is None else sub_group_size
         variant = Variant(register_file(self.target).resolve_mode(mode, num_warps), num_warps, lanes)
@@ -83,7 +83,7 @@ class Trials:
         return self._backend.front_end(self.source, self.target, self.variant(self.grf_mode))
 
     def analysis(self, variant: Variant) -> Analysis:
-        """What Triton's output shows, with no native build."""
+        """The facts that the variant's IR gives. It runs Triton's stages, but no native compiler."""
         if variant not in self._analyses:
             self._analyses[variant] = self._backend.analyse(self.source, self.target, variant)
         return self._analyses[variant]
@@ -101,7 +101,7 @@ class Trials:
         try:
             return self._backend.spills_in_loop(artifact)
         except XpuCoreError as error:
-            self._unread.append(error)
+            self._profile_errors.append(error)
             return None
 
     def profile(self, variant: Variant) -> Profile:
@@ -141,15 +141,15 @@ class Trials:
         futures.wait(list(self._futures.values()))
 
     def forget_failures(self) -> None:
-        """Let a later attempt build again what failed."""
+        """Drop the failed trials, so that asking for one of them builds it again."""
         with self._lock:
             self._futures = {v: f for v, f in self._futures.items() if not f.done() or not f.exception()}
-            self._unread.clear()
+            self._profile_errors.clear()
 
     @property
     def interrupted(self) -> bool:
-        """Whether a trial ended for a reason that may not recur."""
-        errors = [*(future.exception() for future in self._futures.values()), *self._unread]
+        """Whether a compiler crashed or was stopped during a trial, which might not happen the next time."""
+        errors = [*(future.exception() for future in self._futures.values()), *self._profile_errors]
         return any(isinstance(error, BuildError) and (error.stopped or error.crashed) for error in errors)
 
     def history(self) -> list[TrialReport]:
@@ -189,13 +189,13 @@ class Trials:
     def _build(self, variant: Variant, future: Future[Build]) -> None:
         try:
             with self._activity:
-                self._artifacts[variant] = self._backend.build(self.source, self.target, variant, self._count)
-        except BaseException as error:  # whoever asks for the result gets it
+                self._artifacts[variant] = self._backend.build(self.source, self.target, variant, self._count_build)
+        except BaseException as error:  # it is raised in the thread that asks for the result
             future.set_exception(error)
         else:
             future.set_result(self._artifacts[variant].build)
 
-    def _count(self) -> None:
+    def _count_build(self) -> None:
         with self._lock:
             self.builds += 1
         self._on_miss()

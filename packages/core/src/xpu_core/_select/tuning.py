@@ -29,7 +29,10 @@ class Tuning:
             self._entries.setdefault(entry.identity, []).append(renamed)
 
     def look_up(self, trials: Trials, kernel: Kernel) -> tuple[TunedKernel | None, list[str]]:
-        """The entry that holds for this kernel, built; or why its entries do not. It may have moved from any file."""
+        """The entry that is still valid for this kernel, with its variant built; or else a note on each stale one.
+
+        Entries of other source files are tried too, since the kernel may have moved.
+        """
         entries = self._entries.get((kernel.name, kernel.signature, trials.target.name))
         if not entries or not self._path:
             return None, []

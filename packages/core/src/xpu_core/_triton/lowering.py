@@ -13,7 +13,7 @@ from triton.errors import TritonError
 from xpu_core._build.cache import Cache, Entry
 from xpu_core._build.keys import code_of, key_of
 from xpu_core._build.reproducers import save_reproducer
-from xpu_core._build.workers.pool import Workers, unless_passing
+from xpu_core._build.workers.pool import Workers, retrying_a_crash
 from xpu_core._formats.spirv import read_spirv
 from xpu_core._model.errors import BuildError, XpuCoreError
 from xpu_core._model.targets import Target
@@ -124,7 +124,7 @@ def lower(
         if with_stock_features(target) == target:
             return make_for(target)
         try:
-            facts, data = unless_passing(lambda: make_for(target))
+            facts, data = retrying_a_crash(lambda: make_for(target))
             if not any(map(_UNTRANSLATED.search, read_spirv(data[: facts["spirv_bytes"]]).imports)):
                 return facts, data
         except BuildError as error:

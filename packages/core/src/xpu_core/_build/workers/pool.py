@@ -20,7 +20,7 @@ _Kind = tuple[str, frozenset[tuple[str, str | None]], tuple[str, ...]]
 
 
 class _Pool:
-    """Idle workers outlive a runtime, so that the next one starts warm."""
+    """The process's workers. Idle ones outlive a runtime, so that the next runtime need not start new ones."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -52,6 +52,7 @@ class _Pool:
             worker.close_files()
 
     def _disown(self) -> None:
+        """In a forked child: forget the parent's workers, without ending them."""
         for worker in self._all:
             worker.close_files()
         # Kept referenced: collecting the handle of a process that is not our child would warn.
@@ -142,7 +143,7 @@ class Workers:
         return self._count - len(self._busy)
 
     def _interrupt(self) -> None:
-        """Fail every call that is running or waiting."""
+        """Make every call that is running or waiting raise `BuildError`, as after Ctrl-C."""
         self._interruptions += 1
         for worker in list(self._busy):
             worker.kill()
@@ -153,8 +154,8 @@ class Workers:
         self._pid = os.getpid()
 
 
-def unless_passing(build: Callable[[], Result]) -> Result:
-    """For a caller that draws a lasting conclusion from a crash: only a crash that happens twice is the compiler's."""
+def retrying_a_crash(build: Callable[[], Result]) -> Result:
+    """Build again after a crash. A caller that caches what a crash means needs to know that it was no accident."""
     try:
         return build()
     except BuildError as error:

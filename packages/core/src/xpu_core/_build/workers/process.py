@@ -1,4 +1,4 @@
-"""One worker process, seen from its owner."""
+"""Starts one worker process, and calls functions in it."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class WorkerProcess:
         lifeline, write_end = os.pipe()
         self._lifeline = os.fdopen(write_end, "wb", buffering=0)
         self._output = os.fdopen(memory_file("worker's output"), "r+b", buffering=0)
-        fcntl.fcntl(self._output, fcntl.F_SETFL, os.O_APPEND)  # so that the child starts anew when it is emptied
+        fcntl.fcntl(self._output, fcntl.F_SETFL, os.O_APPEND)  # after a truncation, the child writes at 0 again
         try:
             # Its own session keeps the terminal's Ctrl-C from reaching it: the owner decides what stops.
             self._process = subprocess.Popen(
@@ -72,7 +72,7 @@ class WorkerProcess:
 
     @property
     def ending(self) -> str:
-        """Of a process that is no longer alive."""
+        """The signal or the exit code with which the process ended, as text."""
         code = self._process.returncode
         return f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
 
@@ -104,7 +104,7 @@ class WorkerProcess:
         self._process.wait()
 
     def close_files(self) -> None:
-        """Let go of the process without touching it, as a forked child must."""
+        """Close our ends of its pipes and send it no signal. A forked child must not end its parent's workers."""
         for file in (self._connection, self._lifeline, self._output):
             file.close()
 
