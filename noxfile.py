@@ -44,6 +44,7 @@ AT_LOWEST_VERSIONS = (
     "tests/core/_select/test_tuning_files.py",
     "tests/cpu/test_asserts.py",
     "tests/cpu/test_wrong_launches.py",
+    "tests/emulation/test_device_rules.py",
     "tests/inductor/test_isolation.py",
     "tests/ops/_lib/test_launches.py",
     "tests/ops/_lib/test_refusals.py",
@@ -126,7 +127,7 @@ def compat(session):
         session.run(tools().with_sycl().python, "tests/compat/run.py", *which)
     for version in (which or OTHER_TORCHES) if half != "triton" else ():
         environment = Environment(f"torch-{version}").for_running(torch=f"torch=={version}").for_checking().with_sycl()
-        session.run(environment.python, *PYTEST, "tests/inductor")
+        session.run(environment.python, *PYTEST, "tests/inductor", "tests/emulation/test_device_rules.py")
 
 
 @nox.session

@@ -58,7 +58,14 @@ def test_a_gradient_on_xpu_is_summed_in_float32_by_the_product_itself():
     assert seen == [torch.ops.aten.addmm.dtype_out]
 
 
-def test_where_pytorch_lacks_that_product_the_gradient_is_the_same_as_on_the_cpu():
+def test_where_pytorch_lacks_that_product_the_gradient_is_the_same_as_on_the_cpu(monkeypatch):
+    def older_addmm(*args, out_dtype=None, **options):
+        if out_dtype:
+            raise NotImplementedError
+        return addmm(*args, **options)
+
+    addmm = torch.addmm
+    monkeypatch.setattr(torch, "addmm", older_addmm)
     args = [each.detach().cpu() for each in arguments("linear_cross_entropy", 8, 64, BF16)]
     found = []
     for place in ("cpu", "xpu"):

@@ -104,4 +104,4 @@ def xpu_launch(build: Build, device: Device, config: Config) -> Launcher | None:
     from xpu_core_cpu._launcher import CpuLauncher
 
     target = describe_target(config.target.partition(",")[0]) if config.target else device.target
-    return _emulation.checking_devices(CpuLauncher(build, device, target.block_io_alignment), device)
+    return _emulation.checking_devices(CpuLauncher(build, device, target.block_io_alignment), device, build.program)

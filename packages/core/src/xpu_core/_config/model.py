@@ -18,10 +18,11 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationInfo,
+    model_validator,
 )
 
 from xpu_core._formats.fields import PowerOfTwo
-from xpu_core._model.chips import KNOWN_TARGETS, target_name
+from xpu_core._model.chips import KNOWN_TARGETS, names_product, target_name
 from xpu_core._model.errors import ConfigError
 from xpu_core._model.modes import normalise_mode
 
@@ -119,6 +120,8 @@ class Config(BaseModel):
     build_only: bool = False
     check: Annotated[tuple[_Check, ...], BeforeValidator(_check_names)] = ()
     emulate_xpu: bool = False
+    card: str | None = None
+    card_memory_bytes: Annotated[ByteSize, Field(ge=1)] | None = None
     profile: bool = False
     autotune: Annotated[Literal["best", "first", "all"] | None, BeforeValidator(_lower)] = None
     retune: bool = False
@@ -128,6 +131,15 @@ class Config(BaseModel):
     cache_max_bytes: Annotated[ByteSize, Field(ge=1 << 16)] = ByteSize(4 << 30)
     disable_plugins: Annotated[tuple[str, ...], BeforeValidator(lambda value: _split(_lower(value)))] = ()
     debug: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_card(cls, values: Any) -> Any:
+        """`target` keeps only the family of a product, and the products of a family differ in their memory."""
+        names = _split(values.get("target")) if isinstance(values, dict) else None
+        if isinstance(names, list | tuple) and names and names_product(str(names[0])):
+            return values | {"card": str(names[0])}
+        return values
 
     def for_kernel(self, name: str) -> KernelConfig:
         """The first entry of `kernels` whose shell-style pattern matches the name, or an empty one."""

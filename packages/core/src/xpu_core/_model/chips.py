@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from xpu_core._model.targets import Target
 
@@ -24,6 +24,15 @@ class Chip:
     #: The driver's name for the family's typical product, and its memory: 0 for an integrated GPU.
     product: str = "Intel(R) Graphics"
     memory_gib: int = 0
+    #: The same for each of its cards, by the model as `_bare_name` spells it.
+    cards: dict[str, tuple[str, int]] = field(default_factory=dict)
+
+
+def _cards(name: str, **memory_gib: int) -> dict[str, tuple[str, int]]:
+    return {model.lower(): (name.format(model.replace("Max", "Max ")), size) for model, size in memory_gib.items()}
+
+
+_ARC, _ARC_PRO = "Intel(R) Arc(TM) {} Graphics", "Intel(R) Arc(TM) Pro {} Graphics"
 
 
 _XE_HPG = Target(
@@ -54,6 +63,7 @@ _CHIPS = (
         ((0x0BD0, 0x0BDB), (0x0B69, 0x0B6E)),
         product="Intel(R) Data Center GPU Max 1550",
         memory_gib=64,
+        cards=_cards("Intel(R) Data Center GPU {}", Max1100=48, Max1550=64),  # one of the 1550's two stacks
     ),
     Chip(
         replace(_XE_HPG, ocloc_name="acm-g10"),  # depending on its version, ocloc takes `dg2` for no GPU or for three
@@ -62,6 +72,7 @@ _CHIPS = (
         ((0x4F80, 0x4F88), (0x5690, 0x56C2)),
         product="Intel(R) Arc(TM) A770 Graphics",
         memory_gib=16,
+        cards=_cards(_ARC, A310=4, A380=6, A580=8, A750=8, A770=16) | _cards(_ARC_PRO, A40=6, A50=6, A60=12),
     ),
     Chip(
         replace(_XE_HPG, name="mtl", cores=8, has_fp64=True, features=frozenset()),
@@ -88,6 +99,7 @@ _CHIPS = (
         r"battlemage|(pro)?b([57]\d0|[5-7]\d|series)",
         product="Intel(R) Arc(TM) B580 Graphics",
         memory_gib=12,
+        cards=_cards(_ARC, B570=10, B580=12) | _cards(_ARC_PRO, B50=16, B60=24, B65=32, B70=32),
     ),
     Chip(
         replace(_XE3, name="ptl", cores=12),
@@ -124,10 +136,20 @@ def triton_name(name: str) -> str:
     return next(known, "") or name.replace("-", "_")
 
 
-def describe_product(name: str) -> tuple[str, int]:
-    """The name of a product that has the target's figures, and its memory in GiB."""
-    known = ((chip.product, chip.memory_gib) for chip in _CHIPS if name.startswith(chip.target.name))
-    return next(known, (Chip.product, 0))
+def names_product(name: str) -> bool:
+    """Whether this is a card whose memory is known, and not a family or a code name."""
+    return any(_bare_name(name).removeprefix("pro") in chip.cards for chip in _CHIPS)
+
+
+def describe_product(target: str, card: str | None = None) -> tuple[str, int]:
+    """A product's name as its driver gives it, and its own memory in GiB, of which an integrated GPU has none.
+
+    It is `card` if that is a known product of the target, and otherwise the product that has the target's figures.
+    """
+    for chip in _CHIPS:
+        if target.startswith(chip.target.name):
+            return chip.cards.get(_bare_name(card or "").removeprefix("pro"), (chip.product, chip.memory_gib))
+    return Chip.product, 0
 
 
 def describe_target(name: str) -> Target:

@@ -70,7 +70,9 @@ class Journal:
         self._folders, self._report, self._command = folders, report, command
         self._files: dict[int, list[int]] = {}
         self._lock = ProcessLock()
-        self._blank = report().model_copy(update={"kernels": (), "autotuned": (), "notes": (), "check_findings": ()})
+        self._blank = report().model_copy(
+            update=dict.fromkeys(("kernels", "autotuned", "notes", "check_findings", "memory"), ())
+        )
         self._write(_Line(report=report()))
         exit_now = os._exit
 
@@ -99,7 +101,9 @@ class Journal:
 
     def end(self) -> None:
         if os.getpid() in self._files:
-            self._write(_Line(report=self._blank.model_copy(update={"notes": self._report().notes}), ended=True))
+            report = self._report()
+            last = self._blank.model_copy(update={"notes": report.notes, "memory": report.memory})
+            self._write(_Line(report=last, ended=True))
 
     def _open(self, folder: Path) -> list[int]:
         """Create and lock a file, or none on failure. The lock shows readers that this process is alive.

@@ -16,6 +16,7 @@ from xpu_core._formats.locations import installed_path, source_file
 from xpu_core._formats.tuning import TunedKernel, TunedWinner, file_of, save_tuning
 from xpu_core._model.errors import ConfigError, Fault, FormatError, printable
 from xpu_core._report.autotune import AutotuneReport, merge_winners
+from xpu_core._report.figures import size
 from xpu_core._report.profile import Profile
 
 SUFFIXES = (".json", ".html")
@@ -99,6 +100,18 @@ class CheckFinding(BaseModel, Fault):
     message: str
 
 
+class MemoryReport(BaseModel):
+    """The most memory that the tensors of one process took on an emulated card."""
+
+    model_config = ConfigDict(frozen=True)
+
+    card: str
+    total_bytes: int = Field(gt=0, lt=2**63)
+    peak_bytes: int = Field(ge=0, lt=2**63)
+    #: Whether an allocation did not fit, whatever became of the error.
+    out_of_memory: bool = False
+
+
 class Report(BaseModel):
     """All decisions of a run. `target` is the first of the targets, and each kernel names its own."""
 
@@ -123,6 +136,8 @@ class Report(BaseModel):
     #: The ranks of a distributed job that this report covers, and how many the job has.
     ranks: Annotated[tuple[int, ...], FailFast()] = ()
     world_size: int | None = None
+    #: For each card that was emulated and used.
+    memory: Annotated[tuple[MemoryReport, ...], FailFast()] = ()
 
     def incomplete(self, reason: str) -> Report:
         """A copy that is marked incomplete, with a note that gives the reason."""
@@ -142,7 +157,8 @@ class Report(BaseModel):
         else:
             from xpu_core._report.page import render_page
 
-            write_text(path, render_page(self, summary(self), compilers(self), finding_lines(self.check_findings)))
+            remarks = [*memory_lines(self), *compilers(self)]
+            write_text(path, render_page(self, summary(self), remarks, finding_lines(self.check_findings)))
 
     def save_tuning(self, path: str | os.PathLike[str]) -> None:
         """Add the decisions to a tuning file. Its entries for other kernels, targets and compilers stay."""
@@ -190,6 +206,16 @@ def merge_kernels(kernels: Iterable[KernelReport]) -> tuple[KernelReport, ...]:
     return tuple(merged.values())
 
 
+def merge_memory(records: Iterable[MemoryReport]) -> tuple[MemoryReport, ...]:
+    """The highest peak on each card. Processes are not added up, as each rank of a job has a card of its own."""
+    merged: dict[tuple[str, int], MemoryReport] = {}
+    for record in records:
+        first = merged.setdefault((record.card, record.total_bytes), record)
+        highest = {name: max(getattr(first, name), getattr(record, name)) for name in ("peak_bytes", "out_of_memory")}
+        merged[record.card, record.total_bytes] = record.model_copy(update=highest)
+    return tuple(merged.values())
+
+
 def merge_reports(reports: Iterable[Report]) -> Report:
     """Combine the reports of several processes or runs. `device` and `target` are the first one's."""
     first, *_ = reports = list(reports)
@@ -202,6 +228,7 @@ def merge_reports(reports: Iterable[Report]) -> Report:
         "checked": tuple(dict.fromkeys(check for each in checked for check in each)) if checked else None,
         "check_findings": tuple(dict.fromkeys(found for report in reports for found in report.check_findings)),
         "checks": tuple(dict.fromkeys(check for report in reports for check in report.checks)),
+        "memory": merge_memory(record for report in reports for record in report.memory),
         "complete": all(report.complete for report in reports),
         "ranks": tuple(dict.fromkeys(rank for report in reports for rank in report.ranks)),
         "world_size": max((report.world_size or 0 for report in reports), default=0) or None,
@@ -255,6 +282,14 @@ def summary(report: Report) -> str:
     return (
         f"{counts}. Spilling as written: {len(before)} ({sum(before)} bytes). Now: {len(after)} ({sum(after)} bytes)."
     )
+
+
+def memory_lines(report: Report) -> list[str]:
+    return [
+        f"Peak memory: {size(each.peak_bytes)} of {size(each.total_bytes)} ({each.peak_bytes / each.total_bytes:.0%}) "
+        f"on the emulated {each.card}.{' It ran out of memory.' * each.out_of_memory}"
+        for each in report.memory
+    ]
 
 
 def compilers(report: Report) -> list[str]:

@@ -18,7 +18,7 @@ from xpu_core._report.source_view import CAVEAT, COLUMNS, cells, ranked, short
 _TOP_FINDINGS, _OPEN_VIEWS = 50, 3
 
 
-def render_page(report: Any, summary: str, compilers: list[str], faults: list[str]) -> str:
+def render_page(report: Any, summary: str, remarks: list[str], faults: list[str]) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters |= {"figure": figure, "short": short, "source_view": _source_view}
     template, script = (
@@ -32,7 +32,7 @@ def render_page(report: Any, summary: str, compilers: list[str], faults: list[st
     return environment.from_string(template).render(
         report=report,
         summary=summary,
-        compilers=compilers,
+        remarks=remarks,
         faults=faults,
         targets=list(dict.fromkeys(kernel.target for kernel in report.kernels)),
         kernels=kernels,

@@ -14,7 +14,7 @@ from xpu_core._formats.locations import source_file
 from xpu_core._model.errors import printable
 from xpu_core._report.autotune import AutotuneReport
 from xpu_core._report.figures import figure
-from xpu_core._report.model import KernelReport, Report, TrialReport, compilers, finding_lines, summary
+from xpu_core._report.model import KernelReport, Report, TrialReport, compilers, finding_lines, memory_lines, summary
 from xpu_core._report.source_view import CAVEAT, annotated_source, describe, ranked, short
 
 _TOP_FINDINGS, _TOP_CONFIGS = 10, 8
@@ -62,7 +62,8 @@ def render_table(report: Report, *, details: bool = False) -> Group:
     unbuilt = [f"  {kernel.name}  {short(kernel.location)}" for kernel in report.unbuilt]
     unbuilt = [f"Kernels of the project that were not built ({len(unbuilt)}):", *unbuilt] if unbuilt else []
     faults = finding_lines(report.check_findings)
-    closing = [plain(line) for line in (*unbuilt, *compilers(report), *report.notes, *faults, summary(report))]
+    remarks = (*compilers(report), *report.notes, *faults, *memory_lines(report))
+    closing = [plain(line) for line in (*unbuilt, *remarks, summary(report))]
     if not report.kernels:
         return Group(*closing)
     tuned = [part for each in report.autotuned for part in _configs(each, details)]

@@ -20,7 +20,7 @@ from xpu_core._model.types import Builder, Device, Rewriter
 from xpu_core._plugins.hookspecs import Policy
 from xpu_core._report.autotune import AutotuneReport, merge_winners
 from xpu_core._report.journal import Journal
-from xpu_core._report.model import CheckFinding, KernelReport, Report, merge_kernels
+from xpu_core._report.model import CheckFinding, KernelReport, MemoryReport, Report, merge_kernels
 from xpu_core._runtime.ahead import BuildsAhead
 from xpu_core._runtime.devices import open_backend
 from xpu_core._runtime.imports import when_imported
@@ -62,6 +62,8 @@ class Runtime:
         self._checked: dict[str, None] = {}
         #: How many times each check finding occurred.
         self._findings: Counter[CheckFinding] = Counter()
+        #: By card and its size: the peak so far, and the last that the journal was told.
+        self._memory: dict[tuple[str, int], tuple[MemoryReport, int]] = {}
         self._undo = contextlib.ExitStack()
         self._journal: Journal | None = None
         #: The modules that plugins patch on import. A child process activates when it imports one.
@@ -106,6 +108,7 @@ class Runtime:
             checks=self.config.check,
             checked=tuple(self._checked),
             check_findings=tuple(self._findings),
+            memory=tuple(record for record, _ in list(self._memory.values())),
         )
 
     def note(self, text: str) -> None:
@@ -115,6 +118,22 @@ class Runtime:
             if runtime._journal and text not in runtime._notes:
                 runtime._journal.add(notes=(text,))
             runtime._notes[text] = None
+
+    def record_memory(self, card: str, total_bytes: int, peak_bytes: int, out_of_memory: bool = False) -> None:
+        """For a plugin that emulates a card: put a peak into the report's `memory`, which keeps the highest."""
+        for runtime in self._and_outer():
+            last, told_bytes = runtime._memory.get((card, total_bytes), (None, -1))
+            record = MemoryReport(
+                card=card,
+                total_bytes=total_bytes,
+                peak_bytes=max(peak_bytes, last.peak_bytes if last else 0),
+                out_of_memory=out_of_memory or bool(last and last.out_of_memory),
+            )
+            # The journal gets the exact peak at the end. These steps of 1% are for a process that is killed.
+            if runtime._journal and (out_of_memory or record.peak_bytes > told_bytes * 1.01):
+                runtime._journal.add(memory=(record,))
+                told_bytes = record.peak_bytes
+            runtime._memory[card, total_bytes] = record, told_bytes
 
     def when_imported(self, module: str, patch: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
         """For a plugin: enter `patch()` when a module is imported, or now if it has been, and exit it at `close()`."""

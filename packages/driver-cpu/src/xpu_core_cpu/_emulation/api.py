@@ -11,9 +11,11 @@ from typing import Any, NoReturn
 
 import torch
 import triton
+from torch import Tensor
 
-from xpu_core import MissingComponentError, Target, describe_product
-from xpu_core_cpu._emulation.tensors import XPU, allocated_bytes, names_xpu
+from xpu_core import Config, MissingComponentError, Target, describe_product
+from xpu_core_cpu._emulation.memory import allocator
+from xpu_core_cpu._emulation.places import XPU, names_xpu
 
 #: These need no device, or reach it only through those that are replaced.
 _LEFT_ALONE = ("streams", "default_generators", "StreamContext", "get_arch_list", "get_gencode_flags")
@@ -72,8 +74,9 @@ class Properties(SimpleNamespace):
         raise AttributeError(f"The emulated GPU has no property {name}. It has: {', '.join(vars(self))}")
 
 
-def describe(target: Target) -> dict[str, Any]:
-    product, memory_gib = describe_product(target.name)
+def describe(target: Target, config: Config) -> dict[str, Any]:
+    """The card's properties. An integrated GPU has the memory of this machine, unless the config gives a size."""
+    product, memory_gib = describe_product(target.name, config.card)
     arch = triton.runtime.driver.active.get_current_target().arch
     told = {key: value for key, value in arch.items() if key not in ("arch", "core_clock_rate")}
     return {key: value for key, value in told.items() if not key.startswith("_")} | {
@@ -84,16 +87,27 @@ def describe(target: Target) -> dict[str, Any]:
         "device_id": target.device_id,
         "max_compute_units": told["gpu_eu_count"],
         "local_mem_size": target.local_memory_bytes,
-        "total_memory": memory_gib << 30 or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+        "total_memory": config.card_memory_bytes
+        or memory_gib << 30
+        or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
         "is_integrated_gpu": not memory_gib,
         "has_fp16": True,
         "has_atomic64": True,
     }
 
 
-def replacements(card: Callable[[], dict[str, Any]]) -> list[tuple[ModuleType, dict[str, Any]]]:
+def replacements() -> list[tuple[Any, dict[str, Any]]]:
     """For each module, what takes the place of its names. Those that are not emulated raise an error that says so."""
     stream, random = Stream(), torch.default_generator
+
+    def card() -> dict[str, Any]:
+        return allocator.cards[-1].properties
+
+    def set_fraction(fraction: float, device: object = None) -> None:
+        DeviceGuard(device)
+        if not isinstance(fraction, float) or not 0 < fraction <= 1:
+            raise ValueError(f"The fraction of memory must be a float above 0 and at most 1, not {fraction!r}")
+        allocator.cards[-1].fraction = fraction
 
     def of_device(answer: Callable[[], object]) -> Callable[..., object]:
         def ask(device: object = None) -> object:
@@ -105,15 +119,30 @@ def replacements(card: Callable[[], dict[str, Any]]) -> list[tuple[ModuleType, d
     def always(answer: object) -> Callable[..., object]:
         return lambda *args, **options: answer
 
+    memory = {
+        "memory_allocated": of_device(lambda: allocator.allocated["all"].current),
+        "max_memory_allocated": of_device(lambda: allocator.allocated["all"].peak),
+        "memory_reserved": of_device(lambda: allocator.reserved["all"].current),
+        "max_memory_reserved": of_device(lambda: allocator.reserved["all"].peak),
+        "memory_stats": of_device(allocator.flat_statistics),
+        "reset_peak_memory_stats": of_device(allocator.reset_peaks),
+        "reset_accumulated_memory_stats": of_device(allocator.reset_totals),
+        "empty_cache": allocator.empty_cache,
+    }
+    xpu_memory = memory | {
+        "memory_stats_as_nested_dict": of_device(allocator.nested_statistics),
+        "mem_get_info": of_device(allocator.free_and_total),
+        "get_per_process_memory_fraction": of_device(lambda: allocator.cards[-1].fraction),
+        "set_per_process_memory_fraction": set_fraction,
+    }
+    accelerator_memory = memory | {"get_memory_info": xpu_memory["mem_get_info"], "empty_host_cache": always(None)}
     both = {
         "is_available": always(True),
         "device_count": always(1),
         "current_stream": of_device(lambda: stream),
         "synchronize": of_device(lambda: None),
-        **dict.fromkeys(("memory_allocated", "memory_reserved"), of_device(allocated_bytes)),
-        **dict.fromkeys(("empty_cache", "set_stream", "reset_peak_memory_stats"), always(None)),
+        "set_stream": always(None),
     }
-    memory = of_device(lambda: (card()["total_memory"],) * 2)
     xpu = {
         "get_device_capability": of_device(lambda: dict(card())),
         "get_device_properties": of_device(lambda: Properties(**card())),
@@ -125,7 +154,7 @@ def replacements(card: Callable[[], dict[str, Any]]) -> list[tuple[ModuleType, d
         "init": always(None),
         "current_device": always(0),
         "set_device": of_device(lambda: None),
-        "mem_get_info": memory,
+        "device_memory_used": xpu_memory["memory_reserved"],
         "device": DeviceGuard,
         "device_of": always(contextlib.nullcontext()),
         "stream": always(contextlib.nullcontext()),
@@ -145,12 +174,16 @@ def replacements(card: Callable[[], dict[str, Any]]) -> list[tuple[ModuleType, d
         "current_device_index": always(0),
         "set_device_index": of_device(lambda: None),
         "device_index": DeviceGuard,
-        "get_memory_info": memory,
     }
-    return [
-        (module, {name: _apart(value) for name, value in (_refusals(module) | both | own).items()})
-        for module, own in ((torch.xpu, xpu), (torch.accelerator, accelerator))
-    ]
+    modules: dict[Any, dict[str, Any]] = {
+        torch.xpu: _refusals(torch.xpu) | both | xpu | xpu_memory,
+        torch.xpu.memory: xpu_memory,
+        torch.accelerator: _refusals(torch.accelerator) | both | accelerator | accelerator_memory,
+    }
+    modules[Tensor] = {"record_stream": always(None)}
+    if hasattr(torch.accelerator, "memory"):
+        modules[torch.accelerator.memory] = accelerator_memory
+    return [(module, {name: _apart(value) for name, value in names.items()}) for module, names in modules.items()]
 
 
 def _apart(value: Any) -> Any:

@@ -10,6 +10,7 @@ from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_d
 from torch.autograd import forward_ad, profiler
 from torch.compiler import is_compiling, is_dynamo_compiling
 
+from xpu_core import active
 from xpu_core_kernels._lib.bundles import Field, fields_of, flatten, leaves, tensors_in, unflatten
 from xpu_core_kernels._lib.device import activate_for_graph
 from xpu_core_kernels._lib.errors import UnsupportedError
@@ -27,7 +28,9 @@ def is_plain(*tensors: Tensor | None) -> bool:
     for tensor in tensors:
         if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_meta or tensor.is_neg()):
             return False
-    return not (_len_torch_dispatch_stack() or _are_functorch_transforms_active() or _is_tracing())
+    if (modes := _len_torch_dispatch_stack()) and (runtime := active()) and runtime.device.emulates:
+        modes -= 1  # the one that emulates the GPU, which is to run what a GPU would
+    return not (modes or _are_functorch_transforms_active() or _is_tracing())
 
 
 def refuse_second_derivative(name: str) -> None:
