@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 import re
@@ -91,17 +92,18 @@ class _Walk:
         self._fences: list[int] = []
 
     def result(self) -> Workload:
-        def held_at(step: int) -> int:
-            live = (each.tile for each in self._data if each.first_step < step <= each.last_step)
-            return sum(tile.size_bytes for tile in live if tile)
-
+        changes = [0] * (self._step + 2)
+        for value in self._data:
+            changes[value.first_step + 1] += value.tile.size_bytes if value.tile else 0
+            changes[value.last_step + 1] -= value.tile.size_bytes if value.tile else 0
+        held_bytes = list(itertools.accumulate(changes))
         return Workload(
             products=tuple(self._products),
             accesses=tuple(self._accesses),
             reductions=tuple(self._reductions),
             float_operations=self._float_operations,
             turns=self._turns,
-            live_bytes=max(map(held_at, self._fences), default=0),
+            live_bytes=max((held_bytes[step] for step in self._fences), default=0),
         )
 
     def call(self, function: Operation, arguments: Sequence[_Value], count: float) -> list[_Value]:
