@@ -56,7 +56,7 @@ def _training(model):
 def _generation(model):
     inputs = {name: value for name, value in _moved(zoo.inputs_of(model)).items() if name != "labels"}
     torch.manual_seed(0)
-    tokens = model.eval().generate(**inputs, max_new_tokens=3, do_sample=False)
+    tokens = model.eval().generate(**inputs, min_new_tokens=6, max_new_tokens=6, do_sample=False)
     return {"tokens": getattr(tokens, "sequences", tokens)}
 
 
@@ -95,6 +95,8 @@ def examine(model_type, task):
                 continue
             assert_same_model(run(model), expected, original, run)
             compared.append(name)
+        if any(how.startswith("replayed") for how in report.generation.values()):
+            compared.append("replay")
     ops = (
         set(report.replaced.values())
         - {"causal_mask", "generate"}

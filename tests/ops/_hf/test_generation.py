@@ -300,6 +300,40 @@ def test_without_our_attention_the_models_own_reads_the_fixed_cache():
     assert how(report) == f"{REPLAYED}, with our attention in 0 of 1 layers"
 
 
+def gpt_pair(model_type, **settings):
+    sizes = {"vocab_size": VOCABULARY, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(model_type, initializer_range=0.2, pad_token_id=0, **sizes, **settings)
+    theirs = transformers.AutoModelForCausalLM.from_config(config).to(DEVICE).eval()
+    ours = copy.deepcopy(theirs)
+    return ours, theirs, patch(ours, only=["generate", "attention"])
+
+
+def test_a_window_that_is_counted_from_the_number_of_keys_is_not_replayed():
+    ours, theirs, report = gpt_pair("gpt_neo", attention_types=[[["local"], 1]], window_size=16)
+    assert_same_text(ours, theirs)
+    assert_same_text(ours, theirs, max_new_tokens=20)
+    assert "attention of its own" in how(report)
+
+
+def test_a_text_may_end_just_past_the_last_position():
+    ours, theirs, report = gpt_pair("gpt2", n_positions=10)
+    stop = [lambda tokens, scores, **_: torch.full([2], tokens.shape[1] == 11, device=DEVICE)]
+    assert_same_text(ours, theirs, max_new_tokens=20, stopping_criteria=stop)
+    assert how(report).startswith(REPLAYED)
+
+
+def test_embeddings_as_the_prompt_a_prompt_of_one_token_and_a_prompt_in_chunks():
+    ours, theirs, report = pair()
+    inputs = prompts()
+    embedded = {
+        "inputs_embeds": theirs.model.embed_tokens(inputs["input_ids"]),
+        "attention_mask": inputs["attention_mask"],
+    }
+    for given, options in ((embedded, {}), (prompts(1, (0, 0)), {}), (inputs, {"prefill_chunk_size": 3})):
+        assert_same_text(ours, theirs, given, **options)
+        assert how(report).startswith(REPLAYED)
+
+
 class Counting(torch.nn.Module):
     calls = 0
 

@@ -81,6 +81,11 @@ class FixedCache:
             self.cache.layers[index] = fixed.exported_to(dynamic)
         self.layers = []
 
+    def mark_empty_slots(self) -> None:
+        """Fill them with large values, so that attention which fails to mask them gives a plainly wrong result."""
+        for layer in self.layers:
+            layer.values[:, :, self.length :] = 100
+
     def read_only_copy(self) -> Any:
         """A `DynamicCache` with the same keys and values, which one step can use without copying them all."""
         cache = copy.copy(self.cache)

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -25,6 +26,7 @@ class Decoder:
     def __init__(self, model: Any, steps: int, uses_attention: bool, returns_cache: bool) -> None:
         self._model, self._steps_left = model, steps
         self._uses_attention, self._returns_cache = uses_attention, returns_cache
+        self._positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
         self._cache: FixedCache | None = None
         self._step: RecordedStep | None = None
         #: What the user is told of this call.
@@ -35,6 +37,8 @@ class Decoder:
     def try_ahead(self, inputs: dict[str, Any]) -> Tensor | None:
         """Start the next step, if that is cheap and `take_back` can undo it. Returns its logits, or else None."""
         if self._step is None or self._cache is None or not self._step.accepts(inputs):
+            return None
+        if self._cache.length >= self._positions:  # If the text has ended, this step would index past the embeddings.
             return None
         if self._returns_cache and self._cache.recurrent_states:
             return None

@@ -122,6 +122,9 @@ class RecordedStep:
         served = self._attention.served if self._attention else set()
         if any(layer.window and layer not in served for layer in cache.layers):
             raise UnprovenError("it has a sliding window, and does not use our attention")
+        # Its own attention sees the empty slots too. GPT-Neo's, for one, would count its window from the last of them.
+        if len(served) < len(cache.layers) and not getattr(self._model, "_can_compile_fullgraph", False):
+            raise UnprovenError("it has attention of its own, and does not declare that a static cache suits that")
         if graph is None:
             return self._forward, None
         graph = fused(graph)
@@ -129,6 +132,7 @@ class RecordedStep:
 
     def _compare(self, step: Callable[[], Tensor], graph: Graph | None, inputs: dict[str, Any]) -> None:
         """Compare with Transformers' own step, which shows if a model takes a buffer's size for the text's length."""
+        self._cache.mark_empty_slots()
         copy = self._cache.read_only_copy()
         plain_inputs = {name: copy if value is self._cache.cache else value for name, value in inputs.items()}
         with _restoring(self._state):
