@@ -109,14 +109,15 @@ def examine(model_type, task):
 def table(rows):
     """Types that fare alike share a line."""
     lines = [
-        "| Task | Types | Tried | Fused head and norms | Generation compared | Images compared |",
-        "|---" * 6 + "|",
+        "| Task | Types | Tried | Fused head and norms | Generation compared | Replayed | Images compared |",
+        "|---" * 7 + "|",
     ]
     for task in ("causal", "image-text"):
         own = [row for row in rows if row.task == task]
         counts = Counter(name for row in own for name in row.compared)
         tried, fused = sum(not row.untried for row in own), sum(row.has_head_and_norms for row in own)
-        lines.append(f"| {task} | {len(own)} | {tried} | {fused} | {counts['generation']} | {counts['images']} |")
+        figures = len(own), tried, fused, counts["generation"], counts["replay"], counts["images"]
+        lines.append(f"| {task} | {' | '.join(map(str, figures))} |")
     groups = {}
     for row in rows:
         if not row.untried:

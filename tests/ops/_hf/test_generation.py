@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import sys
 import threading
 import weakref
 
@@ -387,6 +388,21 @@ def test_what_cannot_be_replayed_gets_the_results_of_transformers_and_a_reason(s
     assert reason in str(report)
     if runtime := xpu_core.active():
         assert any(reason in note for note in runtime.report().notes)
+
+
+@pytest.mark.filterwarnings("ignore:patch.*has been exchanged")
+@pytest.mark.parametrize("name", ["apply_rotary_pos_emb", "sdpa"])
+def test_a_function_that_a_program_has_replaced_runs_for_every_token(name, monkeypatch):
+    ours, _, report = pair()
+    is_attention, calls = name == "sdpa", []
+    table = (
+        transformers.AttentionInterface._global_mapping if is_attention else vars(sys.modules[type(ours).__module__])
+    )
+    stock = table[name]
+    monkeypatch.setitem(table, name, lambda *args, **kwargs: calls.append(1) or stock(*args, **kwargs))
+    generated(ours)
+    assert len(calls) == 7
+    assert "may have side effects" in how(report)
 
 
 def test_dropout_draws_the_same_random_numbers():

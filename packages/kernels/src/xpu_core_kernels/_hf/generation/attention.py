@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 
 from xpu_core_kernels._hf.generation.cache import FixedCache, FixedLayer
+from xpu_core_kernels._hf.generation.obstacles import side_effects_of
 from xpu_core_kernels._hf.leaves import leaf
 from xpu_core_kernels._hf.proof.guards import is_constant
+from xpu_core_kernels._hf.proof.purity import UnprovenError
 from xpu_core_kernels._hf.wrappers import is_transformers_own
 from xpu_core_kernels._lib import autocast
 from xpu_core_kernels._lib.origins import is_pytorchs
@@ -74,6 +76,8 @@ class CachedAttention:
         )
         caps = self._soft_caps(function, q.shape[3], sinks is not None, given) if is_plain else []
         if layer is None or not caps:
+            if effects := side_effects_of(function):
+                raise UnprovenError(f"its attention function {effects}")
             return function(module, *args, **options)
         self.served.add(layer)
         mask = None if mask is None else self._by_slot(mask, layer.slots)

@@ -1,11 +1,13 @@
 """What rules out replay before any step is traced: a call, or a model, whose Python has to run for every token."""
 
+import inspect
 from typing import Any
 
 import torch
 from torch import nn
 
 from xpu_core_kernels._hf.proof.purity import UnprovenError, require_pure
+from xpu_core_kernels._hf.substitution import names_in
 from xpu_core_kernels._hf.wrappers import stock_function, wrappers_of
 from xpu_core_kernels._lib.modules import has_global_hooks
 from xpu_core_kernels._lib.origins import home_of
@@ -15,7 +17,7 @@ FEWEST_TOKENS = 5
 """Tracing and recording a step take about as long as four of Transformers' steps."""
 _LIBRARIES = frozenset(
     {"torch", "transformers", "transformers_modules", "peft", "trl", "accelerate", "bitsandbytes", "xpu_core_kernels"}
-    | {"fla", "kernels"}
+    | {"fla", "kernels", "causal_conv1d", "mamba_ssm", "einops"}
 )
 """Their code has no effect that a user would miss. What it computes is checked by the trace, like any other."""
 
@@ -44,14 +46,26 @@ def in_modules(modules: dict[str, nn.Module], device: torch.device) -> str | Non
     return None
 
 
-def _in_class(cls: Any) -> str | None:
-    forward = stock_function(cls.forward)
-    if _is_from_a_library(forward):
-        return None
+def side_effects_of(function: Any) -> str | None:
+    """Why a function of the program's own may have to run for every token. None if it is pure, or a library's."""
     try:
-        require_pure(forward, [])
+        if not _is_from_a_library(function):
+            require_pure(function, [])
     except UnprovenError as error:
-        return f"has a forward method that may have side effects: {error}"
+        return f"may have side effects: {error}"
+    return None
+
+
+def _in_class(cls: Any) -> str | None:
+    """Looks at its `forward`, and at the methods and global functions that this names, which programs replace."""
+    forward = stock_function(cls.forward)
+    if effects := side_effects_of(forward):
+        return f"has a forward method that {effects}"
+    scope = getattr(inspect.unwrap(forward), "__globals__", {})
+    for name in names_in(forward):
+        helper = stock_function(getattr(cls, name, None) or scope.get(name))
+        if inspect.isfunction(helper) and (effects := side_effects_of(helper)):
+            return f"calls {name}, which {effects}"
     return None
 
 
