@@ -17,6 +17,7 @@ PUBLIC = {
         NativeCode Param PluginError Policy Program Report Runtime SelfTest SpillSearch Target Unavailable Variant
         Workers XpuCoreError
         Check CheckedKernel Finding IrOperation Line MachineCode Profile printable read_ir
+        Access Candidate Product Rank Reduction Workload
         Recording Replay is_recording record
         activate active bind describe_product describe_target dispatcher ensure_active hookimpl
         pack_arguments read_spirv read_zebin
@@ -38,6 +39,7 @@ HOOKS = {
     "xpu_devices": "config workers",
     "xpu_target": "target config workers",
     "xpu_activate": "runtime",
+    "xpu_rank_configs": "kernel target candidates timed config",
     "xpu_select_grf": "kernel target build config",
     "xpu_rewrite_ir": "ir kernel target config",
     "xpu_compile": "program target mode config workers",

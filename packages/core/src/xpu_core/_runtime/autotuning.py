@@ -48,7 +48,8 @@ class Autotuning:
     def __init__(self, host: Host) -> None:
         self._host, self._services, self._config = host, host.services, host.services.config
         setting = self._config.autotune
-        self._setting = setting if host.current_device().kind == "cpu" or setting == "best" else None
+        # `first` and `all` are for runs with no GPU. A project that sets one of them still gets timing on its card.
+        self._setting = setting if setting == "best" or not host.current_device().target.is_gpu else None
         #: The keys that each autotuner has asked about. It asks again only if its owner has cleared its choices.
         self._asked: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
