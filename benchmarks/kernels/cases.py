@@ -57,6 +57,7 @@ VARIANTS = {
     "gated_rms_norm, gate first": Variant("gated_rms_norm", (1536, 3072, 8192), (("norm_before_gate", False),)),
     "gated_rms_norm, groups": Variant("gated_rms_norm", (8192,), (("norm_before_gate", False), ("group_size", 1024))),
     "rope, partial": Variant("rope", (96, 256)),
+    "rope, partial, in place": Variant("rope", (96, 256)),
     "rope, interleaved": Variant("rope", (64, 128), (("interleaved", True),)),
     "rope, sections": Variant("rope", (128,), (("sections", (16, 24, 24)),)),
 }
@@ -86,6 +87,7 @@ def _liger(op: str) -> Op | None:
         "swiglu, packed": LigerFusedGateUpSiLUMulFunction.apply,
         "relu_squared": liger.liger_relu_squared,
         "rope, partial": liger.liger_rope,
+        "rope, partial, in place": liger.liger_rope,
         "rope, sections": lambda *args: liger.liger_qwen2vl_mrope(*args, dict(VARIANTS[op].options)["sections"]),
     }
     return ops.get(op)
@@ -129,7 +131,7 @@ class Case:
         rows, width = self.shape[0], self.shape[-1]
         if self.op == "rope":
             batch, length, size = self.shape
-            rotated = size // 4 if self.variant == "rope, partial" else size
+            rotated = size // 4 if self.variant.startswith("rope, partial") else size
             tables = (3, batch) if self.variant == "rope, sections" else (1,)
             angles = torch.randn(*tables, length, (rotated + 1) // 2, device=device).tile(2)[..., :rotated]
             q, k = (normal(batch, length, heads, size).detach().transpose(1, 2) for heads in (HEADS, KEY_HEADS))
@@ -171,6 +173,8 @@ class Case:
         }
         if self.op == "linear_cross_entropy":
             contenders["ours, low_memory"] = functools.partial(ours, low_memory=True)
+        if self.variant.endswith("in place"):
+            contenders["ours"] = functools.partial(ours, in_place=True)
         return {name: op for name, op in contenders.items() if op is not None}
 
 

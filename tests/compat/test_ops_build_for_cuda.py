@@ -10,6 +10,8 @@ from triton.backends.compiler import GPUTarget
 import xpu_core_kernels
 from ops.helpers import BF16, F32, arguments, every_op, results
 from xpu_core_kernels._lib import device as _device
+from xpu_core_kernels._ops.linears.few_rows import Norm, Projection, Weight4bit, project, project_gated
+from xpu_core_kernels._ops.linears.lora import Adapter
 
 H100 = SimpleNamespace(multi_processor_count=132, shared_memory_per_block_optin=232448)
 DRIVER = SimpleNamespace(
@@ -41,4 +43,21 @@ def test_both_directions_build_within_the_shared_memory(built, op, width, dtype)
     results(getattr(xpu_core_kernels, op), arguments(op, 2, width, dtype))
     assert len(built) >= 2
     assert all(kernel.asm["cubin"] for kernel in built)
+    assert max(kernel.metadata.shared for kernel in built) <= H100.shared_memory_per_block_optin
+
+
+@pytest.mark.parametrize("rows", [1, 32])
+def test_so_does_a_decoding_step(built, rows):
+    def new(*shape, dtype=BF16):
+        return torch.empty(shape, dtype=dtype)
+
+    adapter = Adapter(new(8, 1024), new(8192, 8), 1.0, 0.0)
+    packed = Weight4bit(new(2**22, dtype=torch.uint8), 8192, 1024, new(16, dtype=F32), new(2**17, dtype=F32), 64, None)
+    for weight in (new(8192, 1024), packed):
+        layer = Projection(weight, None, adapter)
+        project(new(rows, 1024), [layer], norm=Norm(new(1024), 1e-6))
+        project_gated(new(rows, 1024), layer, layer)
+    cache = new(rows, 2, 300, 256)
+    xpu_core_kernels.attention(new(rows, 4, 1, 256), cache, cache, torch.tensor(7))
+    assert {"few_rows_project", "few_rows_gated", "attention_scan"} < {kernel.name for kernel in built}
     assert max(kernel.metadata.shared for kernel in built) <= H100.shared_memory_per_block_optin

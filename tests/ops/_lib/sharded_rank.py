@@ -6,10 +6,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from bitsandbytes.functional import quantize_4bit
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 
 import xpu_core_kernels as ops
+from ops.decoding import at, cache
 from ops.helpers import HEADS, OPS, arguments, as_tuple, labels, randn, results
 from ops.mixtures import mixture
 from ops.ranks import serve
@@ -29,6 +31,7 @@ def cases():
     yield "a factor that broadcasts", "swiglu", [randn(7, 64), randn(1, 64)], {}, [ROWS]
     yield "a rank without rows", "rms_norm", [randn(2, 1, 64), randn(64)], {}, [COLUMNS]
     yield "moe", "moe", mixture(), {}, [ROWS, ROWS]
+    yield "attention", "attention", [*cache(3, dtype=torch.float32), at(5, 69, 30)], {}, [ROWS, COLUMNS]
     yield "probabilities", "cross_entropy", [randn(7, 65), randn(7, 65).detach().softmax(1)], {}, [ROWS]
     rich = {"label_smoothing": 0.1, "softcap": 2.0, "z_loss": 0.01}
     for layout, reduction in itertools.product((ROWS, COLUMNS), ("mean", "sum", "none")):
@@ -89,6 +92,10 @@ def pytorchs_placements(mesh):
 def main(mesh):
     torch.manual_seed(0)
     found = {name: run(mesh, *case) for name, *case in cases()}
+    x = randn(7, 64, grad=False).to(mesh.device_type)
+    weight = quantize_4bit(torch.randn(9, 64, device=x.device))
+    actual = ops.linear_4bit(spread(x, mesh, ROWS), *weight).full_tensor()
+    found["linear_4bit"] = {"actual": actual, "expected": FORMULAS["linear_4bit"](x, *weight)}
     with pytest.raises(ops.InputTypeError, match="came with a DTensor"):
         ops.rms_norm(spread(randn(8, 64), mesh, ROWS), randn(64))
     q, k, cos, sin = arguments("rope")

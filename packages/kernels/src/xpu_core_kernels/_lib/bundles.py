@@ -48,7 +48,7 @@ def leaves(fields: Sequence[Field]) -> list[Field]:
 
 def flatten(fields: Sequence[Field], values: Sequence[Any] | None) -> list[Any]:
     """One value for each of `leaves(fields)`. An absent bundle gives None for each of its members."""
-    flat = []
+    flat: list[Any] = []
     for index, field in enumerate(fields):
         value = None if values is None else values[index]
         flat += flatten(field.members, value) if field.members else [value]

@@ -13,7 +13,7 @@ Functions are told the COUNT of their matrices, because `len` of a tuple that co
 # Triton 3.3 goes on compiling what follows a `return` inside an `if`, so the `else` is needed.
 # ruff: noqa: RET505
 # A tuple of blocks grows from an empty one, which Triton lets nothing annotate.
-# mypy: disable-error-code="assignment"
+# mypy: disable-error-code="assignment, misc, var-annotated"
 
 import triton
 import triton.language as tl

@@ -82,12 +82,11 @@ def _fits(depth: int, step: int) -> bool:
 
 
 def _many_tokens_on_cuda(problem: Problem, room: int) -> Plan:
-    tokens, height, depth, quantized, aligned, gated = problem
+    tokens, height, _, quantized, aligned, gated = problem
     if not aligned:
         return Plan(tokens, 16, 64, 4)
     if quantized:
-        warps = 8 if depth > 2 * height else 4
-        return Plan(tokens, 16, 128 * warps, warps, splits=warps)
+        return Plan(tokens, tokens if height >= 4096 else 16, 512, 4, splits=4)
     outs, step, warps = (64, 128, 4) if height >= 16384 else (16, 256, 2)
     stage_bytes = 2 * step * (outs * (2 if gated else 1) + tokens)
     return Plan(tokens, outs, step, warps, max(min(room // stage_bytes, 4), 1))

@@ -4,7 +4,7 @@ PAIRED says that `a` and `b` are the even and the odd columns of one matrix, and
 """
 
 # A tuple of blocks grows from an empty one, which Triton lets nothing annotate.
-# mypy: disable-error-code="assignment"
+# mypy: disable-error-code="assignment, misc"
 
 import triton
 import triton.language as tl

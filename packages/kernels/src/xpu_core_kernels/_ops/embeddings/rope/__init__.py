@@ -215,7 +215,8 @@ class _RopeInPlace(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("rope")
-        arguments = dq, dk, *ctx.saved_tensors, ctx.rotation._replace(inverse=True)
+        cos, sin = ctx.saved_tensors
+        arguments = dq, dk, cos, sin, ctx.rotation._replace(inverse=True)
         rotate = launch.rotate_in_place if _can_overwrite(*arguments) else _rope_op
         return *rotate(*arguments), None, None, None
 

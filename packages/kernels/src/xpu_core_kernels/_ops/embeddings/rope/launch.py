@@ -15,7 +15,11 @@ from xpu_core_kernels._lib.tiles import Budget, Tiling
 from xpu_core_kernels._ops.embeddings.rope.kernels import rope_rotate
 
 _ROPE = Tiling(
-    cuda=lambda gpu: [Budget(8 if gpu.ragged else 16, 1, 1)],
+    cuda=lambda gpu: (
+        [Budget(8, 1, 1)]
+        if gpu.ragged
+        else [Budget(16, 1, 1, max_columns=128), Budget(16, 2, 2, max_columns=256), Budget(16, 4, 4)]
+    ),
     intel=lambda gpu: gpu.stacked_rows(2),
     cpu=Budget(8, 1, 1, min_columns=128),
 )

@@ -25,7 +25,7 @@ def forward(x: Tensor, gate_up: Tensor, down: Tensor, experts: Tensor, weights: 
     gates, ups = (Matrix(rows[first:], inner, hidden) for first in (0, inner))
     aligned = is_aligned(gates, hidden)
     plan = tiles.plan_for(x, tiles.Problem(1, choices * 2 * inner, hidden, False, aligned, gated=True))
-    tensors = x.to(gate_up.dtype).contiguous(), gates, ups, experts, product
+    tensors: tuple[object, ...] = x.to(gate_up.dtype).contiguous(), gates, ups, experts, product
     constants = ACTIVATIONS[activation].code, hidden, aligned, *plan.constants
     device.launch(moe_few_up, choices * ceil_div(inner, plan.outs), plan.tile, tensors, (choices, count, k), constants)
 
