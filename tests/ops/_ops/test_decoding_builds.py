@@ -96,7 +96,7 @@ def test_nor_does_any_other_kernel(target):
 @slow
 @pytest.mark.parametrize("target", ["bmg", "lnl", "pvc", "dg2"])
 def test_the_tiles_for_an_intel_gpu_give_right_results_within_bounds(target):
-    with xpu_core.activate(device="cpu", target=target, check="bounds"):
+    with xpu_core.activate(device="cpu", target=target, check="bounds") as runtime:
         for rows in (1, 5, 19):
             for kind in ("dense", "nf4"):
                 products(rows, 2560, BF16, kind, compare)
@@ -106,3 +106,4 @@ def test_the_tiles_for_an_intel_gpu_give_right_results_within_bounds(target):
         append(128, BF16)
         check("moe", *(each.detach() for each in mixture(2, 2048, 768, dtype=BF16)))
         check("linear_4bit", randn(33, 2048, dtype=BF16), *quantized(9, 2048))
+    assert [kernel.name for kernel in runtime.report().kernels if kernel.spill_bytes] == []

@@ -87,7 +87,7 @@ def test_autocast_gives_the_formulas_dtype():
 
 
 @pytest.mark.parametrize(("kind", "nested"), [("nf4", True), ("nf4", False), ("fp4", True)])
-@pytest.mark.parametrize("inputs", [96, 41])
+@pytest.mark.parametrize("inputs", [96, pytest.param(41, marks=slow)])
 def test_the_formula_dequantizes_as_bitsandbytes_does(kind, nested, inputs):
     packed, state = quantized(500, inputs, F32, kind, nested)
     torch.testing.assert_close(Weight4bit.of(packed, state).dequantized(F32), dequantize_4bit(packed, state))

@@ -92,7 +92,7 @@ def test_all_options_together(size, sections, target, dtype, interleaved):
 
 
 @both_pairings
-@pytest.mark.parametrize(("size", "rotated"), [(64, 16), (37, 10), (512, 512)])
+@pytest.mark.parametrize(("size", "rotated"), [(64, 16), pytest.param(37, 10, marks=pytest.mark.slow), (512, 512)])
 def test_in_place_gives_the_same_in_the_memory_of_its_inputs(size, rotated, interleaved):
     def overwriting(q, k, cos, sin):
         q, k = q.clone(), k.clone()
