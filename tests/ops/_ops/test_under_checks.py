@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-import xpu_core
 from ops import decoding
 from ops.helpers import BF16, DEVICE, F32, OPS, arguments, check, compare, randn
 from ops.mixtures import mixture, transposed
+from support.stand_ins import without_native_builds
 from xpu_core_kernels import attention, linear_4bit, moe
 from xpu_core_kernels._lib.public import FORMULAS
 from xpu_core_kernels._ops.attention.append import append_formula, append_to_cache
@@ -23,7 +23,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(DEVICE != "cpu", reason="chec
 
 @pytest.fixture(autouse=True, params=["bmg", "pvc", "lnl", "dg2"])
 def _checked(request):
-    with xpu_core.activate(device="cpu", target=request.param, check="all") as runtime:
+    with without_native_builds(request.param, check="all") as runtime:
         yield
         report = runtime.report()
     assert report.kernels
