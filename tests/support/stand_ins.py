@@ -1,5 +1,7 @@
 """Stand-ins for what no installable compiler does on demand."""
 
+from types import SimpleNamespace
+
 import xpu_core
 
 
@@ -27,8 +29,12 @@ class StandInCompiler:
         return xpu_core.NativeCode(binary=mode.encode(), registers=int(mode), spill_bytes=outcome)
 
 
-def without_native_builds(target, **settings):
-    """Activate the CPU device for a GPU target. It runs the SPIR-V, so the GPU's own compiler is not needed."""
-    return xpu_core.activate(
-        device="cpu", target=target, plugins=[StandInCompiler(lambda program, mode: 0)], **settings
-    )
+def without_native_builds(target, *, has_old_driver=False, **settings):
+    """Activate the CPU device for a GPU target. It runs the SPIR-V, so the GPU's machine code is not needed.
+
+    For a driver of long-term support, Triton uses other instructions.
+    """
+    compiler = StandInCompiler(lambda program, mode: 0)
+    if not has_old_driver:  # the installed compiler describes the target, with its driver's version
+        compiler = SimpleNamespace(xpu_compile=compiler.xpu_compile)
+    return xpu_core.activate(device="cpu", target=target, plugins=[compiler], **settings)

@@ -102,8 +102,9 @@ def test_a_forbidden_surface_gets_neither(surface):
 @pytest.mark.parametrize("target", ["bmg", "dg2"])
 @pytest.mark.parametrize("surface", [{"height": 20, "pad": "nan"}, {"width": 34, "column": 6}], ids=str)
 def test_edges_are_padded_as_was_asked(surface, target):
-    with without_native_builds(target):
+    with without_native_builds(target, check="reference") as runtime:
         summed(**surface)
+        assert not runtime.report().notes
 
 
 @triton.jit
@@ -134,6 +135,20 @@ def test_stores(strides, width, is_allowed):
     assert ("store" in run(store_product, a, out, *strides, width)) == is_allowed
     expected.as_strided((32, width), strides).copy_(a.view(32, 32)[:, :width])
     assert torch.equal(out, expected)
+
+
+@triton.jit
+def square_in_bfloat16(a, out):
+    tile = tl.load(a + tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :])
+    store_square(out, tl.dot(tile, tile, out_dtype=tl.bfloat16))
+
+
+def test_a_product_in_bfloat16_on_a_chip_without_that_arithmetic():
+    a, out = torch.randint(-1, 2, (32, 32)).bfloat16(), torch.zeros(32, 32)
+    with without_native_builds("mtl", check="reference") as runtime:
+        run(square_in_bfloat16, a, out)
+        assert not runtime.report().notes
+    assert torch.equal(out, a.float() @ a.float())
 
 
 @triton.jit

@@ -89,7 +89,7 @@ def check(seed, folder, **settings):
     kernel, target = MatrixKernel(rng), rng.choice(("bmg", "bmg", "bmg", "pvc", "lnl", "dg2"))
     (path := folder / f"matrices_{seed}.py").write_text(kernel.source())
     launches = 1 if kernel.has_constant_shapes else _LAUNCHES
-    with without_native_builds(target, **settings):
+    with without_native_builds(target, has_old_driver=seed % 8 == 7, **settings):
         function = runpy.run_path(str(path))["kernel"]
         for _ in range(launches):
             sizes, batch = _sizes(kernel, random.Random(seed), rng), rng.choice((1, 2, 3))

@@ -75,6 +75,8 @@ class MatrixKernel:
     def _matrix(self, rng, name, *shape):
         way, is_column_major = rng.choice(_WAYS), rng.random() < (0.15 if name == "c" else 0.4)
         transposes = is_column_major and (way.startswith(("descriptor", "flat")) or rng.random() < 0.5)
+        if _DESCRIPTORS and shape[0].startswith("float8") and way.endswith("pointer"):
+            transposes = is_column_major  # Triton 3.7 refuses to pad a column-major block of float8
         return Matrix(name, *shape, way, is_column_major, transposes)
 
     def source(self):

@@ -48,7 +48,7 @@ def repair(noise_seed: int | None, *, has_tf32: bool) -> None:
         interpreter._get_np_dtype,
         interpreter._convert_float,
     )
-    stock_store, stock_binary = builder.create_masked_store, builder.binary_op
+    stock_store, stock_binary, stock_dot = builder.create_masked_store, builder.binary_op, tl.dot
 
     def dtype_of(kind: Any) -> Any:
         narrow = _NARROW_FLOATS.get(kind.scalar.name)
@@ -75,6 +75,14 @@ def repair(noise_seed: int | None, *, has_tf32: bool) -> None:
         result = stock_binary(*operands)
         return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
+    def dot(input: Any, other: Any, acc: Any = None, *rest: Any, **options: Any) -> Any:
+        """Intel's backend can sum a product in bfloat16, which the interpreter refuses."""
+        if options.get("out_dtype", tl.float32) != tl.bfloat16:
+            return stock_dot(input, other, acc, *rest, **options)
+        wide = None if acc is None else acc.to(tl.float32)
+        return stock_dot(input, other, wide, *rest, **options | {"out_dtype": tl.float32}).to(tl.bfloat16)
+
+    tl.dot = tl.core.dot = dot
     interpreter._get_np_dtype, interpreter._convert_float = dtype_of, convert
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     builder.create_masked_store, builder.binary_op = store, binary
