@@ -3,7 +3,8 @@
     python benchmarks/emulated_memory.py --device cuda > real.jsonl     # on the machine with the GPU
     python benchmarks/emulated_memory.py --against real.jsonl           # on any machine
 
-Each job runs two steps in a process of its own, on a model with random weights.
+`emulated_memory_h100.jsonl` beside this file is the output of an H100. Each job runs two steps in a process of
+its own, on a model with random weights.
 """
 
 import argparse

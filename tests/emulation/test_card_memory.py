@@ -27,6 +27,11 @@ def test_the_card_is_the_one_that_was_named(target, name, gib):
             assert torch.xpu.mem_get_info()[1] == 160 * GIB
 
 
+def test_an_unknown_card_is_refused():
+    with pytest.raises(xpu_core.ConfigError, match="card_memory_bytes"):
+        xpu_core.activate(target="bmg", emulate_xpu=True, card="B61")
+
+
 def test_free_memory_follows_what_is_reserved():
     with xpu_core.activate(target="lnl", emulate_xpu=True, card_memory_bytes="1 GiB"):
         free, total = torch.xpu.mem_get_info()

@@ -206,8 +206,9 @@ def test_a_model_can_be_exported(emulated):
 
 def test_autocast_generators_events_files_and_threads(emulated):
     x = torch.randn(4, 4, device="xpu", generator=torch.Generator("xpu").manual_seed(1))
-    with torch.autocast("xpu", torch.bfloat16):
-        assert (x @ x).dtype == torch.bfloat16
+    with torch.autocast("xpu", torch.float16):
+        assert (x @ x).dtype == torch.float16
+    assert torch.get_autocast_dtype("cpu") == torch.bfloat16
     assert (x @ x).dtype == torch.float32
     start, end = torch.xpu.Event(enable_timing=True), torch.xpu.Event(enable_timing=True)
     start.record()

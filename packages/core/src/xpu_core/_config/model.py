@@ -53,6 +53,12 @@ def _targets_in(text: str) -> list[str]:
     return words if whole not in KNOWN_TARGETS and set(words) <= KNOWN_TARGETS.keys() else [whole]
 
 
+def _known_card(name: str) -> str:
+    if not names_product(name):
+        raise ValueError(f"{name!r:.40} is no known card, such as Arc Pro B60. Give its size as card_memory_bytes")
+    return name
+
+
 def _user_path(path: Path) -> Path:
     if "\0" in str(path):
         raise ValueError("a path cannot hold a null character")
@@ -120,7 +126,7 @@ class Config(BaseModel):
     build_only: bool = False
     check: Annotated[tuple[_Check, ...], BeforeValidator(_check_names)] = ()
     emulate_xpu: bool = False
-    card: str | None = None
+    card: Annotated[str, AfterValidator(_known_card)] | None = None
     card_memory_bytes: Annotated[ByteSize, Field(ge=1)] | None = None
     profile: bool = False
     autotune: Annotated[Literal["best", "first", "all"] | None, BeforeValidator(_lower)] = None

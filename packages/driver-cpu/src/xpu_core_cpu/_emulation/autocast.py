@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -118,9 +119,17 @@ def casting() -> Iterator[None]:
         torch.clear_autocast_cache,
     )
 
+    cpu = threading.local()  # its own settings, for when the GPU's autocast ends
+
     def set_both_enabled(*args: Any) -> None:
         if args[0] == "xpu" and args[1] != torch.is_autocast_enabled("xpu"):
-            set_enabled("cpu", args[1])
+            if args[1]:
+                cpu.before = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+                set_enabled("cpu", True)
+            else:
+                was_enabled, dtype = getattr(cpu, "before", (False, torch.bfloat16))
+                set_enabled("cpu", was_enabled)
+                set_dtype("cpu", dtype)
         set_enabled(*args)
 
     def set_both_dtypes(device_type: str, dtype: torch.dtype) -> None:
