@@ -1,6 +1,7 @@
 """Patches a tiny model of each type, and compares it with the unpatched one. As a script, it writes docs/models.md."""
 
 import copy
+import functools
 import sys
 import warnings
 from collections import Counter
@@ -53,10 +54,10 @@ def _training(model):
     return _gradients(model, output.loss)
 
 
-def _generation(model):
+def _generation(new_tokens, model):
     inputs = {name: value for name, value in _moved(zoo.inputs_of(model)).items() if name != "labels"}
     torch.manual_seed(0)
-    tokens = model.eval().generate(**inputs, min_new_tokens=6, max_new_tokens=6, do_sample=False)
+    tokens = model.eval().generate(**inputs, min_new_tokens=new_tokens, max_new_tokens=new_tokens, do_sample=False)
     return {"tokens": getattr(tokens, "sequences", tokens)}
 
 
@@ -72,7 +73,7 @@ def _images(model):
     raise LookupError("no guess at its images fits")
 
 
-def examine(model_type, task):
+def examine(model_type, task, new_tokens=6):
     """Raises if the patched model differs from the unpatched one, or fails where that one does not."""
     # Some models look for attention kernels on the hub.
     with warnings.catch_warnings(), mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
@@ -88,7 +89,7 @@ def examine(model_type, task):
         assert torch.equal(state, torch.get_rng_state())
         assert_same_model(_training(model), expected, original, _training)
         compared = []
-        for name, run in (("generation", _generation), ("images", _images)):
+        for name, run in (("generation", functools.partial(_generation, new_tokens)), ("images", _images)):
             try:
                 expected = run(original)
             except Exception:

@@ -1,4 +1,4 @@
-"""examples/preference_losses.py against the losses of TRL's trainers, and examples/lora.py as a user runs it."""
+"""examples/preference_losses.py against the losses of TRL's trainers, and the other examples as a user runs them."""
 
 import importlib
 import re
@@ -94,3 +94,11 @@ def test_the_lora_example_learns_and_nothing_spills():
     assert last < first / 4
     assert "lora: " in printed
     assert set(re.findall(r": (\w+ registers, \w+) bytes spilled", printed)) == {"128 registers, 0"}
+
+
+@pytest.mark.slow
+def test_the_chat_example_answers_by_replay():
+    command = [sys.executable, EXAMPLES / "chat.py", "--max-new-tokens", "8"]
+    printed = subprocess.check_output(command, input="What is the capital of France?\n", text=True)
+    assert "Paris" in printed
+    assert "replayed its step, with our attention in 30 of 30 layers" in printed

@@ -5,6 +5,7 @@ import gc
 import io
 import sys
 import threading
+import warnings
 import weakref
 
 import peft
@@ -23,6 +24,10 @@ from xpu_core_kernels._hf.generation import decoder, step
 
 pytestmark = pytest.mark.filterwarnings("error:patch")
 REPLAYED = "replayed its step"
+
+
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
 
 
 def pair(model_type="llama", dtype=torch.float32, *, prepare=lambda model: model, options=None, **settings):
@@ -82,7 +87,7 @@ def our_calls(names):
 FUSED_LAYER = ["project", "_rotate_and_write", "attention", "project", "project_gated", "project"]
 
 
-@pytest.mark.parametrize("model_type", ["llama", "qwen3"])
+@pytest.mark.parametrize("model_type", ["llama", slow("qwen3")])
 def test_a_padded_batch_gets_the_same_tokens_from_six_calls_a_layer(model_type, graphs):
     ours, theirs, report = pair(model_type)
     assert_same_text(ours, theirs)
@@ -120,6 +125,7 @@ def test_a_seed_gives_the_samples_and_the_generator_state_of_transformers(option
     assert DEVICE != "cpu" or torch.equal(*states)  # On a GPU, Transformers itself may sample once too often.
 
 
+@pytest.mark.slow
 def test_samples_have_the_distribution_of_transformers_with_other_seeds():
     ours, theirs, report = pair(initializer_range=0.1)
     options = {"do_sample": True, "top_k": 4, "temperature": 0.5, "num_return_sequences": 200, "max_new_tokens": 5}
@@ -166,6 +172,7 @@ def test_end_tokens_pad_one_sequence_and_stop_all_without_streaming_more():
     assert how(report).startswith(REPLAYED)
 
 
+@pytest.mark.slow
 def test_a_pipeline_with_stop_strings():
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -227,7 +234,7 @@ def test_the_cache_grows_with_the_text_and_its_memory_is_given_back(monkeypatch)
     assert how(report).startswith(REPLAYED)
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_5_text", "qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", slow("qwen3_moe"), slow("gpt_oss")])
 def test_hybrids_experts_and_sinks(model_type):
     theirs = zoo.build(model_type, "causal").to(DEVICE).eval()
     ours = copy.deepcopy(theirs)
@@ -274,6 +281,7 @@ def quantized(model, folder):
     return model
 
 
+@pytest.mark.slow
 def test_4_bit_layers_with_lora(graphs, tmp_path):
     ours, theirs, report = pair(prepare=lambda model: with_lora(quantized(model, tmp_path)))
     assert_same_text(ours, theirs)
@@ -281,6 +289,7 @@ def test_4_bit_layers_with_lora(graphs, tmp_path):
     assert our_calls(graphs[0])[:6] == FUSED_LAYER
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", [torch.inference_mode, lambda: torch.autocast(DEVICE, torch.bfloat16)])
 def test_bfloat16_is_as_close_to_float32_as_transformers(context):
     ours, theirs, report = pair(dtype=torch.bfloat16)
@@ -390,7 +399,6 @@ def test_what_cannot_be_replayed_gets_the_results_of_transformers_and_a_reason(s
         assert any(reason in note for note in runtime.report().notes)
 
 
-@pytest.mark.filterwarnings("ignore:patch.*has been exchanged")
 @pytest.mark.parametrize("name", ["apply_rotary_pos_emb", "sdpa"])
 def test_a_function_that_a_program_has_replaced_runs_for_every_token(name, monkeypatch):
     ours, _, report = pair()
@@ -400,7 +408,9 @@ def test_a_function_that_a_program_has_replaced_runs_for_every_token(name, monke
     )
     stock = table[name]
     monkeypatch.setitem(table, name, lambda *args, **kwargs: calls.append(1) or stock(*args, **kwargs))
-    generated(ours)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "patch.*has been exchanged")
+        generated(ours)
     assert len(calls) == 7
     assert "may have side effects" in how(report)
 
@@ -460,6 +470,7 @@ def test_a_kernel_that_the_trace_cannot_see_is_still_replayed():
     assert "unfused" in how(report)
 
 
+@pytest.mark.slow
 def test_two_threads_generate_with_one_model():
     ours, theirs, _ = pair()
     results = {}

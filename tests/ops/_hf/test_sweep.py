@@ -24,7 +24,7 @@ SLICE = {
 
 @pytest.mark.parametrize(("model_type", "task"), SLICE)
 def test_a_slice(model_type, task):
-    row = sweep.examine(model_type, task)
+    row = sweep.examine(model_type, task, new_tokens=3)  # too few for replay, which has its own tests
     assert row.ops == SLICE[model_type, task] | {"linear_cross_entropy"}
     assert row.compared == (("generation", "images") if model_type == "gemma3" else ("generation",))
 
