@@ -13,16 +13,17 @@ from xpu_core_kernels._ops.norms.kernels import column_sums, norm_backward, norm
 from xpu_core_kernels._ops.norms.planning import aligned_parameter, row_shares
 
 
-def _backward_on_cuda(gpu: CudaLimits, wide_blocks: int, widest: Budget) -> list[Budget]:
+def _backward_on_cuda(gpu: CudaLimits, ragged_blocks: int, wide_blocks: int, widest: Budget) -> list[Budget]:
     """A lane holds a sum or two for each of its elements, so few warps fit a core, and they load ahead."""
     if gpu.access == 1:
         whole = [*gpu.short_rows(4, warps_per_core=16), gpu.blocks(10, 4, 16, warps_per_core=24)]
         return [*whole, Budget(16, 4, 4, warps_per_core=16)]
     if gpu.ragged:
-        narrow = gpu.blocks(4, 1, 4, min_columns=8 * gpu.access)
+        one_warp = gpu.blocks(ragged_blocks, 1, 1, min_columns=8 * gpu.access)
+        narrow = [one_warp, gpu.blocks(4, 1, 4, min_columns=64 * gpu.access)]
     else:
-        narrow = gpu.blocks(4, 4, 4, min_columns=4 * gpu.access, max_columns=16 * gpu.access)
-    whole = [*gpu.short_rows(4), narrow, gpu.blocks(5, 1, 8), gpu.blocks(wide_blocks, 1, 8)]
+        narrow = [gpu.blocks(4, 4, 4, min_columns=4 * gpu.access, max_columns=16 * gpu.access)]
+    whole = [*gpu.short_rows(4), *narrow, gpu.blocks(5, 1, 8), gpu.blocks(wide_blocks, 1, 8)]
     whole.append((gpu.blocks(7, 1, 16) if gpu.access == 4 else widest)._replace(register_bound=True))
     ahead: dict[str, Any] = {"prefetch_bytes": gpu.room, "warps_per_core": 8}
     return [
@@ -44,13 +45,13 @@ _NORM_FORWARD = Tiling(
     intel=lambda gpu: gpu.whole_rows(),
 )
 _RMS_NORM_BACKWARD = Tiling(
-    cuda=lambda gpu: _backward_on_cuda(gpu, 8, gpu.blocks(5, 1, 16)),
+    cuda=lambda gpu: _backward_on_cuda(gpu, 4, 8, gpu.blocks(5, 1, 16)),
     intel=_backward_on_intel,
     narrowest_cut_on_cuda=128,
 )
 _LAYER_NORM_BACKWARD = Tiling(
     # With ends, the widest rows leave no registers for loading ahead.
-    cuda=lambda gpu: _backward_on_cuda(gpu, 6, gpu.blocks(8, 1, 8, max_stages=1 if gpu.ragged else 3)),
+    cuda=lambda gpu: _backward_on_cuda(gpu, 3, 6, gpu.blocks(8, 1, 8, max_stages=1 if gpu.ragged else 3)),
     intel=_backward_on_intel,
     narrowest_cut_on_cuda=256,
 )
