@@ -75,7 +75,7 @@ def microseconds(launch):
     """The least of five rounds, over all of the process's threads."""
     launch()
     began = time.process_time()
-    while time.process_time() - began < 0.5:  # until its arithmetic has been fused
+    while time.process_time() - began < 1.5:  # until its arithmetic has been fused
         launch()
     rounds = []
     for _ in range(5):

@@ -53,7 +53,7 @@ class Environment:
             stamp.write_text(digest)
 
     def for_running(self, *, torch: str | None = None) -> Environment:
-        """Our packages, PyTorch, Intel's Triton and CPU runtime, and Intel's GPU compiler where it can be had."""
+        """Our packages, PyTorch, Intel's Triton, and Intel's GPU compiler where it can be had."""
         if sys.version_info >= (3, 13):
             sys.exit("PyPI has Intel's Triton for Python 3.10 to 3.12 only. Install one, then delete .tools and .nox")
         lists = [REQUIREMENTS / "stack.txt", REQUIREMENTS / "triton.txt"]

@@ -86,7 +86,7 @@ def test_lanes_that_leave_a_loop_at_different_times(lanes, fuses):
 
 @pytest.mark.parametrize("seed", [1, 2, 5, 7])
 def test_fused_arithmetic_gives_the_same_bits(seed, tmp_path, monkeypatch):
-    monkeypatch.setattr(_launcher, "_FUSION_SECONDS", -math.inf)
+    monkeypatch.setattr(_launcher, "_FUSION_AFTER", -math.inf)
     generated.check(seed, tmp_path)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import operator
-import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -14,8 +13,9 @@ from xpu_core_cpu._executor.binary import Binary
 from xpu_core_cpu._executor.kernel import Failure, Grid, LoadedKernel
 
 _MAX_GRID = 2**31 - 1  # program ids are 32-bit
-#: A kernel's arithmetic is fused once its launches have taken about half as long as that will.
-_FUSION_SECONDS, _FUSION_SECONDS_PER_OPERATION = 0.02, 0.0002
+#: A kernel's arithmetic is fused once it has executed this many operations, and so many more for each that it has. By
+#: then its launches have taken about half as long as fusing will.
+_FUSION_AFTER, _FUSION_AFTER_EACH = 2_000_000, 40_000
 #: While a check calls a launcher, this function runs the kernel. It gets the grid, the arguments and their bytes.
 CHECKER: ContextVar[Callable[[CpuLauncher, Grid, tuple[Any, ...], list[bytes]], None] | None]
 CHECKER = ContextVar("checker", default=None)
@@ -26,7 +26,7 @@ class CpuLauncher:
         self.program, self.device = build.program, device
         self._block_alignment = block_alignment
         self.kernel = self._load(Binary.from_bytes(build.binary))
-        self._seconds_until_fusion = _FUSION_SECONDS + _FUSION_SECONDS_PER_OPERATION * self.kernel.binary.operations
+        self._fusion_after: float = _FUSION_AFTER + _FUSION_AFTER_EACH * self.kernel.binary.operations
         self._is_closed = False
 
     def __call__(self, grid_x: int, grid_y: int, grid_z: int, stream: int, /, *args: Any) -> None:
@@ -36,19 +36,16 @@ class CpuLauncher:
         if checker := CHECKER.get():
             checker(self, grid, args, arguments)
             return
-        if self._seconds_until_fusion < 0:
-            self.fuse()
-        began = time.perf_counter()
-        failure = self.kernel.run(grid, arguments)
-        self._seconds_until_fusion -= time.perf_counter() - began
-        if failure:
+        if self.kernel.executed > self._fusion_after:
+            self._fuse()
+        if failure := self.kernel.run(grid, arguments):
             raise self.assert_error(failure)
 
-    def fuse(self) -> None:
+    def _fuse(self) -> None:
         """Go on with code that is faster, and takes longer to make."""
         from xpu_core_cpu._translator import translate
 
-        self._seconds_until_fusion = math.inf
+        self._fusion_after = math.inf
         self.kernel = self._load(translate(self.program, fuses=True))
 
     def _load(self, binary: Binary) -> LoadedKernel:

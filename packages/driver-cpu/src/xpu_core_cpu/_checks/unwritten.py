@@ -94,7 +94,7 @@ def following_new_tensors() -> Iterator[None]:
         raise MissingComponentError(f"This PyTorch cannot mark new memory ({error}). Leave out uninit") from None
     was, switch.value = switch.value, True
     try:
-        with _FollowWrites():
+        with _FollowWrites():  # type: ignore[no-untyped-call]
             yield
     finally:
         switch.value = was

@@ -58,6 +58,8 @@ class LoadedKernel:
         self, binary: Binary, arguments: int, warps: int, lanes: int, threads: int, block_alignment: int
     ) -> None:
         self.binary, self._threads = binary, threads
+        #: About how many operations its launches have executed.
+        self.executed = 0
         scheduler, *objects = binary.objects
         self._schedule = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(jit.address_of(_SCHEDULER, scheduler))
         addresses = [jit.address_of(form.symbol, code) for form, code in zip(binary.forms, objects, strict=True)]
@@ -126,7 +128,7 @@ class LoadedKernel:
         memory = self._take_memory()
         start = _whole(ctypes.addressof(memory))
         machine = Machine(ctypes.addressof(launch), start, start + self._files_offset, start + self._local_offset)
-        machine.fuel = _FIRST_FUEL
+        machine.fuel = given = _FIRST_FUEL
         while (pause := self._schedule(ctypes.addressof(machine))) != Pause.AT_END:
             # A refused access may keep a program in a loop for ever, so one with a finding is not resumed.
             if pause == Pause.FAILED or machine.finding.event:
@@ -135,7 +137,9 @@ class LoadedKernel:
                 break
             if helpers is not None and not helpers:
                 self._start_helpers(launch, failures, helpers)
+            given += _FUEL - machine.fuel
             machine.fuel = _FUEL
+        self.executed += given - machine.fuel
         if len(memory) <= _KEPT_BYTES:
             _spare_memory.append(memory)
 

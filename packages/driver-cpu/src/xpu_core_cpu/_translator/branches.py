@@ -36,7 +36,7 @@ def remove_branches(code: Code) -> None:
 
 
 def _is_label(operation: Operation, label: int) -> bool:
-    return operation.what[0] == "label" and operation.immediates[0] == label
+    return (operation.what, operation.immediates) == (("label",), (label,))
 
 
 def _end_of_guarded_block(

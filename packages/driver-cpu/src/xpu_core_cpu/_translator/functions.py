@@ -16,7 +16,11 @@ from xpu_core_cpu._translator.module import Instruction, Module, Type, unsupport
 Rule = Callable[..., None]
 _ENDINGS = frozenset({Op.BRANCH, Op.BRANCH_CONDITIONAL, Op.SWITCH, Op.RETURN, Op.RETURN_VALUE, Op.UNREACHABLE})
 _SPARE_ID = 0  # no module uses it
-_IGNORED = (Op.NOP, Op.PHI, Op.LOOP_MERGE, Op.SELECTION_MERGE, Op.LOOP_CONTROL_INTEL, Op.ASSUME_TRUE_KHR)
+#: Phis are set by the branches that lead to them. The rest are hints, or order what one host thread keeps in order.
+_IGNORED = (
+    *(Op.PHI, Op.NOP, Op.LOOP_MERGE, Op.SELECTION_MERGE, Op.LOOP_CONTROL_INTEL, Op.ASSUME_TRUE_KHR),
+    *(Op.LIFETIME_START, Op.LIFETIME_STOP, Op.MEMORY_BARRIER),
+)
 
 
 def with_result(translate: Callable[..., Registers]) -> Rule:
@@ -106,7 +110,7 @@ class Function:
 
     @functools.cached_property
     def _all_rules(self) -> dict[int, Rule]:
-        ignored = dict.fromkeys((*_IGNORED, *_ENDINGS), ignore)
+        ignored: dict[int, Rule] = dict.fromkeys((*_IGNORED, *_ENDINGS), ignore)
         lines: dict[int, Rule] = {Op.LINE: Function._line, Op.NO_LINE: ignore}
         return {int(opcode): rule for opcode, rule in {**ignored, **lines, **self.rules}.items()}
 

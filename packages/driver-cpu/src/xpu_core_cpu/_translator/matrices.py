@@ -80,9 +80,11 @@ def _through_pointer(function: Function, access: Access, block: Block, surface: 
         unit *= max(block.padded_width // lanes, 1)
     kind, count = f"i{8 * unit}", max(block.padded_bytes // (unit * lanes), 1)
     registers = sum((function.values[each] for each in surface), ())
-    values = memory.load(function, function.one(data), memory.PRIVATE, kind, count) if access == Access.STORE else ()
+    values = (
+        memory.load(function, function.one(data), StorageClass.FUNCTION, kind, count) if access == Access.STORE else ()
+    )
     if loaded := _access(function, access, block, registers, kind, count, values):
-        memory.store(function, function.one(data), memory.PRIVATE, kind, loaded)
+        memory.store(function, function.one(data), StorageClass.FUNCTION, kind, loaded)
 
 
 def _block_instruction(access: Access, arrangement: str, function: Function, *operands: int) -> None:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from xpu_core_cpu._executor.binary import Block, bytes_of
 from xpu_core_cpu._executor.state import Access
 from xpu_core_cpu._translator.code import Registers, as_bits
-from xpu_core_cpu._translator.codes import BuiltIn, Decoration, Op, StorageClass
-from xpu_core_cpu._translator.functions import Function, Rule, ignore, with_result
+from xpu_core_cpu._translator.codes import BuiltIn, Decoration, Op
+from xpu_core_cpu._translator.functions import Function, Rule, with_result
 from xpu_core_cpu._translator.module import Type, unsupported
 
 _ATOMICS = {
@@ -236,10 +236,10 @@ def _compare_exchange(function: Function, result: Type, pointer: int, *operands:
 _chain = with_result(functools.partial(_access_chain, steps_over_pointee=False))
 _pointer_chain = with_result(functools.partial(_access_chain, steps_over_pointee=True))
 RULES: dict[int, Rule] = {
-    **{opcode: with_result(functools.partial(_update, name)) for opcode, name in _ATOMICS.items()},
-    **dict.fromkeys((Op.ACCESS_CHAIN, Op.IN_BOUNDS_ACCESS_CHAIN), _chain),
-    **dict.fromkeys((Op.PTR_ACCESS_CHAIN, Op.IN_BOUNDS_PTR_ACCESS_CHAIN), _pointer_chain),
-    **dict.fromkeys((Op.LIFETIME_START, Op.LIFETIME_STOP, Op.MEMORY_BARRIER), ignore),
+    Op.ACCESS_CHAIN: _chain,
+    Op.IN_BOUNDS_ACCESS_CHAIN: _chain,
+    Op.PTR_ACCESS_CHAIN: _pointer_chain,
+    Op.IN_BOUNDS_PTR_ACCESS_CHAIN: _pointer_chain,
     Op.VARIABLE: with_result(_variable),
     Op.LOAD: with_result(_load),
     Op.STORE: _store,
@@ -252,4 +252,4 @@ RULES: dict[int, Rule] = {
     Op.ATOMIC_STORE: _atomic_store,
     Op.ATOMIC_COMPARE_EXCHANGE: with_result(_compare_exchange),
 }
-PRIVATE = int(StorageClass.FUNCTION)
+RULES |= {opcode: with_result(functools.partial(_update, name)) for opcode, name in _ATOMICS.items()}

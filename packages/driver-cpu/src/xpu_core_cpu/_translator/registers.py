@@ -113,7 +113,8 @@ def encode(code: Code, *, fuses: bool) -> tuple[bytes, list[Form], int]:
     letters = ["u" if is_uniform else "v" for is_uniform in code.is_uniform]
     words: list[int] = []
     numbers: dict[tuple[object, ...], int] = {}
-    forms, labels, branches = [], {}, []
+    forms: list[Form] = []
+    labels, branches = {}, []
     for what, immediates, outputs, inputs in code.operations:
         if what[0] == "label":
             labels[immediates[0]] = len(words)

@@ -75,8 +75,8 @@ def matrix_multiply(op: Operation, a_element: str, b_element: str, c_kind: str, 
             words = load(b + (word * columns + column) * 4, vector(I32, _STRIP))
             for part in parts:
                 right = _unpacked(words, b_element, part)
-                for row, total in enumerate(sums):
-                    factor = right.like(load(left + (word + (row + part * rows) * _DEPTH) * 4, right.element))
+                for at, total in enumerate(sums):
+                    factor = right.like(load(left + (word + (at + part * rows) * _DEPTH) * 4, right.element))
                     if right.is_float:
                         total.value = staging.intrinsic("fma", factor, right, total.value)
                     else:
