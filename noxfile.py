@@ -55,6 +55,7 @@ BENCHMARKS = {
     "builds": "benchmarks/builds/run.py",
     "spills": "benchmarks/spills/liger.py",
     "scaling": "benchmarks/scaling.py",
+    "cpu": "benchmarks/cpu_device.py",
     "checks": "benchmarks/checks.py",
     "profiles": "benchmarks/profiles/cost.py",
 }

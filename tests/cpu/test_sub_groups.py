@@ -89,5 +89,5 @@ def test_under_branches_and_loops(seed, check, tmp_path):
 @pytest.mark.parametrize("seed", seeds((3, 8), 100))
 def test_the_checks_find_nothing_in_them(seed, tmp_path):
     with xpu_core.activate(check="all") as runtime:
-        generated.check(seed, tmp_path, num_warps=1)  # several would race
+        generated.check(seed, tmp_path, fenced=True)
     assert not runtime.report().notes

@@ -4,6 +4,7 @@ import random
 import runpy
 
 import numpy
+import pytest
 import torch
 
 import xpu_core
@@ -16,14 +17,25 @@ import triton
 from triton.language import *
 from triton.language import atomic_add, atomic_max, atomic_xor, cast, max, min, sum
 
+{fences}
 @triton.jit"""
+_FENCES = """
+@triton.jit
+def store(pointer, value, mask=None):
+    debug_barrier()
+    triton.language.store(pointer, value, mask)
+    debug_barrier()
+"""
 
 
-def check(seed, folder, **fixed):
-    """Under the active runtime."""
+def check(seed, folder, *, fenced=False, **fixed):
+    """Under the active runtime. With several warps, the statements may race unless their stores are `fenced`.
+
+    A wrong answer then passes only if the race check finds that race, and the fenced kernel is right.
+    """
     rng, values = random.Random(seed), numpy.random.default_rng(seed)
     (writer := Writer(rng)).write()
-    (path := folder / f"kernel_{seed}.py").write_text(_TRITON + writer.source("@triton.jit"))
+    (path := folder / f"kernel_{seed}_{fenced}.py").write_text(_TRITON.format(fences=_FENCES * fenced) + writer.source("@triton.jit"))
     kernel, twin = runpy.run_path(str(path))["kernel"], dict(NUMPY)
     exec(writer.source(""), twin)
 
@@ -37,13 +49,18 @@ def check(seed, folder, **fixed):
         blanks = [numpy.zeros(count, "int64") for count in (programs * size, 7, programs * writer.rows)]
         arrays = [*inputs, *blanks, state.copy()]
         tensors = [torch.tensor(array).to(kind) for array, kind in zip(arrays, types, strict=True)]
-        kernel[(programs,)](*tensors, tensors[-1][shift:], rows, width, **options)
+        compiled = kernel[(programs,)](*tensors, tensors[-1][shift:], rows, width, **options)
         for program in range(programs):
             twin["program_id"] = lambda axis, program=program: program
             with numpy.errstate(over="ignore", divide="ignore"):
                 twin["kernel"](*map(Pointer, arrays), Pointer(arrays[-1], shift), rows, width)
         is_right = all((ours.long().numpy() == theirs).all() for ours, theirs in zip(tensors, arrays, strict=True))
+        if not (is_right or fenced or fixed) and compiled.metadata.num_warps == options["num_warps"] > 1:
+            with xpu_core.activate(check="races"), pytest.raises(xpu_core.CheckError, match="no barrier between"):
+                check(seed, folder, **options)
+            return check(seed, folder, fenced=True)
         assert is_right, f"seed {seed}, {options}, rows={rows}, width={width}:\n{writer.source('')}"
+    return None
 
 
 def check_under_fit(seed, folder):
