@@ -5,6 +5,7 @@ import triton.language as tl
 
 import xpu_core
 from support.kernels import line_of
+from support.stand_ins import StandInCompiler
 from xpu_core import CheckError
 
 
@@ -115,6 +116,14 @@ def test_written_bytes_that_equal_the_marker_of_new_memory_are_no_finding(writer
     (x if writer == "PyTorch" else x.numpy())[:] = values
     accumulate[(2,)](x, out, 128, False)
     assert torch.equal(out, values.float())
+
+
+def test_a_single_narrow_element_under_emulation():
+    with xpu_core.activate(target="bmg", emulate_xpu=True, plugins=[StandInCompiler(lambda program, mode: 0)]):
+        x = torch.empty(128, dtype=torch.float16, device="xpu")
+        x[1:] = torch.ones(127, device="xpu")
+        with pytest.raises(CheckError, match=r"x\[0\], which nothing has written"):
+            accumulate[(2,)](x, torch.zeros(128, device="xpu"), 128, False)
 
 
 def test_new_memory_is_filled_only_while_the_check_is_on(runtime):

@@ -35,7 +35,9 @@ def check(seed, folder, *, fenced=False, **fixed):
     """
     rng, values = random.Random(seed), numpy.random.default_rng(seed)
     (writer := Writer(rng)).write()
-    (path := folder / f"kernel_{seed}_{fenced}.py").write_text(_TRITON.format(fences=_FENCES * fenced) + writer.source("@triton.jit"))
+    (path := folder / f"kernel_{seed}_{fenced}.py").write_text(
+        _TRITON.format(fences=_FENCES * fenced) + writer.source("@triton.jit")
+    )
     kernel, twin = runpy.run_path(str(path))["kernel"], dict(NUMPY)
     exec(writer.source(""), twin)
 

@@ -28,9 +28,10 @@ def is_plain(*tensors: Tensor | None) -> bool:
     for tensor in tensors:
         if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_meta or tensor.is_neg()):
             return False
-    if (modes := _len_torch_dispatch_stack()) and (runtime := active()) and runtime.device.emulates:
-        modes -= 1  # the one that emulates the GPU, which is to run what a GPU would
-    return not (modes or _are_functorch_transforms_active() or _is_tracing())
+    if (modes := _len_torch_dispatch_stack()) and (runtime := active()):
+        # The emulation of a GPU and the `uninit` check have a mode each, and are to see what would run without them.
+        modes -= bool(runtime.device.emulates) + ("uninit" in runtime.config.check)
+    return not (modes > 0 or _are_functorch_transforms_active() or _is_tracing())
 
 
 def refuse_second_derivative(name: str) -> None:
