@@ -86,9 +86,10 @@ class _CheckedKernel:
         source, chosen, services = self._source, self._chosen, self._services
         if not masked_lanes.bare_loads(chosen.lowered.texts().get("ttir", "")):
             return None
-        if source.editor:
+        if source.ir_override:
             self.note(
-                f"The masked-off lanes of kernel {self.kernel.name} are not checked: {source.editor} decides its code."
+                f"The masked-off lanes of kernel {self.kernel.name} are not checked: "
+                f"{source.ir_override} decides its code."
             )
             return None
         variant = Variant(chosen.build.mode, chosen.build.num_warps, chosen.build.sub_group_size)

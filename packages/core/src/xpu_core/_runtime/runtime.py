@@ -299,7 +299,7 @@ class Runtime:
             display=self._progress,
             on_ready=self._announce,
         )
-        if source.editor or is_observed():  # Triton's dumps and hooks expect every call of `compile`
+        if source.ir_override or is_observed():  # Triton's dumps and hooks expect every call of `compile`
             return pipeline
         # The process id is in the key because a forked child lacks the threads of builds in progress.
         key = (source.key, source.kernel, warps_pinned, source.known_aliasing, device.index, os.getpid())

@@ -53,7 +53,7 @@ def is_observed() -> bool:
     return any(map(_is_on, _OBSERVING_VARIABLES)) or any(map(knob, _OBSERVING_KNOBS))
 
 
-def editor(options: Mapping[str, Any], backend: Any) -> str | None:
+def ir_override(options: Mapping[str, Any], backend: Any) -> str | None:
     """The name of an option, variable or knob in effect that may change the IR between Triton's stages, if any."""
     if options.get("instrumentation_mode") or getattr(backend, "instrumentation", None):
         return "instrumentation"

@@ -83,10 +83,10 @@ def run_stages(request: dict[str, Any], text: bytes, workers: Workers) -> tuple[
 def compile_in_process(
     source: Source, target: Target, variant: Variant, aliasing: Aliasing | None, *, stock_features: bool = False
 ) -> Any:
-    """Triton's own `CompiledKernel` for a variant. An editor sees one compilation, whatever modes are tried."""
-    if source.editor or not target.is_gpu:
+    """Triton's own `CompiledKernel` for a variant. An IR override runs once, for all modes."""
+    if source.ir_override or not target.is_gpu:
         variant = variant._replace(mode=source.kernel.grf_mode)
-    if source.editor or stock_features:  # a missing extension would end the process
+    if source.ir_override or stock_features:  # a missing extension would end the process
         target = with_stock_features(target)
     try:
         return source.compile_in_process(target, variant, _rewrite(target), aliasing)
@@ -94,7 +94,7 @@ def compile_in_process(
         raise
     except Exception as cause:  # from a pass, or from a hook of the user's
         error = BuildError(f"{type(cause).__name__}: {cause}")
-        error.kernel, error.stage = source.kernel.name, f"Triton, with {source.editor or 'a dump or a hook'}"
+        error.kernel, error.stage = source.kernel.name, f"Triton, with {source.ir_override or 'a dump or a hook'}"
         raise error from cause
 
 
@@ -154,7 +154,7 @@ def lower(
         texts = {name: text for name, text in kernel.asm.items() if isinstance(text, str)}
         return _with_spirv_facts(source, *summarise(kernel.metadata._asdict(), texts, kernel.asm["spv"]))
 
-    if source.editor:
+    if source.ir_override:
         facts, data = make() if fills_masked_lanes else make_in_process()
     else:
         facts, data = cache.fetch("program", key, make)

@@ -67,9 +67,9 @@ class Source:
         self.signature = Signature(_as_function(self.src) if is_file else src)
         self.variables = compiler_variables()
         #: What may change the IR that Triton's stages work on. Such a kernel is not cached, and keeps its warps.
-        self.editor = "an IR file" if is_file else debug_hooks.editor(self.options, backend)
+        self.ir_override = "an IR file" if is_file else debug_hooks.ir_override(self.options, backend)
         #: Why its warps must stay, where that is known without a look at its code.
-        self.warps_pinned = self.editor and f"{self.editor} decides its code"
+        self.warps_pinned = self.ir_override and f"{self.ir_override} decides its code"
         #: What a compiler that wrote the kernel knows of its arguments. Its accesses are then ordered in every variant.
         self.known_aliasing: Aliasing | None = None
         #: Set by the runtime where a plugin rewrites IR.
@@ -95,7 +95,7 @@ class Source:
     @cached_property
     def key(self) -> str:
         """Covers all that goes into the compiler, apart from the variant and the target."""
-        if self.editor:
+        if self.ir_override:
             return unique_key()
         with _front_end_lock(), understood():
             own = self.src.hash()  # also collects the global values
