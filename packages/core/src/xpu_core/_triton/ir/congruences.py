@@ -42,6 +42,10 @@ class Congruence:
         terms = self.modulus * other.modulus, self.modulus * other.remainder, self.remainder * other.modulus
         return Congruence(self.remainder * other.remainder, math.gcd(*terms))
 
+    def __floordiv__(self, divisor: int) -> Congruence:
+        is_exact = divisor > 0 and self.is_multiple_of(divisor)
+        return Congruence(self.remainder // divisor, self.modulus // divisor) if is_exact else Congruence()
+
     def __or__(self, other: Congruence) -> Congruence:
         """What holds of a value that is either of the two."""
         return Congruence(self.remainder, math.gcd(self.modulus, other.modulus, self.remainder - other.remainder))
@@ -141,9 +145,17 @@ def _evaluate(operation: Operation, facts: list[Fact]) -> Iterator[Fact]:
         yield Fact(numbers[0] * numbers[1])
     elif name == "arith.shli" and numbers[1].constant in range(64):
         yield Fact(numbers[0] * (1 << numbers[1].remainder))
+    elif name in ("arith.shrsi", "arith.shrui") and numbers[1].constant in range(64):
+        yield Fact(numbers[0] // (1 << numbers[1].remainder))
+    elif name in ("arith.divsi", "arith.divui"):
+        yield Fact(numbers[0] // (numbers[1].constant or 0))
+    elif name == "arith.andi":  # the low zeros of either operand stay
+        yield Fact(Congruence(0, max(math.gcd(each.remainder, each.modulus, CACHE_LINE) for each in numbers)))
     elif name in ("arith.remsi", "arith.remui"):
         yield Fact(numbers[0] + numbers[1] * Congruence())
     elif re.fullmatch(r"arith\.(min|max)[su]i", name):
         yield facts[0] | facts[1]
-    elif name == "arith.select" and "!tt." in operation.text:  # as Triton does, this gives up on a choice of integers
-        yield facts[1] | facts[2]
+    elif name == "arith.cmpi" and operation.text.startswith(" ult,") and numbers[1].constant == 0:
+        yield facts[1]  # no unsigned number is less than zero
+    elif name == "arith.select":
+        yield facts[2] if numbers[0].constant == 0 else facts[1] | facts[2]

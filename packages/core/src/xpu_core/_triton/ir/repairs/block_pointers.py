@@ -26,7 +26,7 @@ def limit_accesses(ttir: str, *, has_block_io: bool) -> str:
     """Keep Triton from 2D blocks where they are forbidden, and from vectors that would cross a surface's edge.
 
     It uses either only where it can prove an alignment: that of the pitch for blocks, and of the base for vectors. So
-    those come to depend on a condition that never holds.
+    those come to depend on a condition that never holds. Triton cannot see that, and LLVM folds it away.
     """
     surfaces = {surface.maker.line: surface for surface in surfaces_of(ttir)}
 
@@ -37,7 +37,7 @@ def limit_accesses(ttir: str, *, has_block_io: bool) -> str:
         if hidden_axis is None and vector_bytes == _VECTOR_BYTES:
             return match[0]
         lines, base, strides = Replacement(match, "surface"), match["base"], match["strides"].split(", ")
-        never = lines.add(f"arith.cmpi slt, {lines.add('tt.get_program_id x : i32')}, {lines.constant(0, 'i32')} : i32")
+        never = lines.add(f"arith.cmpi ult, {lines.add('tt.get_program_id x : i32')}, {lines.constant(0, 'i32')} : i32")
         if hidden_axis is not None:
             other = lines.constant(-1024, "i64")
             strides[hidden_axis] = lines.add(f"arith.select {never}, {other}, {strides[hidden_axis]} : i64")
