@@ -11,10 +11,10 @@ from typing import Any
 
 import datasets
 import models
-import tokenizers
 import torch
 import transformers
 import trl
+import words
 
 import xpu_core_kernels
 
@@ -47,14 +47,7 @@ class _GRPOWithoutGeneration(trl.GRPOTrainer):
 
 
 def _trainer(kind: str, model: Any, variant: str, **given: Any) -> Any:
-    words = ["<pad>", "<eos>", *map(str, range(1000))]
-    splitter = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "<pad>"))
-    splitter.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=splitter, pad_token="<pad>", eos_token="<eos>")
-    prompt, good, bad = (
-        "".join(f" {step * index % 1000}" for index in range(length))
-        for step, length in ((1, PROMPT), (3, COMPLETION - 1), (7, COMPLETION - 1))
-    )
+    prompt, good, bad = words.text(PROMPT, 1), words.text(COMPLETION - 1, 3), words.text(COMPLETION - 1, 7)
     row = {"prompt": prompt} | {"DPO": {"chosen": good, "rejected": bad}, "SFT": {"completion": good}}.get(kind, {})
     arguments = getattr(trl, f"{kind}Config")(
         tempfile.gettempdir(),
@@ -68,7 +61,7 @@ def _trainer(kind: str, model: Any, variant: str, **given: Any) -> Any:
     )
     make = _GRPOWithoutGeneration if kind == "GRPO" else getattr(trl, f"{kind}Trainer")
     data = datasets.Dataset.from_list([row] * SEQUENCES)
-    trainer = make(model, args=arguments, train_dataset=data, processing_class=tokenizer, **given)
+    trainer = make(model, args=arguments, train_dataset=data, processing_class=words.tokenizer(), **given)
     trainer.remove_callback(transformers.PrinterCallback)
     if variant == "ours":
         xpu_core_kernels.patch(trainer)

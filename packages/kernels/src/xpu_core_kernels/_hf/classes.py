@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from xpu_core_kernels._hf import memory
 from xpu_core_kernels._hf.labels import raise_label_errors
 from xpu_core_kernels._hf.loss import causal_lm_loss, is_replaceable
 from xpu_core_kernels._hf.warn import warn_of_exchange
-from xpu_core_kernels._hf.wrappers import rewrap, stock_function
+from xpu_core_kernels._hf.wrappers import replaces, rewrap, stock_function
 
 
 class Change(NamedTuple):
@@ -101,6 +102,8 @@ def patched_class(
         return base.state_dict(self, *args, **kwargs)
 
     methods: dict[str, Any] = {"state_dict": state_dict, "__reduce_ex__": reduce, "__setattr__": set_attribute}
+    if hasattr(base, memory.SETTER):
+        methods[memory.SETTER] = _checkpointing_setter(base)
     for name, function in ((change.method, change.function), *change.other_methods):
         if function is not None:
             method = methods[name] = _Method(base, name, function)
@@ -113,6 +116,18 @@ def patched_class(
     cls._xpu_core_hidden = hidden
     cls._xpu_core_stock = base
     return cls  # type: ignore[no-any-return]
+
+
+def _checkpointing_setter(base: Any) -> Callable[..., Any]:
+    """A `Trainer` sets the layers' checkpoint function anew when training starts, which must not undo `memory=`."""
+
+    @replaces(getattr(base, memory.SETTER))
+    def setter(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(base, memory.SETTER)(model, *args, **kwargs)
+        memory.follow_setter(model)
+        return result
+
+    return setter
 
 
 def _loss_property(base: Any) -> property:

@@ -18,6 +18,7 @@ from xpu_core_kernels._hf.proof.guards import Guard, all_hold
 from xpu_core_kernels._hf.proof.purity import UnprovenError
 from xpu_core_kernels._hf.proof.terms import Terms, matches
 from xpu_core_kernels._hf.proof.trace import Tracer
+from xpu_core_kernels._hf.quantized_experts import transient_weights
 from xpu_core_kernels._hf.warn import warn_once
 from xpu_core_kernels._hf.wrappers import is_transformers_own, replaces
 from xpu_core_kernels._lib.checks import FLOATS
@@ -55,10 +56,9 @@ def with_moe(module: Any) -> Callable[..., Tensor]:
         if obstacle := obstacle_in(self):
             warn_once(original, f"a {type(self).__name__} keeps its own code, because {obstacle}.")
             return original(self, hidden_states, top_k_index, top_k_weights)  # type: ignore[no-any-return]
-        gate_up, down = self.gate_up_proj, self.down_proj
-        if self.is_transposed:
-            gate_up, down = gate_up.mT, down.mT
-        return _moe(hidden_states, gate_up, down, top_k_index, top_k_weights, activation=activation)
+        with transient_weights(self, ("gate_up_proj", "down_proj")) as weights:
+            gate_up, down = [each.mT for each in weights] if self.is_transposed else weights
+            return _moe(hidden_states, gate_up, down, top_k_index, top_k_weights, activation=activation)
 
     known.append((obstacle_in, forward))
     return forward

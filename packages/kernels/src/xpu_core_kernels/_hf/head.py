@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.compiler import is_compiling
 
-from xpu_core_kernels._hf import peft, sharded_head
+from xpu_core_kernels._hf import memory, peft, sharded_head
 from xpu_core_kernels._hf.classes import stock_class
 from xpu_core_kernels._hf.evaluation import wants_only_the_loss
 from xpu_core_kernels._hf.logits import Deferral, materialize
@@ -103,6 +103,7 @@ class _Proxy:
             obstacle = _obstacle(module)
         if obstacle:
             deferral.obstacle = obstacle
+            memory.make_room_for_logits()
             return module(*args, **kwargs)
         if path:
             return stock_class(type(module)).forward(self, *args, **kwargs)
@@ -147,7 +148,11 @@ def _fused(
             deferral.obstacle = "it has a loss function of its own"
         elif may_ask and is_compiling():
             deferral.obstacle = _ASKS
-        output = original(self if deferral.obstacle else _Proxy(self, path, deferral), *args, **kwargs)
+        if deferral.obstacle:
+            output = original(self, *args, **kwargs)
+        else:
+            with memory.fusing_head():
+                output = original(_Proxy(self, path, deferral), *args, **kwargs)
         # FSDP and an enclosing model both read every field of the output, only to pass it on. For them, reading the
         # field must not compute the logits.
         is_passed_on = getattr(self, "_is_fsdp_managed_module", False) or getattr(self, ENCLOSED, False)

@@ -16,6 +16,7 @@ from torch.compiler import is_compiling
 from torch.nn import functional
 
 from xpu_core_kernels._hf.labels import checked_labels
+from xpu_core_kernels._hf.memory import make_room_for_logits
 from xpu_core_kernels._hf.staleness import Snapshot
 from xpu_core_kernels._lib import autocast
 from xpu_core_kernels._lib.checks import FLOATS
@@ -96,6 +97,7 @@ class Deferral:
         """Materialize `wanted`, and all other pending logits in order, since one may then be changed in place."""
         self.obstacle = self.obstacle or obstacle
         pending, self.pending = self.pending, []
+        make_room_for_logits()
         with torch.set_grad_enabled(self.tracks_gradients):
             if not self.is_open:
                 wanted.value = self.current_value(wanted.form)

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from xpu_core_kernels._hf import generation, trl
-from xpu_core_kernels._hf.classes import patched_class, set_class, stock_class
+from xpu_core_kernels._hf import memory as activations
+from xpu_core_kernels._hf.classes import Change, patched_class, set_class, stock_class
 from xpu_core_kernels._hf.evaluation import watch_evaluation
 from xpu_core_kernels._hf.head import ENCLOSED
 from xpu_core_kernels._hf.labels import raise_label_errors
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
 
 _HEADS = frozenset({HEAD, LOGPROBS, DIVERGENCE})
 _GENERATION = frozenset({GENERATE, ATTENTION})
+_OFFLOAD = "offload"
 OPS = _HEADS | {
     "rms_norm",
     "gated_rms_norm",
@@ -57,6 +59,7 @@ OPS = _HEADS | {
     GENERATE,
     ATTENTION,
     LINEAR_4BIT,
+    _OFFLOAD,
 }
 
 
@@ -95,6 +98,7 @@ def patch(
     *,
     fuse_head: bool = True,
     low_memory: bool = False,
+    memory: int | str | None = None,
     only: Iterable[str] | None = None,
     skip: Iterable[str] | None = None,
 ) -> PatchReport:
@@ -109,17 +113,22 @@ def patch(
         fuse_head: Use `linear_cross_entropy` when a language model in training mode is given labels. Its logits are
             then made only if they are read. With False, the head stays and `cross_entropy` follows it.
         low_memory: Keep no logits for the backward pass, as with that option of `linear_cross_entropy`.
+        memory: The most that a training step may hold on each GPU, weights included: a size such as "11GiB", a number
+            of bytes, or "auto" for what is free. Layers are computed again in the backward pass only where they do
+            not fit. By default, the model's own gradient checkpointing stands.
         only: The names of the ops to use. By default, all.
         skip: The names of ops not to use.
     """
     ops = (OPS if only is None else _named("only", only)) - _named("skip", skip or ())
     ops = ops if fuse_head else ops - _HEADS
+    module = trl.models_of(model) if trl.is_trainer(model) else _checked("patch", model)
+    limit = activations.checked_limit(module, memory)
     if trl.is_trainer(model):
-        return _patch_trainer(model, ops, low_memory)
-    return _patch_model(_checked("patch", model), ops, low_memory)
+        return _patch_trainer(model, ops, low_memory, limit)
+    return _patch_model(module, ops, low_memory, limit)
 
 
-def _patch_trainer(trainer: Any, ops: frozenset[str], low_memory: bool) -> PatchReport:
+def _patch_trainer(trainer: Any, ops: frozenset[str], low_memory: bool, limit: activations.Limit | None) -> PatchReport:
     models, replaced, skipped = trl.models_of(trainer), {}, {}
     _restore_trainer(trainer)
     if trl.is_trls(trainer):
@@ -134,18 +143,23 @@ def _patch_trainer(trainer: Any, ops: frozenset[str], low_memory: bool) -> Patch
         except UnprovenError as error:
             skipped[""] = str(error)
             warn_once(trainer, f"{type(trainer).__name__} keeps its own loss, because {error}.")
-    report = _patch_model(models, ops, low_memory)
+    report = _patch_model(models, ops, low_memory, limit)
     if trainer.model_init is not None:
-        trainer.call_model_init = functools.partial(_new_model, trainer.call_model_init, ops, low_memory)
+        trainer.call_model_init = functools.partial(_new_model, trainer.call_model_init, ops, low_memory, limit)
     return PatchReport(replaced | report.replaced, skipped | report.skipped, report.also, report.generation)
 
 
 def _new_model(
-    model_init: Callable[..., nn.Module], ops: frozenset[str], low_memory: bool, *trial: Any, **named: Any
+    model_init: Callable[..., nn.Module],
+    ops: frozenset[str],
+    low_memory: bool,
+    limit: activations.Limit | None,
+    *trial: Any,
+    **named: Any,
 ) -> Any:
     """Make and patch a model for a trainer with `model_init`, which makes a new one for each run."""
     model = model_init(*trial, **named)
-    _patch_model(model, ops, low_memory)
+    _patch_model(model, ops, low_memory, limit)
     return model
 
 
@@ -155,11 +169,13 @@ def _restore_trainer(trainer: Any) -> None:
         trainer.call_model_init = trainer.call_model_init.args[0]
 
 
-def _patch_model(model: nn.Module, ops: frozenset[str], low_memory: bool) -> PatchReport:
-    report = patch_quietly(model, ops, low_memory)
+def _patch_model(
+    model: nn.Module, ops: frozenset[str], low_memory: bool, limit: activations.Limit | None
+) -> PatchReport:
+    report = patch_quietly(model, ops, low_memory, limit)
     modules = dict(model.named_modules())
     fuses_something = bool(set(report.replaced.values()) - _GENERATION)
-    if not fuses_something and ops - _GENERATION:
+    if not fuses_something and ops - _GENERATION - {_OFFLOAD}:
         nothing = f"no module of {type(model).__name__} provably computes one of the fused ops"
         if ops == OPS and not any(hasattr(getattr(each, "config", None), "model_type") for each in modules.values()):
             raise UnsupportedError(f"patch: {nothing}; use the modules of xpu_core_kernels in it directly.")
@@ -190,6 +206,7 @@ def unpatch(model: "nn.Module | Trainer") -> None:
     for module in modules:
         rehearsal.expect(module, None)
         restore_loss(module)
+        activations.restore(module)
         vars(module).pop(ENCLOSED, None)
         rewrap(module, stock_function)
         if stock_class(type(module)) is not type(module):
@@ -212,7 +229,9 @@ def _named(argument: str, names: Iterable[str]) -> frozenset[str]:
     return frozenset(listed)
 
 
-def patch_quietly(model: nn.Module, ops: frozenset[str] = OPS, low_memory: bool = False) -> PatchReport:
+def patch_quietly(
+    model: nn.Module, ops: frozenset[str] = OPS, low_memory: bool = False, limit: activations.Limit | None = None
+) -> PatchReport:
     """Patch every module of `model`. Unlike `patch`, do not warn or raise if little could be patched."""
     unpatch(model)
     reset_warnings()
@@ -226,6 +245,11 @@ def patch_quietly(model: nn.Module, ops: frozenset[str] = OPS, low_memory: bool 
         if HEAD in verdict.ops and module in parts:
             vars(module)[ENCLOSED] = True
     rehearsal.expect(model, functools.partial(likely_calls, {name: each.ops for name, each in verdicts}, low_memory))
+    if limit is not None or _OFFLOAD in ops:
+        for each in activations.manage(model, limit, trl.added_forward):
+            if limit is not None and stock_class(type(each)) is type(each):  # Only our class follows its checkpointing.
+                callback = _assignment_callback(frozenset(), False)
+                set_class(each, patched_class(type(each), Change(""), new_patched_module, callback))
     report = PatchReport(
         {name: verdict.ops[0] for name, verdict in verdicts if verdict.ops},
         {name: verdict.obstacle for name, verdict in verdicts if verdict.obstacle},

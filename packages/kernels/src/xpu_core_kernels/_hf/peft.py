@@ -2,30 +2,40 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.nn import functional
 
 from xpu_core_kernels._hf.classes import stock_class
-from xpu_core_kernels._hf.leaves import leaf
+from xpu_core_kernels._hf.leaves import leaf, tracing
 from xpu_core_kernels._hf.proof.guards import has_own_forward
 from xpu_core_kernels._hf.proof.purity import UnprovenError
-from xpu_core_kernels._hf.quantized import is_4bit
+from xpu_core_kernels._hf.quantized import is_4bit, is_plain_4bit, product_dtype, weight_of
+from xpu_core_kernels._hf.quantized_experts import has_4bit_parameters
 from xpu_core_kernels._hf.warn import warn_once
 from xpu_core_kernels._hf.wrappers import replaces
+from xpu_core_kernels._lib import autocast
 from xpu_core_kernels._lib.checks import FLOATS
 from xpu_core_kernels._lib.modules import has_hooks, is_plain_linear, is_untouched
 from xpu_core_kernels._lib.origins import home_of, is_pytorchs
-from xpu_core_kernels._ops.linears.lora import Adapter, lora_linear, needs_own_dtype
+from xpu_core_kernels._ops.linears.few_rows import MAX_ROWS
+from xpu_core_kernels._ops.linears.lora import Adapter, add_in_own_dtypes, lora_linear, needs_own_dtype
+from xpu_core_kernels._ops.linears.lora.quantized import Layer4bit, feed_forward_4bit, is_mergeable, lora_linear_4bit
 
 _KNOWN_NAMES = frozenset(
     """_cast_input_dtype _check_forward_args _mixed_batch_forward VARIANT_KWARG_KEYS active_adapters base_layer
     disable_adapters dtype forward keys lora_A lora_B lora_dropout lora_variant merged pop scaling to unmerge weight
+    clone is_autocast_enabled torch
     """.split()  # noqa: SIM905
 )
 """The names that PEFT's LoRA `forward` uses. If a release uses another, it has a feature that ours lacks."""
+_DENSE, _QUANTIZED = "peft.tuners.lora.layer", "peft.tuners.lora.bnb"
+_LORA_CLASSES = (_DENSE, "Linear"), (_QUANTIZED, "Linear4bit")
+_fused_4bit_forwards: set[Callable[..., Tensor]] = set()
 _lora_linear = leaf(lora_linear)
 
 
@@ -37,21 +47,22 @@ def is_adapted(module: nn.Module) -> bool:
 def inside_adapters(model: nn.Module) -> set[nn.Module]:
     """The submodules of PEFT's layers, such as DoRA's magnitudes, which `patch` leaves alone. Not a 4-bit base."""
     parts = {part for layer in model.modules() if is_adapted(layer) for part in layer.modules() if part is not layer}
-    return {part for part in parts if not is_4bit(part)}
+    return {part for part in parts if not (is_4bit(part) or has_4bit_parameters(part))}
 
 
-def lora_forward(layer: nn.Module) -> Callable[..., Tensor]:
+def lora_forward(layer: Any) -> Callable[..., Tensor]:
     if obstacle := obstacle_in(layer):
         raise UnprovenError(obstacle)
-    return _fused(type(layer).forward)
+    return (_fused_4bit if is_4bit(layer.base_layer) else _fused)(type(layer).forward)
 
 
 def obstacle_in(layer: Any) -> str | None:
     """Why the layer's adapters, active or not, are not all plain LoRA on a plain layer."""
-    forward, lora = stock_class(type(layer)).forward, sys.modules.get("peft.tuners.lora.layer")
-    if lora is None or forward is not lora.Linear.forward:
+    forward = stock_class(type(layer)).forward
+    home, name = _LORA_CLASSES[is_4bit(getattr(layer, "base_layer", layer))]
+    if home not in sys.modules or forward is not getattr(sys.modules[home], name).forward:
         return f"it is PEFT's {type(layer).__module__.removeprefix('peft.tuners.')}.{type(layer).__name__}"
-    if home_of(forward) != lora.__name__:
+    if home_of(forward) != home:
         return "something has exchanged the forward method of its class"
     if unknown := set(forward.__code__.co_names) - _KNOWN_NAMES:
         return f"this release of PEFT has {', '.join(sorted(unknown))} in its LoRA layer"
@@ -65,14 +76,16 @@ def obstacle_in_head(layer: Any) -> str | None:
     """
     if obstacle := obstacle_in(layer):
         return obstacle
-    if any(needs_own_dtype(layer.base_layer.weight, layer.lora_A[name].weight) for name in _active(layer)):
+    if is_4bit(layer.base_layer):
+        return "its base is quantised"
+    if any(needs_own_dtype(layer.base_layer.weight.dtype, layer.lora_A[name].weight) for name in _active(layer)):
         return "its base's dtype is too narrow for it"
     return None
 
 
 def _obstacle(layer: Any, names: list[str]) -> str | None:
     base = layer.base_layer
-    if not (is_plain_linear(base) or _is_plain_conv1d(base)) or base.weight.dtype not in FLOATS:
+    if not (is_plain_4bit(base) or ((is_plain_linear(base) or _is_plain_conv1d(base)) and base.weight.dtype in FLOATS)):
         return f"its base, a {type(base).__name__} of {base.weight.dtype}, is quantised, sharded or has a hook"
     for name in names:
         if name in layer.lora_variant:
@@ -97,7 +110,12 @@ def _active(layer: Any) -> list[str]:
 
 
 def operands_of(layer: Any) -> tuple[Tensor, Tensor | None, list[Adapter]]:
-    """The weight, the bias and the adapters that a call would use now."""
+    """The dense weight, the bias and the adapters that a call would use now."""
+    adapters, base = _adapters_of(layer), layer.base_layer
+    return base.weight if type(base) is nn.Linear else base.weight.t(), base.bias, adapters
+
+
+def _adapters_of(layer: Any) -> list[Adapter]:
     if layer.disable_adapters and layer.merged:
         layer.unmerge()
     adapters = []
@@ -105,23 +123,90 @@ def operands_of(layer: Any) -> tuple[Tensor, Tensor | None, list[Adapter]]:
         dropout = layer.lora_dropout[name]
         chance = dropout.p if dropout.training and type(dropout) is nn.Dropout else 0.0
         adapters.append(Adapter(layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name], chance))
-    base = layer.base_layer
-    return base.weight if type(base) is nn.Linear else base.weight.t(), base.bias, adapters
+    return adapters
+
+
+def _is_fusable(layer: Any, has_arguments: bool = False) -> bool:
+    """Whether this call can be fused. If not, a warning says why."""
+    if obstacle := "it is given adapter names or offsets" if has_arguments else _obstacle(layer, _active(layer)):
+        warn_once(_is_fusable, f"a LoRA layer runs PEFT's own code, because {obstacle}.")
+    return not obstacle
 
 
 @functools.cache
 def _fused(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @replaces(original)
     def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if obstacle := "it is given adapter names or offsets" if args or kwargs else _obstacle(self, _active(self)):
-            warn_once(original, f"a LoRA layer runs PEFT's own code, because {obstacle}.")
-        else:
+        if _is_fusable(self, bool(args or kwargs)) and not is_4bit(self.base_layer):
             weight, bias, adapters = operands_of(self)
             if adapters and not x.is_nested:
                 return _lora_linear(x, weight, bias, adapters)
         return original(self, x, *args, **kwargs)
 
     return forward
+
+
+@functools.cache
+def _fused_4bit(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @replaces(original)
+    def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        layer = _is_for_4bit_products(x) and _is_fusable(self, bool(args or kwargs)) and _layer_4bit(self, x)
+        if not layer:
+            return original(self, x, *args, **kwargs)
+        if _needs_own_dtypes(layer):
+            return add_in_own_dtypes(lora_linear_4bit(x, layer._replace(adapters=())).to(x.dtype), x, layer.adapters)
+        return lora_linear_4bit(x, layer).to(_result_dtype(x, layer))
+
+    _fused_4bit_forwards.add(forward)
+    return forward
+
+
+def _is_for_4bit_products(x: Tensor) -> bool:
+    """A compiler and the trace of a decoding step fuse PEFT's own code, whose base also serves a few rows faster."""
+    if is_compiling() or tracing.is_on or x.dtype not in FLOATS or x.is_nested or x.is_meta:
+        return False
+    return torch.is_grad_enabled() or x.numel() > MAX_ROWS * x.shape[-1]
+
+
+def _layer_4bit(layer: Any, x: Tensor) -> Layer4bit | None:
+    adapters, base = _adapters_of(layer), layer.base_layer  # in this order, as unmerging replaces the weight
+    weight = weight_of(base) if is_4bit(base) else None
+    if weight is None or weight.packed.device != x.device or (dtype := product_dtype(base, x)) not in FLOATS:
+        return None
+    for down, up, *_ in adapters:
+        if (len(up), down.shape[1]) != weight.shape or up.shape[1] != len(down):
+            return None
+        if not down.device == up.device == x.device:
+            return None
+    return Layer4bit(weight, base.bias, adapters, dtype)
+
+
+def _needs_own_dtypes(layer: Layer4bit) -> bool:
+    return any(needs_own_dtype(layer.dtype, adapter.down) for adapter in layer.adapters)
+
+
+def _result_dtype(x: Tensor, layer: Layer4bit) -> torch.dtype:
+    """bitsandbytes returns the input's dtype. Under autocast, PEFT adds terms of autocast's dtype to that."""
+    return torch.promote_types(x.dtype, layer.dtype) if layer.adapters and autocast.is_on(x) else x.dtype
+
+
+def feed_forward(x: Tensor, modules: Sequence[Any], activation: str) -> Tensor | None:
+    """A gated block of LoRA layers over 4-bit bases as one op, or None if each has to be called."""
+    if not (type(modules[0]).forward in _fused_4bit_forwards and _is_for_4bit_products(x)):
+        return None
+    layers = []
+    for module in modules:
+        is_ours = type(module).forward in _fused_4bit_forwards and "forward" not in vars(module)
+        layer = is_ours and not has_hooks(module) and _is_fusable(module) and _layer_4bit(module, x)
+        if not layer or layer.bias is not None or not is_mergeable(x, layer) or _needs_own_dtypes(layer):
+            return None
+        layers.append(layer)
+    first, *others, last = layers
+    factor_width = first.weight.height if others else first.weight.height / 2
+    fits = last.weight.depth == factor_width and all(each.weight.shape == first.weight.shape for each in others)
+    if not fits or any(each.dtype != first.dtype for each in layers):
+        return None
+    return feed_forward_4bit(x, layers, activation).to(_result_dtype(x, first))
 
 
 def layer_in_use(head: Any) -> Any:

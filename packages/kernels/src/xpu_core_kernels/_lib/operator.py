@@ -168,5 +168,9 @@ def _add_gradient(
     definition.register_autograd(differentiate, setup_context=setup_context)
     methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
     function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
-    # `Function.apply` only adds Python for functorch, whose calls take the registered operator.
+    return direct_apply(function)
+
+
+def direct_apply(function: Any) -> Any:
+    """`apply` for calls that are `is_plain`. `Function.apply` only adds Python for functorch."""
     return super(torch.autograd.Function, function).apply

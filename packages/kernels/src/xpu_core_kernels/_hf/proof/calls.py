@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.nn import functional
 
+from xpu_core_kernels._hf import peft
 from xpu_core_kernels._hf.leaves import leaf, tracing
 from xpu_core_kernels._lib.errors import InputError
 from xpu_core_kernels._ops.activations.glu import geglu, mlp, swiglu
@@ -31,6 +32,10 @@ def gated_unit(a: Tensor, b: Tensor | float | None = None, *, activation: str) -
 
 
 def feed_forward(x: Tensor, gate: nn.Module, up: nn.Module | None, down: nn.Module, activation: str) -> Tensor:
+    if not is_compiling():
+        fused = peft.feed_forward(x, (gate, down) if up is None else (gate, up, down), activation)
+        if fused is not None:
+            return fused
     if is_compiling() or not tracing.is_on:
         return mlp.feed_forward(x, gate, up, down, activation)
     y: Tensor = down(leaf(gated_unit)(gate(x), None if up is None else up(x), activation=activation))

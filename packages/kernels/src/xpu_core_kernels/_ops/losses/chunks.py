@@ -23,6 +23,8 @@ CHUNK_CLASSES = 8192
 KEPT_BYTES = 768 * 2**20
 _KEPT_HALF_WEIGHTS = 3
 """The time that a kept logit saves grows with the hidden size, so the limit also follows the weight's size."""
+_FROZEN_KEPT_BYTES, _FROZEN_KEPT_INPUTS = 256 * 2**20, 16
+"""Under a frozen head, a long batch keeps about what one layer saves. More would be the peak of a checkpointed step."""
 
 
 class StashPlan(NamedTuple):
@@ -41,6 +43,8 @@ class Stash(NamedTuple):
 def plan_stash(head: Head, training: bool, low_memory: bool) -> StashPlan:
     x, weight, _ = head
     most = min(KEPT_BYTES // x.itemsize, _KEPT_HALF_WEIGHTS * weight.numel() // 2)
+    if is_plain(*head) and not weight.requires_grad:
+        most = min(most, max(_FROZEN_KEPT_BYTES // x.itemsize, _FROZEN_KEPT_INPUTS * x.numel()))
     keep = most if training and not low_memory else 0
     # A compiled graph may not reuse a saved tensor as an output, so only eager mode borrows.
     borrow = training and is_plain(*head) and weight.requires_grad and x.shape[0] * weight.shape[0] > keep

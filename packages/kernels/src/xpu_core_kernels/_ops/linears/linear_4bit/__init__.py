@@ -47,7 +47,7 @@ def linear_4bit(x: Tensor, packed: Tensor, quant_state: Any, bias: Tensor | None
         )
     check_vector(op, "bias", bias, weight.height, x)
     x = autocast.operand(x)
-    return _linear_op(x, None if bias is None else bias.to(x.dtype), weight)
+    return product_4bit(x, None if bias is None else bias.to(x.dtype), weight)
 
 
 @formula_of("linear_4bit")
@@ -100,8 +100,8 @@ def _save(ctx: Any, y: Tensor, x: Tensor, bias: Tensor | None, weight: Weight4bi
 
 def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None]:
     (weight,), (want_x, want_bias, *_) = bundles.saved(ctx), ctx.needs_input_grad
-    return dy @ _dequantize_op(weight, dy.dtype) if want_x else None, as_matrix(dy).sum(0) if want_bias else None
+    return dy @ dequantize(weight, dy.dtype) if want_x else None, as_matrix(dy).sum(0) if want_bias else None
 
 
-_dequantize_op = define("dequantize_4bit", _dequantize, _allocate_matrix)
-_linear_op = define("linear_4bit", _forward, _allocate, _save, _backward)
+dequantize = define("dequantize_4bit", _dequantize, _allocate_matrix)
+product_4bit = define("linear_4bit", _forward, _allocate, _save, _backward)

@@ -24,8 +24,8 @@ class Adapter(NamedTuple):
 
 
 def lora_linear(x: Tensor, weight: Tensor, bias: Tensor | None, adapters: Sequence[Adapter]) -> Tensor:
-    if any(needs_own_dtype(weight, adapter.down) for adapter in adapters):
-        return _in_own_dtypes(x, weight, bias, adapters)
+    if any(needs_own_dtype(weight.dtype, adapter.down) for adapter in adapters):
+        return add_in_own_dtypes(torch.nn.functional.linear(x, weight, bias), x, adapters)
     x, weight, bias = autocast.operands(x, weight, bias)
     rows, up = as_matrix(x), _ups(adapters, x.dtype)
     if any(adapter.dropout for adapter in adapters):
@@ -36,29 +36,41 @@ def lora_linear(x: Tensor, weight: Tensor, bias: Tensor | None, adapters: Sequen
     return y.view(*x.shape[:-1], len(weight))
 
 
-def needs_own_dtype(weight: Tensor, down: Tensor) -> bool:
+def needs_own_dtype(base: torch.dtype, down: Tensor) -> bool:
     """Whether the base's dtype cannot hold an adapter's products. Its small gradients underflow in float16.
 
     bfloat16 has the range of float32, and autocast narrows an adapter's products in any case.
     """
-    is_narrowed = weight.dtype == torch.float16 and down.dtype != torch.float16 and not autocast.is_on(weight)
+    is_narrowed = base == torch.float16 and down.dtype != torch.float16 and not autocast.is_on(down)
     return is_narrowed or down.dtype == torch.float64
 
 
-def _in_own_dtypes(x: Tensor, weight: Tensor, bias: Tensor | None, adapters: Sequence[Adapter]) -> Tensor:
-    rows = as_matrix(x)
-    y = base = torch.nn.functional.linear(rows, weight, bias)
+def add_in_own_dtypes(base: Tensor, x: Tensor, adapters: Sequence[Adapter]) -> Tensor:
+    """The base layer's output plus the adapters' terms."""
+    rows, y = as_matrix(x), as_matrix(base)
     for down, up, scale, p in adapters:
         low = _DroppedLinear.apply(rows, down, p)  # type: ignore[no-untyped-call]
         y = y + torch.nn.functional.linear(low * scale, up)
-    return y.to(base.dtype).view(*x.shape[:-1], len(weight))
+    return y.to(base.dtype).view(base.shape)
 
 
 def with_low_rank(x: Tensor, adapters: Sequence[Adapter]) -> tuple[Tensor, Tensor]:
     """A wider input, and the columns to add to the weight, so that their product has the adapters' terms in it."""
     x = autocast.operand(x)
-    low = _low_rank(as_matrix(x), adapters)
-    return torch.cat([x, low.view(*x.shape[:-1], low.shape[1])], -1), _ups(adapters, x.dtype)
+    low, ups = low_rank_terms(as_matrix(x), adapters)
+    return torch.cat([x, low.view(*x.shape[:-1], low.shape[1])], -1), ups
+
+
+def low_rank_terms(x: Tensor, adapters: Sequence[Adapter]) -> tuple[Tensor, Tensor]:
+    """Two matrices whose `linear` is the sum of the adapters' terms."""
+    return _low_rank(x, adapters), _ups(adapters, x.dtype)
+
+
+def as_one(adapters: Sequence[Adapter]) -> Adapter:
+    """The sum of adapters without dropout, as one of a higher rank."""
+    if len(adapters) == 1:
+        return adapters[0]
+    return Adapter(torch.cat([each.down for each in adapters]), _ups(adapters, torch.float32), 1.0, 0.0)
 
 
 def _joined(parts: list[Tensor], dim: int) -> Tensor:

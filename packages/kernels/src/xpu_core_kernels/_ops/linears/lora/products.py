@@ -1,0 +1,117 @@
+"""The products of a 4-bit layer with one adapter, outside of autograd.
+
+The weight is dequantized for each product anyway, so the same launch adds the adapter to it. The layer then costs one
+plain product each way, and the adapter makes no pass over its output.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from xpu_core_kernels._lib.device import device_of
+from xpu_core_kernels._lib.layout import ceil_div
+from xpu_core_kernels._lib.tiles import Tile
+from xpu_core_kernels._ops.linears.linear_4bit import dequantize
+from xpu_core_kernels._ops.linears.lora.kernels import merge_4bit
+from xpu_core_kernels._ops.linears.weights import Matrix, Weight4bit, as_argument, is_aligned
+
+_MOST_MERGED_RANK = 128
+"""Each tile of the weight reads its part of both factors, which at higher ranks costs more than merging saves."""
+_DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
+"""Those of a float32 that the dtype lacks."""
+_CUDA_TILE = Tile(32, 128, warps=4, whole_rows=False)
+_INTEL_TILE = Tile(32, 128, warps=8, whole_rows=False, lanes=16)
+_CPU_TILE = Tile(16, 64, warps=1, whole_rows=False)
+
+
+class Factors(NamedTuple):
+    """An adapter in the dtype of the products. `up` includes its scale."""
+
+    down: Tensor
+    up: Tensor
+
+
+class Dequantized(NamedTuple):
+    matrix: Tensor
+    factors: Factors
+    is_merged: bool
+    """Whether the matrix includes the adapter."""
+
+    def forward(self, x: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        y = torch.mm(x, self.matrix.t(), out=out) if bias is None else torch.addmm(bias, x, self.matrix.t(), out=out)
+        return y if self.is_merged else y.addmm_(x @ self.factors.down.t(), self.factors.up.t())
+
+
+def for_forward(weight: Weight4bit, down: Tensor, up: Tensor, scale: float, dtype: torch.dtype) -> Dequantized:
+    matrix, down, up = as_argument(weight), down.contiguous(), up.contiguous()
+    if (tile := _merging_tile(matrix, down, dtype)) is None:
+        factors = Factors(down.detach().to(dtype), (up.detach() * scale).to(dtype))
+        return Dequantized(dequantize(weight, dtype), factors, False)
+    copies = Factors(torch.empty_like(down, dtype=dtype), torch.empty_like(up, dtype=dtype))
+    return Dequantized(_merged(matrix, tile, down, up, scale, copies, dtype), copies, True)
+
+
+def input_gradient(
+    dy: Tensor, weight: Weight4bit, factors: Factors, out: Tensor | None = None, adds: bool = False
+) -> Tensor:
+    """With `adds`, it is added to what `out` holds."""
+    (down, up), matrix = factors, as_argument(weight)
+    tile = _merging_tile(matrix, down, dy.dtype)
+    dense = dequantize(weight, dy.dtype) if tile is None else _merged(matrix, tile, down, up, 1.0, None, dy.dtype)
+    dx = out.addmm_(dy, dense) if adds and out is not None else torch.mm(dy, dense, out=out)
+    return dx.addmm_(dy @ up, down) if tile is None else dx
+
+
+def adapter_gradients(dy: Tensor, x: Tensor, factors: Factors, scale: float) -> tuple[Tensor, Tensor]:
+    """The gradients of `down`, and of `up` before its scale."""
+    down, up = factors
+    dlow = torch.mm(dy, up)
+    low = torch.mm(x, down.t()) if scale == 1 else torch.addmm(dlow, x, down.t(), beta=0, alpha=scale)
+    return _wide_product(dlow.t(), x), _wide_product(dy.t(), low)
+
+
+def _wide_product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`. Adapters are mostly float32, so a result in float32 saves a launch where the device offers one."""
+    if a.itemsize == 2 and _has_wide_products(a.device):
+        return torch.mm(a, b, out_dtype=torch.float32)
+    return torch.mm(a, b)
+
+
+@functools.cache
+def _has_wide_products(device: torch.device) -> bool:
+    """`out_dtype` came to xpu later than to CUDA, and the CPU has none."""
+    one = torch.ones((1, 1), dtype=torch.bfloat16, device=device)
+    try:
+        torch.mm(one, one, out_dtype=torch.float32)
+    except (RuntimeError, TypeError):
+        return False
+    return True
+
+
+def _merging_tile(matrix: Matrix, down: Tensor, dtype: torch.dtype) -> Tile | None:
+    """None if the adapter is to stay apart. `tl.dot` is fast only for 16-bit factors on a matrix engine."""
+    rank, depth = down.shape
+    if dtype not in _DROPPED_BITS or rank > _MOST_MERGED_RANK or not is_aligned(matrix, depth):
+        return None
+    device = device_of(down)
+    if device.target is None:
+        return _CUDA_TILE if device.is_cuda else _CPU_TILE
+    return _INTEL_TILE if device.target.register_bytes == 64 and "dpas" in device.target.features else None
+
+
+def _merged(
+    matrix: Matrix, tile: Tile, down: Tensor, up: Tensor, scale: float, copies: Factors | None, dtype: torch.dtype
+) -> Tensor:
+    rank, depth = down.shape
+    result = torch.empty((matrix.height, depth), dtype=dtype, device=down.device)
+    device_of(result).launch(
+        merge_4bit,
+        ceil_div(matrix.height, tile.rows) * ceil_div(depth, tile.columns),
+        tile,
+        (matrix, down, up, result, *(copies or (None, None))),
+        (float(scale),),
+        (depth, rank, _DROPPED_BITS[dtype], tile is _CPU_TILE, tile.rows, tile.columns, tile.lanes),
+    )
+    return result

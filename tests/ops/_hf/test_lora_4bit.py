@@ -1,0 +1,204 @@
+"""PEFT's adapters over bitsandbytes' 4-bit layers in a patched model, against the two libraries alone."""
+
+import contextlib
+import copy
+import weakref
+
+import bitsandbytes
+import peft
+import pytest
+import torch
+import transformers
+from bitsandbytes.nn.parametrize import replace_parameter_4bit
+
+from ops.helpers import BF16, DEVICE, F16, F32, assert_accurate, assert_identical
+from ops.models import batch, build, fused_ops_in, gradients
+from xpu_core_kernels import patch, unpatch
+from xpu_core_kernels._ops.linears.lora import quantized
+
+
+def lora(**settings):
+    return peft.LoraConfig(
+        **{"r": 8, "lora_alpha": 4, "target_modules": "all-linear", "init_lora_weights": False} | settings
+    )
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(model_type="llama", dtype=F32, kind="nf4", nested=True, prepare=lambda model: model, **settings):
+        build(model_type, "cpu", num_hidden_layers=1).save_pretrained(tmp_path)
+        config = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type=kind, bnb_4bit_use_double_quant=nested, bnb_4bit_compute_dtype=dtype
+        )
+        auto = transformers.AutoModelForCausalLM
+        model = auto.from_pretrained(tmp_path, quantization_config=config, device_map=DEVICE, dtype=dtype)
+        for module in model.modules():
+            module.support_avx512bf16_for_cpu = False  # On such a CPU, bitsandbytes would repack and round to bfloat16.
+        prepare(model)
+        torch.manual_seed(0)
+        return peft.get_peft_model(model, lora(**settings)).train()
+
+    return load
+
+
+def seeded_gradients(model):
+    torch.manual_seed(1)
+    return gradients(model, **batch(DEVICE))
+
+
+def assert_alike(ours, theirs):
+    torch.testing.assert_close(seeded_gradients(ours), seeded_gradients(theirs))
+
+
+def fused(model):
+    ops = fused_ops_in(model(**batch(DEVICE)).loss)
+    return ops["_Lora4bit"], ops["_FeedForward4bit"]
+
+
+def dense_twin(model):
+    """The same model in float64."""
+    twin = copy.deepcopy(model)
+    for layer in list(twin.modules()):
+        if isinstance(base := getattr(layer, "base_layer", None), bitsandbytes.nn.Linear4bit):
+            layer.base_layer = torch.nn.Linear(base.in_features, base.out_features, False).requires_grad_(False)
+            layer.base_layer.weight.data = bitsandbytes.functional.dequantize_4bit(
+                base.weight.data, base.weight.quant_state
+            )
+            layer.base_layer.bias = base.bias
+    return twin.double()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "kind", "nested", "counts"),
+    [("llama", "nf4", True, (4, 1)), ("qwen2", "fp4", False, (4, 1)), ("phi3", "nf4", True, (2, 1))],
+)
+def test_layers_and_blocks_are_fused(load, model_type, kind, nested, counts):
+    ours, theirs = (load(model_type, kind=kind, nested=nested, bias="all") for _ in range(2))
+    assert not patch(ours).skipped
+    assert fused(ours) == fused(copy.deepcopy(ours)) == counts
+    assert_alike(ours, theirs)
+    assert_identical(peft.get_peft_model_state_dict(ours), peft.get_peft_model_state_dict(theirs))
+    unpatch(ours)
+    assert fused(ours) == (0, 0)
+
+
+def test_adapters_may_come_after_patch(load):
+    ours = load(prepare=patch)
+    assert fused(ours) == (4, 1)
+    assert_alike(ours, load())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "is_prepared", "autocast"),
+    [
+        (BF16, False, False),
+        (BF16, True, True),
+        (F16, False, False),
+        pytest.param(F16, True, True, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_16_bit_products_are_as_accurate_as_the_libraries(load, dtype, is_prepared, autocast):
+    prepare = peft.prepare_model_for_kbit_training if is_prepared else lambda model: model
+    ours, theirs = (load(dtype=dtype, prepare=prepare) for _ in range(2))
+    patch(ours)
+    exact = seeded_gradients(dense_twin(theirs))
+    for model in (ours, theirs):
+        model.forward = torch.autocast(DEVICE, dtype, enabled=autocast)(model.forward)
+    results = [seeded_gradients(model) for model in (ours, theirs)]
+    for name, expected in results[1].items():
+        if "lora_" in name:
+            assert_accurate(results[0][name], expected, exact[name], name)
+
+
+def test_new_adapters_change_nothing(load):
+    """So that DPO's and GRPO's first rewards are zero."""
+    patch(model := load(dtype=BF16, init_lora_weights=True))
+    tokens = batch(DEVICE)["input_ids"]
+    with torch.no_grad(), model.disable_adapter():
+        without = model(tokens).logits
+    assert_identical(model(tokens).logits.detach(), without)
+
+
+def test_dropout_with_checkpointing(load):
+    ours, theirs = (load(lora_dropout=0.3) for _ in range(2))
+    for model in (ours, theirs):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    patch(ours)
+    assert fused_ops_in(ours(**batch(DEVICE)).loss)["_DroppedLinear"] == 7
+    if DEVICE == "cpu":
+        assert_alike(ours, theirs)
+
+
+def test_several_adapters_and_merging(load):
+    models = [load(), load()]
+    patch(models[0])
+    for model in models:
+        torch.manual_seed(2)
+        model.add_adapter("other", lora(r=3, target_modules=["q_proj", "up_proj"]))
+        model.base_model.set_adapter(["default", "other"])
+    assert fused(models[0]) == (4, 1)
+    assert_alike(*models)
+    for change in ("merge_adapter", "unmerge_adapter"):
+        for model in models:
+            with pytest.warns(UserWarning, match="rounding"):
+                getattr(model.base_model, change)()
+        torch.testing.assert_close(*(model(**batch(DEVICE)).loss for model in models))
+
+
+@pytest.mark.parametrize("part", ["", ".base_layer", ".lora_A.default"])
+def test_a_hook_runs(load, part):
+    models = [load(), load()]
+    patch(models[0])
+    for model in models:
+        layer = model.get_submodule(f"base_model.model.model.layers.0.mlp.up_proj{part}")
+        layer.register_forward_hook(lambda module, args, output: 2 * output)
+    with pytest.warns(UserWarning, match="has a (bias or a )?hook") if part else contextlib.nullcontext():
+        assert_alike(*models)
+
+
+def test_long_batches_go_through_the_block_in_chunks(load, monkeypatch):
+    monkeypatch.setattr(quantized, "CHUNK_TOKENS", 128)
+    patch(ours := load())
+    inputs = batch(DEVICE, size=19)
+    torch.testing.assert_close(gradients(ours, **inputs), gradients(load(), **inputs))
+
+
+def test_neither_a_weight_nor_the_gated_product_is_saved(load):
+    patch(model := load())
+    shapes = []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda each: shapes.append(tuple(each.shape)) or each, lambda each: each
+    ):
+        model.base_model.model.model.layers[0].mlp(torch.randn(40, 64, device=DEVICE, requires_grad=True))
+    assert sorted(shape for shape in shapes if 8 not in shape) == [(40, 64), (40, 128), (40, 128)]
+
+
+@pytest.mark.parametrize("memory", [None, 1])
+@pytest.mark.parametrize("adapted", [[], ["gate_up_proj", "down_proj"]], ids=["frozen", "adapted"])
+def test_packed_experts_are_dequantized_only_for_their_products(adapted, memory):
+    models, copies = [], []
+    for _ in range(2):
+        model = build("mixtral", DEVICE, num_hidden_layers=1, use_cache=False)
+        experts = model.model.layers[0].mlp.experts
+        for name in ("gate_up_proj", "down_proj"):
+            replace_parameter_4bit(experts, name, compress_statistics=True)
+            stages = experts.parametrizations[name]
+            stages.register_forward_hook(lambda stages, args, y: copies.append(weakref.ref(y.untyped_storage())))
+        models.append(peft.get_peft_model(model, lora(target_modules=["q_proj"], target_parameters=adapted)).train())
+    assert "moe" in patch(models[0], memory=memory).replaced.values()
+    for model, is_kept in zip(models, (False, True), strict=True):
+        copies.clear()
+        output = model(**batch(DEVICE))
+        assert copies
+        assert any(each() is not None for each in copies) == is_kept
+        del output
+    assert_alike(*models)
+
+
+@pytest.mark.slow
+def test_compiled(load):
+    patch(ours := load())
+    expected = seeded_gradients(load())
+    ours.forward = torch.compile(ours.forward, backend="aot_eager")
+    torch.testing.assert_close(seeded_gradients(ours), expected)
