@@ -297,7 +297,9 @@ def _outlives_the_step(external: Value) -> bool:
 def _written_by(function: Any, name: str, args: Any, kwargs: Any) -> list[Tensor]:
     """The arguments that a call changes in place."""
     if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-        schema = (function if hasattr(function, "_schema") else getattr(function, function.overloads()[0]))._schema
+        operator: Any = function
+        is_packet = isinstance(function, torch._ops.OpOverloadPacket)
+        schema = (getattr(operator, operator.overloads()[0]) if is_packet else operator)._schema
         given = {each.name: value for each, value in zip(schema.arguments, args, strict=False)} | kwargs
         written = [each.name for each in schema.arguments if each.alias_info and each.alias_info.is_write]
         return _tensors_in([given.get(each) for each in written])
