@@ -42,10 +42,10 @@ def work(job: str, side: str, folder: Path, device: str, results: Path) -> None:
 def run(options: argparse.Namespace, folder: Path) -> list[str]:
     """Start all jobs, save their models while they import, and return those that failed."""
     (folder / "lock").touch()
-    processes, locks = {}, {}
+    processes, locks, names = {}, {}, dict.fromkeys(JOBS[job][0] for job in options.only if JOBS[job][0])
     wanted = [(job, side) for job in options.only for side in JOBS[job][1] if side in options.sides]
     with contextlib.ExitStack() as stack:
-        for name in dict.fromkeys(JOBS[job][0] for job in options.only if JOBS[job][0]):
+        for name in (*names, "others"):
             locks[name] = stack.enter_context((folder / f"{name}.lock").open("w"))
             fcntl.flock(locks[name], fcntl.LOCK_EX)
         for job, side in wanted:
@@ -71,11 +71,15 @@ def run(options: argparse.Namespace, folder: Path) -> list[str]:
         import qlora_models
         import torch
 
-        for name, lock in locks.items():
+        for name in names:
             qlora_models.save(name, folder / name, options.device)
             if options.device != "cpu":
                 torch.get_device_module(options.device).empty_cache()
-            fcntl.flock(lock, fcntl.LOCK_UN)
+            fcntl.flock(locks[name], fcntl.LOCK_UN)
+        for name, process in processes.items():
+            if not name.startswith("longest"):
+                process.wait()
+        fcntl.flock(locks["others"], fcntl.LOCK_UN)
         return [name for name, process in processes.items() if process.wait()]
 
 

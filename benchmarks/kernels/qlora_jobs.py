@@ -19,6 +19,7 @@ import transformers
 import words
 
 BUDGET_GIB, MEMORY = 12, "11GiB"
+_SETTINGS = {True: "checkpointing", False: "no checkpointing"}
 Row = tuple[str, str, dict[str, float]]
 
 
@@ -31,13 +32,16 @@ class Contender:
         self.shrink = 1 if self.gpu else 32
         self._lock = (folder / "lock").open()
 
-    def load(self, name: str) -> Any:
-        with (self.folder / f"{name}.lock").open() as saved:
-            fcntl.flock(saved, fcntl.LOCK_SH)
+    def wait_for(self, name: str) -> None:
+        with (self.folder / f"{name}.lock").open() as held:
+            fcntl.flock(held, fcntl.LOCK_SH)
+
+    def load(self, name: str, checkpoints: bool = True) -> Any:
+        self.wait_for(name)
         self.take_gpu(alone=False)
         if self.gpu:
             self.gpu.set_per_process_memory_fraction(BUDGET_GIB * 2**30 / self.gpu.get_device_properties().total_memory)
-        return qlora_models.load(name, self.folder / name, self.side, self.device)
+        return qlora_models.load(name, self.folder / name, self.side, self.device, checkpoints)
 
     def patch(self, model: Any, memory: str | None) -> None:
         if self.side == "ours":
@@ -48,6 +52,10 @@ class Contender:
     def take_gpu(self, *, alone: bool) -> None:
         self.free()
         fcntl.flock(self._lock, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+
+    def leave_gpu(self) -> None:
+        self.free()
+        fcntl.flock(self._lock, fcntl.LOCK_UN)
 
     def free(self) -> None:
         gc.collect()
@@ -118,25 +126,32 @@ def steps(who: Contender) -> Iterator[Row]:
         figures |= {"peak_gib": who.peak_gib(), "loss": losses[shape]}
         with who.profiled(figures, 1):
             step(*shape)
-        setting = "checkpointing" if checkpoints else MEMORY if who.side == "ours" else "no checkpointing"
+        setting = MEMORY if who.side == "ours" and not checkpoints else _SETTINGS[checkpoints]
         yield f"Llama 3B, {shape[0]} x {shape[1]}", setting, figures
+    who.leave_gpu()
 
 
 def longest(who: Contender) -> Iterator[Row]:
-    """By bisection, to 2048 tokens."""
+    """By bisection between 24576 and 57344, to 2048 tokens. It is the slowest job, so it goes last."""
     model = who.load("8B")
     who.patch(model, None)
-    step, fits, fails = _stepper(who, model), 0, 32
-    step(1, 1024)
-    who.take_gpu(alone=True)
-    while fails - fits > 1:
+    step, low, high, most = _stepper(who, model), 12, 28, 0
+    for length in (1024, 1536):
+        step(1, length)
+    who.leave_gpu()
+    who.wait_for("others")
+    who.take_gpu(alone=False)
+    while high - low > 1:
         who.free()
         try:
-            step(1, 2048 * (middle := (fits + fails) // 2))
-            fits = middle
+            step(1, 2048 * (middle := (low + high) // 2))
+            low, most = middle, 2048 * middle
         except torch.OutOfMemoryError:
-            fails = middle
-    yield f"Llama 8B, the longest sequence in {BUDGET_GIB} GiB", "checkpointing", {"tokens": 2048 * fits}
+            high = middle
+        print(
+            f"{2048 * middle} tokens: {'fit' if low == middle else 'do not fit'}, {who.peak_gib():.2f} GiB", flush=True
+        )
+    yield f"Llama 8B, the longest sequence in {BUDGET_GIB} GiB", "checkpointing", {"tokens": most}
 
 
 def sizes(who: Contender) -> Iterator[Row]:
@@ -150,37 +165,40 @@ def sizes(who: Contender) -> Iterator[Row]:
             model = qlora_models.load(name, Path(folder), "ours", who.device)
         step, peaks = _stepper(who, model), {}
         patch(model)
-        for length in (1024, 16384, 24576):
+        for length in (1024, 16384, 32768):
             who.free()
             step(1, length)
             peaks[length] = who.peak_gib()
+        print(name, peaks, flush=True)
         layer, others = model.base_model.model.model.layers[0], qlora_models.SIZES[name][3] - 3
         # A trained value has a gradient and two moments. A 4-bit one has its share of a scale.
         layer_gib = sum(each.nbytes * (4 if each.requires_grad else 1.033) for each in layer.parameters()) / 2**30
-        slope = (peaks[24576] - peaks[16384]) / 8192
+        slope = (peaks[32768] - peaks[16384]) / 16384
         yield (
             name,
             "checkpointing",
-            {"fixed_gib": peaks[16384] - 16384 * slope + others * layer_gib, "token_gib": slope},
+            {"fixed_gib": peaks[32768] - 32768 * slope + others * layer_gib, "token_gib": slope},
         )
         del model, step, layer
+    who.leave_gpu()
 
 
 class _Clock(transformers.TrainerCallback):
-    """The first epoch warms up, the second is timed, and the third is profiled."""
+    """After the epochs that warm up, one is timed and one is profiled."""
 
-    def __init__(self, who: Contender) -> None:
-        self.who, self.figures, self._epochs, self._profile = who, {}, 0, contextlib.ExitStack()
+    def __init__(self, who: Contender, warm_epochs: int) -> None:
+        self.who, self.figures, self._epoch, self._profile = who, {}, -warm_epochs, contextlib.ExitStack()
 
     def on_epoch_end(self, args: Any, state: Any, *rest: object, **kwargs: object) -> None:
-        self._epochs += 1
-        if self._epochs == 1:
+        self._epoch += 1
+        if self._epoch == 0:
             self.who.take_gpu(alone=True)
-            self._steps, self._start = state.global_step, self.who.now_ms()
-        elif self._epochs == 2:
+            self._steps, self._start = state.max_steps // args.num_train_epochs, self.who.now_ms()
+        elif self._epoch == 1:
             self.figures |= {"ms": (self.who.now_ms() - self._start) / self._steps, "peak_gib": self.who.peak_gib()}
-            self._profile.enter_context(self.who.profiled(self.figures, self._steps))
-        else:
+            if state.global_step < state.max_steps:
+                self._profile.enter_context(self.who.profiled(self.figures, self._steps))
+        elif self._epoch == 2:
             self._profile.close()
 
 
@@ -188,10 +206,12 @@ def _train(who: Contender, kind: str, name: str, rows: list[Any], settings: dict
     import datasets
     import trl
 
-    model, clock = who.load(name), _Clock(who)
+    checkpoints, is_slow = kind != "GRPO", who.side == "TRL"  # TRL alone takes seconds for a step, and is not profiled.
+    model, clock = who.load(name, checkpoints), _Clock(who, 1 if is_slow else 2)
     arguments = getattr(trl, f"{kind}Config")(
         output_dir=tempfile.mkdtemp(),
-        num_train_epochs=3,
+        num_train_epochs=2 if is_slow else 4,
+        gradient_checkpointing=checkpoints,
         gradient_accumulation_steps=1,
         optim="adamw_torch_fused",
         learning_rate=1e-5,
@@ -214,7 +234,8 @@ def _train(who: Contender, kind: str, name: str, rows: list[Any], settings: dict
     )
     who.patch(trainer, MEMORY)
     loss = trainer.train().training_loss
-    return MEMORY if who.side == "ours" else "checkpointing", clock.figures | {"loss": loss}
+    who.leave_gpu()
+    return MEMORY if who.side == "ours" else _SETTINGS[checkpoints], clock.figures | {"loss": loss}
 
 
 def sft(who: Contender) -> Iterator[Row]:

@@ -54,7 +54,7 @@ def _quantize(model: Any) -> None:
     )
 
 
-def load(name: str, folder: Path, side: str, device: str) -> Any:
+def load(name: str, folder: Path, side: str, device: str, checkpoints: bool = True) -> Any:
     """With LoRA of rank 16 on all projections, and the contender's own gradient checkpointing."""
     lora = {"r": 16, "lora_alpha": 16, "lora_dropout": 0.0, "target_modules": PROJECTIONS}
     if side == "Unsloth":
@@ -63,9 +63,12 @@ def load(name: str, folder: Path, side: str, device: str) -> Any:
         model, _ = FastLanguageModel.from_pretrained(
             str(folder), max_seq_length=65536, dtype=torch.bfloat16, load_in_4bit=is_quantized(name)
         )
-        return FastLanguageModel.get_peft_model(model, use_gradient_checkpointing="unsloth", **lora).train()
+        return FastLanguageModel.get_peft_model(
+            model, use_gradient_checkpointing=checkpoints and "unsloth", **lora
+        ).train()
     import peft
 
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, device_map=device)
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    if checkpoints:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **lora)).train()

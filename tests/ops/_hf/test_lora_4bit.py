@@ -157,9 +157,10 @@ def test_a_hook_runs(load, part):
         assert_alike(*models)
 
 
-def test_long_batches_go_through_the_block_in_chunks(load, monkeypatch):
+@pytest.mark.parametrize("memory", [None, 1])
+def test_long_batches_go_through_the_block_in_chunks(load, monkeypatch, memory):
     monkeypatch.setattr(quantized, "CHUNK_TOKENS", 128)
-    patch(ours := load())
+    patch(ours := load(), memory=memory)
     inputs = batch(DEVICE, size=19)
     torch.testing.assert_close(gradients(ours, **inputs), gradients(load(), **inputs))
 

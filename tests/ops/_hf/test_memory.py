@@ -11,6 +11,8 @@ import peft
 import pytest
 import torch
 import transformers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import CheckpointError
 
 import xpu_core
@@ -177,6 +179,24 @@ def test_a_copy_and_a_saved_model_checkpoint_every_layer():
     for other in (copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
         assert all(layer.gradient_checkpointing for layer in other.model.layers)
         torch.testing.assert_close(seeded_gradients(other), seeded_gradients(model))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("memory", [1, "auto"])
+def test_under_fsdp(memory, tmp_path):
+    model, backend = build("llama", DEVICE, use_cache=False), "gloo" if DEVICE == "cpu" else None
+    expected = seeded_gradients(copy.deepcopy(model))
+    patch(model, memory=memory, only=[])
+    torch.distributed.init_process_group(backend, f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=init_device_mesh(DEVICE, (1,)), reshard_after_forward=True)
+        results = {
+            name: each if name == "loss" else each.full_tensor() for name, each in seeded_gradients(model).items()
+        }
+    finally:
+        torch.distributed.destroy_process_group()
+    torch.testing.assert_close(results, expected)
 
 
 @pytest.mark.slow

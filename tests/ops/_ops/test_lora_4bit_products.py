@@ -9,7 +9,7 @@ from ops.helpers import BF16, DEVICE, F16, F32, compare, randn
 from ops.spills import assert_lean
 from xpu_core._model.chips import KNOWN_TARGETS
 from xpu_core_kernels._ops.linears.lora import Adapter
-from xpu_core_kernels._ops.linears.lora.products import for_forward
+from xpu_core_kernels._ops.linears.lora.products import with_adapter
 from xpu_core_kernels._ops.linears.lora.quantized import Layer4bit, lora_linear_4bit
 from xpu_core_kernels._ops.linears.weights import Weight4bit
 
@@ -51,10 +51,10 @@ def test_an_update_far_below_a_unit_of_rounding_is_not_lost(dtype):
         new(512, 20, dtype=dtype) * 0,
     )
     up[:, 0] = dense.abs().median(1).values * torch.finfo(dtype).eps / 16
-    moved = for_forward(weight, down, up, 1.0, dtype).matrix.double() - dense
+    moved = with_adapter(weight, down, up, 1.0, dtype).matrix.double() - dense
     assert moved.mean().item() == pytest.approx(up.double().sum(1).mean().item(), rel=0.1)
     up[3, 0] = torch.nan
-    assert for_forward(weight, down, up, 1.0, dtype).matrix.isnan().all(1).nonzero().tolist() == [[3]]
+    assert with_adapter(weight, down, up, 1.0, dtype).matrix.isnan().all(1).nonzero().tolist() == [[3]]
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from torch.compiler import is_compiling
 
 from xpu_core_kernels._hf.memory.offload import Held
 from xpu_core_kernels._lib import autocast
+from xpu_core_kernels._lib.operator import saved_tensor_hooks
 
 _QUANTIZER, _ADAPTER = "bitsandbytes.nn.parametrize", "peft.tuners.lora.layer"
 
@@ -51,7 +52,7 @@ def transient_weights(module: Any, names: Sequence[str]) -> Iterator[list[Tensor
             make = functools.partial(_weight, stages.original, list(stages), weight.dtype, _autocast_of(weight))
             makers[weight.untyped_storage().data_ptr()] = make
     # Only the innermost hooks run, so pass all else on to those of a checkpoint.
-    outer_pack, outer_unpack = torch._C._autograd._top_saved_tensors_default_hooks(True) or (Held, Held.get)
+    outer_pack, outer_unpack = saved_tensor_hooks() or (Held, Held.get)
 
     def pack(tensor: Tensor) -> Any:
         make = makers.get(tensor.untyped_storage().data_ptr())

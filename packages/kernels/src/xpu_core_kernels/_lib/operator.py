@@ -34,6 +34,12 @@ def is_plain(*tensors: Tensor | None) -> bool:
     return not (modes > 0 or _are_functorch_transforms_active() or _is_tracing())
 
 
+def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """The hooks that pack and unpack what autograd saves now, such as a checkpoint's. Only the innermost run."""
+    find = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)  # since PyTorch 2.8
+    return find and find(True)  # type: ignore[no-any-return]
+
+
 def refuse_second_derivative(name: str) -> None:
     """Call this first in a backward pass: it raises if that pass is itself being differentiated."""
     if torch.is_grad_enabled():

@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from xpu_core_kernels._hf.memory.budget import Budget, Limit, head, parse_limit
 from xpu_core_kernels._hf.memory.offload import Held, Parked, is_worth_parking
 from xpu_core_kernels._lib.errors import UnsupportedError
+from xpu_core_kernels._lib.operator import saved_tensor_hooks
 
 __all__ = [
     "SETTER",
@@ -77,7 +78,7 @@ class _Checkpoint:
         if not (is_compiling() or kwargs) and args and _may_manage(args[0]):
             if isinstance(self._policy, Budget):
                 return self._policy.run(function, args)
-            if is_worth_parking(args[0]):
+            if getattr(self.users, "func", self.users) is checkpoint and is_worth_parking(args[0]):
                 return self._policy.run(lambda: self.users(function, *args), args[0])
         return self.users(function, *args, **kwargs)
 
@@ -88,9 +89,8 @@ class _Checkpoint:
 
 def _may_manage(x: object) -> bool:
     """Hooks for saved tensors do not nest, so a program that has its own keeps them."""
-    has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
     is_possible = torch.is_grad_enabled() and torch._C._autograd._saved_tensors_hooks_is_enabled()
-    return is_possible and not has_hooks and isinstance(x, Tensor) and not (x.is_meta or x.is_nested)
+    return is_possible and not saved_tensor_hooks() and isinstance(x, Tensor) and not (x.is_meta or x.is_nested)
 
 
 def _checkpointing_models(module: nn.Module) -> Iterator[Any]:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointError
 
+from xpu_core import is_recording
+
 _LEAST_BYTES = 4 * 2**20
 """A smaller input frees too little for the host's time that its copies take."""
 _LEAST_WIDTH = 1024
@@ -20,6 +22,8 @@ _parked: "weakref.WeakSet[Parked]" = weakref.WeakSet()
 def can_park(x: object) -> bool:
     """Whether `x` is a plain tensor on a GPU. Pinned memory cannot be swapped, so it is limited."""
     if type(x) is not Tensor or x.device.type not in ("cuda", "xpu") or x.is_nested or not x.is_contiguous():
+        return False
+    if is_recording() or getattr(torch.get_device_module(x.device), "is_current_stream_capturing", bool)():
         return False
     host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return _pinned_bytes(x) + sum(each.pinned_bytes for each in _parked) <= _HOST_SHARE * host_bytes

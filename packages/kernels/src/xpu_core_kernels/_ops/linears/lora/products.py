@@ -43,25 +43,30 @@ class Dequantized(NamedTuple):
         y = torch.mm(x, self.matrix.t(), out=out) if bias is None else torch.addmm(bias, x, self.matrix.t(), out=out)
         return y if self.is_merged else y.addmm_(x @ self.factors.down.t(), self.factors.up.t())
 
+    def backward(self, dy: Tensor, out: Tensor | None = None, adds: bool = False) -> Tensor:
+        """The input's gradient. With `adds`, it is added to what `out` holds."""
+        dx = out.addmm_(dy, self.matrix) if adds and out is not None else torch.mm(dy, self.matrix, out=out)
+        return dx if self.is_merged else dx.addmm_(dy @ self.factors.up, self.factors.down)
 
-def for_forward(weight: Weight4bit, down: Tensor, up: Tensor, scale: float, dtype: torch.dtype) -> Dequantized:
+
+def factors_of(down: Tensor, up: Tensor, scale: float, dtype: torch.dtype) -> Factors:
+    return Factors(down.detach().to(dtype).contiguous(), (up.detach() * scale).to(dtype).contiguous())
+
+
+def with_factors(weight: Weight4bit, factors: Factors) -> Dequantized:
+    matrix, dtype = as_argument(weight), factors.down.dtype
+    if (tile := _merging_tile(matrix, factors.down, dtype)) is None:
+        return Dequantized(dequantize(weight, dtype), factors, False)
+    return Dequantized(_merged(matrix, tile, *factors, 1.0, None, dtype), factors, True)
+
+
+def with_adapter(weight: Weight4bit, down: Tensor, up: Tensor, scale: float, dtype: torch.dtype) -> Dequantized:
+    """`with_factors` of `factors_of`, in one launch if they are merged."""
     matrix, down, up = as_argument(weight), down.contiguous(), up.contiguous()
     if (tile := _merging_tile(matrix, down, dtype)) is None:
-        factors = Factors(down.detach().to(dtype), (up.detach() * scale).to(dtype))
-        return Dequantized(dequantize(weight, dtype), factors, False)
+        return with_factors(weight, factors_of(down, up, scale, dtype))
     copies = Factors(torch.empty_like(down, dtype=dtype), torch.empty_like(up, dtype=dtype))
     return Dequantized(_merged(matrix, tile, down, up, scale, copies, dtype), copies, True)
-
-
-def input_gradient(
-    dy: Tensor, weight: Weight4bit, factors: Factors, out: Tensor | None = None, adds: bool = False
-) -> Tensor:
-    """With `adds`, it is added to what `out` holds."""
-    (down, up), matrix = factors, as_argument(weight)
-    tile = _merging_tile(matrix, down, dy.dtype)
-    dense = dequantize(weight, dy.dtype) if tile is None else _merged(matrix, tile, down, up, 1.0, None, dy.dtype)
-    dx = out.addmm_(dy, dense) if adds and out is not None else torch.mm(dy, dense, out=out)
-    return dx.addmm_(dy @ up, down) if tile is None else dx
 
 
 def adapter_gradients(dy: Tensor, x: Tensor, factors: Factors, scale: float) -> tuple[Tensor, Tensor]:
