@@ -96,6 +96,7 @@ def examine(model_type, task, new_tokens=6):
                 continue
             assert_same_model(run(model), expected, original, run)
             compared.append(name)
+        assert "differ from" not in str(report.generation)  # Falling back has hidden a fault in the replayed step.
         if any(how.startswith("replayed") for how in report.generation.values()):
             compared.append("replay")
     ops = (

@@ -318,6 +318,12 @@ def gpt_pair(model_type, **settings):
     return ours, theirs, patch(ours, only=["generate", "attention"])
 
 
+def test_a_parallel_block_keeps_both_of_its_residuals():
+    ours, theirs, report = gpt_pair("gpt_neox", intermediate_size=128, attention_bias=False)
+    assert_same_text(ours, theirs)
+    assert how(report).startswith(REPLAYED)
+
+
 def test_a_window_that_is_counted_from_the_number_of_keys_is_not_replayed():
     ours, theirs, report = gpt_pair("gpt_neo", attention_types=[[["local"], 1]], window_size=16)
     assert_same_text(ours, theirs)

@@ -191,7 +191,8 @@ def _gated_unit(node: Node, graph: _Rewriter) -> None:
 
 def _residual(node: Node, graph: _Rewriter) -> None:
     for term, residual in _addends(node):
-        if layer := graph.sole_producer(term, project):
+        layer = graph.sole_producer(term, project)
+        if layer and not layer.kwargs:  # It has room for one residual, and a parallel block adds two.
             graph.replace(node, Node.calling(project, *layer.args, residual=residual))
             return
 
