@@ -129,3 +129,13 @@ def test_a_reversal_of_four_bits_builds_and_is_right(monkeypatch, tmp_path):
     kernel = triton.compile(source, options=options)
     kernel[(1, 1, 1)](x)
     assert (kernel.n_regs, x.tolist()) == (128, [0b1010, 0b0100])
+
+
+def test_builds_that_reach_llvm_with_the_same_ir_share_that_stage(tmp_path):
+    x = torch.zeros(128)
+    with xpu_core.activate(target="bmg", build_only=True, cache_dir=tmp_path):
+        options = ({}, {"num_stages": 5, "grf_mode": 256}, {"enable_fp_fusion": False})
+        first, twin, _ = (kernels.add[(1,)](x, x, x, 100, 128, **each) for each in options)
+    assert (len(list(tmp_path.glob("*/*.program"))), len(list(tmp_path.glob("*/*.stage")))) == (3, 2)
+    assert first.asm["llir"] == twin.asm["llir"]
+    assert (twin.metadata.num_stages, twin.metadata.shared, twin.n_regs) == (5, first.metadata.shared, 256)

@@ -138,7 +138,7 @@ class Autotuning:
         stand_ins: dict[ConfigCandidate, ConfigCandidate] = {}
         by_launch: dict[Hashable, ConfigCandidate] = {}
         race = Race(round_)
-        with self._building(list(ranking)) as futures:
+        with self._building(_twins_last(ranking)) as futures:
             for future in as_completed(futures):
                 candidate = future.result()
                 stand_ins[candidate] = by_launch.setdefault(candidate.launch, candidate)
@@ -222,6 +222,14 @@ class _Candidates:
             _log.debug("The config %s cannot be built ahead: %r", self._round.labels[index], error)
             return None
         return pipeline and ConfigCandidate(self._round, index, call, pipeline, self._workloads)
+
+
+def _twins_last(candidates: Ranking) -> list[ConfigCandidate]:
+    """Put off a config that differs from an earlier one only in its stages, so that it can reuse that one's work."""
+    firsts: dict[str, ConfigCandidate] = {}
+    for each in candidates:
+        firsts.setdefault(repr({**each.values, "num_stages": None}), each)
+    return [*firsts.values(), *(each for each in candidates if each not in firsts.values())]
 
 
 def _prepare(candidate: ConfigCandidate) -> ConfigCandidate:

@@ -23,6 +23,7 @@ from xpu_core._triton import stages
 from xpu_core._triton.backend import flags_without_mode, spirv_depends_on_mode
 from xpu_core._triton.capabilities import describe_arch, with_stock_features
 from xpu_core._triton.compatibility import unknown_triton
+from xpu_core._triton.installation import triton_code
 from xpu_core._triton.ir import masked_lanes, rewrites
 from xpu_core._triton.ir.analysis import Analysis
 from xpu_core._triton.ir.order import Aliasing
@@ -143,8 +144,10 @@ def lower(
             "variables": source.variables,
             "fills_masked_lanes": fills_masked_lanes,
         }
+        others = key_of(*code, triton_code(), request["arch"], source.language, source.variables)
+        sharing = {"folder": str(cache.root.parent), "max_bytes": cache.max_bytes, "key": others}
         try:
-            return _with_spirv_facts(source, *run_stages(request, text, workers))
+            return _with_spirv_facts(source, *run_stages(request | {"sharing": sharing}, text, workers))
         except BuildError as error:
             save_reproducer(error, source.kernel.name, cache, "kernel.ttir", text, request)
             raise

@@ -19,6 +19,7 @@ from xpu_core._triton.compatibility import SURPRISES
 from xpu_core._triton.ir import masked_lanes
 from xpu_core._triton.ir.analysis import analyse
 from xpu_core._triton.passes import parse_module
+from xpu_core._triton.shared_stage import to_llvm_once
 
 #: Printed before each stage, so that the log of a dead worker says where it was.
 STAGE_MARK = "xpu-core stage: "
@@ -55,7 +56,10 @@ def _lower(request: dict[str, Any], source: str) -> tuple[dict[str, Any], bytes]
     texts = {}
     for name, stage in stages.items():
         print(f"{STAGE_MARK}{name}", file=sys.stderr, flush=True)
-        module = stage(module, metadata)
+        if name == "llir" and "sharing" in request:
+            module = to_llvm_once(stage, module, metadata, backend, request["sharing"])
+        else:
+            module = stage(module, metadata)
         if name == "spv":
             break
         texts[name] = str(module)
