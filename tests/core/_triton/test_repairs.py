@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 import xpu_core
+from support.stand_ins import without_native_builds
 
 FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32]
@@ -144,6 +145,13 @@ def test_a_product_of_float8_keeps_a_nan(narrow):
     a[3, 5] = b[7, 9] = torch.nan
     multiply[(1,)](a.to(narrow), b.to(narrow), out)
     assert_same(out, a @ b)
+
+
+def test_a_product_of_bfloat16_without_dpas_keeps_its_range():
+    a, b, out = torch.diag(torch.logspace(-30, 30, 32)).bfloat16(), torch.ones(32, 32).bfloat16(), torch.empty(32, 32)
+    with without_native_builds("mtl"):
+        multiply[(1,)](a, b, out)
+    assert_same(out, a.float() @ b.float())
 
 
 @triton.jit

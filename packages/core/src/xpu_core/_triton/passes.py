@@ -57,7 +57,7 @@ def extend(stages: dict[str, Stage], backend: Any, options: Any, *, is_early: bo
     def before_llvm(text: str, context: Any) -> str:
         if not backend.properties.get("has_predicated_io", True):  # a user's IR may be from a GPU that has it
             text = re.sub(r",\s*ttig\.support_predicated_io\b", "", text)
-        text = float8.widen_rightly(text)
+        text = bfloat16.widen_exactly(float8.widen_rightly(text))
         if not is_early:
             return block_pointers.keep_nan_padding(text)
         text = block_pointers.scatter_forbidden_stores(float8.narrow_rightly(text))

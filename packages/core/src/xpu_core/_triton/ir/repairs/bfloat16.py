@@ -1,4 +1,4 @@
-"""Matrix products that are summed in bfloat16, for a driver that has no arithmetic in that type."""
+"""Matrix products of bfloat16 that do not run on the matrix engine."""
 
 from __future__ import annotations
 
@@ -12,10 +12,16 @@ _DOT = re.compile(
     rf"(?P<type>tensor<[\dx]+bf16>){PLACE}",
     re.MULTILINE,
 )
+_WIDENING = re.compile(rf"tt\.fp_to_fp ({VALUE})[^:\n]*: (tensor<[\dx]+bf16\b.*?) -> (tensor<[\dx]+f32\b)")
+
+
+def widen_exactly(ttgir: str) -> str:
+    """Triton 3.3 widens the factors to float32 by way of float16, which loses the small ones and the large ones."""
+    return _WIDENING.sub(r"arith.extf \1 : \2 to \3", ttgir)
 
 
 def sum_in_float32(ttir: str) -> str:
-    """Without the matrix engine, Triton multiplies and adds in bfloat16, which its SPIR-V writer then calls float16."""
+    """For a driver with no bfloat16 arithmetic, Triton's SPIR-V writer turns a sum in that type into one in float16."""
 
     def widen(match: re.Match[str]) -> str:
         lines, narrow, wide = Replacement(match, "sum"), match["type"], with_element(match["type"], "f32")
