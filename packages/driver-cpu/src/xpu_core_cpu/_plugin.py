@@ -48,7 +48,10 @@ def xpu_devices(config: Config) -> list[Device | Unavailable]:
     if "f16c" not in processor.get("flags", "").split():
         reason = "this processor is not an x86-64 with float16 conversions (F16C)"
         return [Unavailable("CPU device", reason, "Use one from 2013 or later, or let the virtual machine show them")]
-    version = f"llvmlite {importlib.metadata.version('llvmlite')}"
+    try:
+        version = f"llvmlite {importlib.metadata.version('llvmlite')}"
+    except importlib.metadata.PackageNotFoundError:
+        return [Unavailable("CPU device", "llvmlite is not installed", "Run: pip install llvmlite")]
     target = Target(
         name="cpu",
         kind="cpu",
