@@ -1,5 +1,6 @@
-"""The time of a warm launch on the CPU device under each check, over its time with none."""
+"""The CPU time of a warm launch on the CPU device under each check, over its time with none."""
 
+import resource
 import time
 
 import torch
@@ -54,15 +55,20 @@ def cases():
     }
 
 
+def cpu_seconds():
+    """Of all threads, and of the children in which `reference` runs."""
+    return time.process_time() + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
 def seconds(launch, check):
     """The least of as many launches as fit in half a second."""
     with xpu_core.activate(device="cpu", check=check):
         launch()
         times = []
         while sum(times) < 0.5:
-            began = time.perf_counter()
+            began = cpu_seconds()
             launch()
-            times.append(time.perf_counter() - began)
+            times.append(cpu_seconds() - began)
     return min(times)
 
 
