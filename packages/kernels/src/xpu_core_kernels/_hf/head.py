@@ -19,6 +19,7 @@ from xpu_core_kernels._hf.evaluation import wants_only_the_loss
 from xpu_core_kernels._hf.logits import Deferral, materialize
 from xpu_core_kernels._hf.loss import is_usual
 from xpu_core_kernels._hf.outputs import finalize_output
+from xpu_core_kernels._hf.packing import only_labelled
 from xpu_core_kernels._hf.proof.guards import has_own_forward
 from xpu_core_kernels._hf.proof.purity import UnprovenError
 from xpu_core_kernels._hf.type_checks import asks_for_a_tensor, may_ask_for_a_tensor
@@ -150,6 +151,10 @@ def _fused(
             deferral.obstacle = _ASKS
         if deferral.obstacle:
             output = original(self, *args, **kwargs)
+        elif not is_compiling() and (skip_logits or wants_only_the_loss(self)):
+            deferral.drops_ignored = True
+            with memory.fusing_head(), only_labelled(self, args, kwargs):
+                output = original(_Proxy(self, path, deferral), *args, **kwargs)
         else:
             with memory.fusing_head():
                 output = original(_Proxy(self, path, deferral), *args, **kwargs)

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import functional
 
-from xpu_core_kernels._hf.labels import checked_labels
+from xpu_core_kernels._hf.labels import checked_labels, is_capturing
 from xpu_core_kernels._hf.memory import make_room_for_logits
 from xpu_core_kernels._hf.staleness import Snapshot
 from xpu_core_kernels._lib import autocast
@@ -25,6 +25,9 @@ from xpu_core_kernels._lib.origins import is_pytorchs
 from xpu_core_kernels._lib.sharding import has_dtensor, replicated
 from xpu_core_kernels._ops.losses.linear_cross_entropy import linear_cross_entropy_with
 from xpu_core_kernels._ops.losses.options import LossOptions
+
+#: Gathering the tokens that count copies them, which pays only if it drops more than a few.
+_MOST_COUNTED = 0.95
 
 
 class Form(NamedTuple):
@@ -73,6 +76,8 @@ class Deferral:
         """The losses that the fused op computed."""
         self.obstacle: str | None = None
         """Why the logits had to be materialized, if they were."""
+        self.drops_ignored = False
+        """Whether to leave ignored tokens out of the head, at the price of a wait for the device."""
         self.snapshot = Snapshot()
         self.tracks_gradients = torch.is_grad_enabled()
 
@@ -193,6 +198,10 @@ class Logits:
         (x, weight, bias, cap), dtype = self.form.linear(), self.dtype
         options = options._replace(softcap=cap, float32=options.float32 or dtype == torch.float32 or autocast.is_on(x))
         target, nan_if_bad = checked_labels(target, len(weight), options.ignore_index)
+        if self.deferral.drops_ignored and options.reduction != "none" and not is_capturing(x):
+            counted = (target != options.ignore_index).nonzero()[:, 0]
+            if 0 < len(counted) < _MOST_COUNTED * len(target):
+                x, target = x.flatten(0, -2).index_select(0, counted), target[counted]
         with torch.autocast(x.device.type, enabled=False):
             loss = _plain(
                 linear_cross_entropy_with(*_as_dtensors(x, weight, bias), target, options, self.deferral.low_memory)

@@ -3,12 +3,12 @@
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from xpu_core_kernels._hf import generation, trl
+from xpu_core_kernels._hf import generation, packing, trl
 from xpu_core_kernels._hf import memory as activations
 from xpu_core_kernels._hf.classes import Change, patched_class, set_class, stock_class
 from xpu_core_kernels._hf.evaluation import watch_evaluation
@@ -76,9 +76,11 @@ class PatchReport:
     """The other ops of a module that uses several, such as the loss of a model in the calls that make logits."""
     generation: dict[str, str] = field(default_factory=dict, compare=False)
     """How each model's latest `generate` ran: by replay, or in Transformers' loop and why. Each call updates this."""
+    packing: dict[str, str] = field(default_factory=dict, compare=False)
+    """How each decoder ran the latest batch that had tokens to leave out: how many it kept, or why it kept all."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"also": {}, "generation": {}} | state)
+        vars(self).update({"also": {}, "generation": {}, "packing": {}} | state)
 
     def __str__(self) -> str:
         counts = Counter([*self.replaced.values(), *(op for ops in self.also.values() for op in ops)])
@@ -89,6 +91,7 @@ class PatchReport:
         for why, (first, *rest) in by_reason.items():
             lines.append(f"skipped {first}{f' and {len(rest)} more' if rest else ''}: {why}")
         lines += [f"the last generate of {name or 'the model'} {how}" for name, how in self.generation.items()]
+        lines += [f"the last padded batch of {name or 'the model'} {how}" for name, how in self.packing.items()]
         return "\n".join(lines)
 
 
@@ -146,7 +149,7 @@ def _patch_trainer(trainer: Any, ops: frozenset[str], low_memory: bool, limit: a
     report = _patch_model(models, ops, low_memory, limit)
     if trainer.model_init is not None:
         trainer.call_model_init = functools.partial(_new_model, trainer.call_model_init, ops, low_memory, limit)
-    return PatchReport(replaced | report.replaced, skipped | report.skipped, report.also, report.generation)
+    return replace(report, replaced=replaced | report.replaced, skipped=skipped | report.skipped)
 
 
 def _new_model(
@@ -258,6 +261,8 @@ def patch_quietly(
     for (name, module), (_, verdict) in zip(modules, verdicts, strict=True):
         if GENERATE in verdict.ops:
             generation.report_to(module, functools.partial(report.generation.__setitem__, name))
+        elif ATTENTION in verdict.ops:
+            packing.report_to(module, functools.partial(report.packing.__setitem__, name))
     return report
 
 

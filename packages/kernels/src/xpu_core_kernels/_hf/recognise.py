@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from xpu_core_kernels._hf import experts, generation, head, peft, quantized, substitution, trl
+from xpu_core_kernels._hf import experts, generation, head, packing, peft, quantized, substitution, trl
 from xpu_core_kernels._hf.classes import Change, stock_class
 from xpu_core_kernels._hf.labels import track_labels, with_label_tracking
 from xpu_core_kernels._hf.loss import is_replaceable, is_usual
@@ -114,6 +114,8 @@ def _verdict(method: str, proof: Proof, obstacle: str | None = None) -> Verdict:
 def _layer(module: nn.Module, ops: frozenset[str]) -> Verdict:
     """Trace the layer's whole `forward`, or failing that, replace the helper functions that it calls."""
     forward = type(module).forward
+    if getattr(vars(module).get("config"), "_attn_implementation", None) != "eager":
+        ops -= {ATTENTION}  # SDPA meets a lazy mask with no change to the layer.
     try:
         return _verdict("forward", prove(forward, module, ops))
     except UnprovenError:
@@ -139,15 +141,21 @@ def _experts(module: Any, ops: frozenset[str]) -> Verdict:
     return Verdict(obstacle=obstacle)
 
 
+def _decoder(cls: Any, ops: frozenset[str]) -> Verdict:
+    """Decide for the stack of layers in a Transformers model, which builds the masks."""
+    is_listed = cls.__name__ in _MASKLESS and cls.__module__.startswith("transformers.models.")
+    unmasked = substitution.without_needless_mask(cls.forward) if is_listed and MASK in ops else None
+    packing_forward = packing.decoder_forward(cls.forward, unmasked or cls.forward) if ATTENTION in ops else None
+    used = tuple(op for op, function in ((MASK, unmasked), (ATTENTION, packing_forward)) if function)
+    return _verdict("forward", Proof(packing_forward or unmasked, used)) if used else Verdict()  # type: ignore[arg-type]
+
+
 def _model(model: Any, ops: frozenset[str], low_memory: bool) -> Verdict:
     """Decide for a Transformers model itself: its head, its loss and its causal mask."""
     cls, forward = type(model), type(model).forward
-    if cls.__name__ in _MASKLESS and cls.__module__.startswith("transformers.models."):
-        unmasked = MASK in ops and substitution.without_needless_mask(forward)
-        return _verdict("forward", Proof(unmasked, (MASK,))) if unmasked else Verdict()
     generates = is_language_model(model)
     if not generates and model.get_output_embeddings() is None:
-        return Verdict()
+        return _decoder(cls, ops)
     names = {name for base in cls.__mro__ for name in substitution.names_in(vars(base).get("forward"))}
     names_loss = "loss_function" in names and isinstance(getattr(cls, "loss_function", None), property)
     if "loss_function" in names and not (names_loss and is_usual(model.loss_function)):

@@ -16,6 +16,7 @@ from torch import nn
 from torch.compiler import is_compiling
 from torch.nn import functional
 
+from xpu_core_kernels._hf.lazy_mask import with_lazy_mask
 from xpu_core_kernels._hf.leaves import leaf
 from xpu_core_kernels._hf.loss import CheckedLoss
 from xpu_core_kernels._hf.proof import calls
@@ -110,6 +111,9 @@ def _substitutes(forward: Forward, ops: frozenset[str], assumed: list[Binding]) 
             if is_pytorchs(functional.layer_norm):
                 assumed.append(bind(functional, "layer_norm"))
                 yield name, Proof(_FUNCTIONAL, ("layer_norm",))  # type: ignore[arg-type]
+        elif name == "eager_attention_forward":
+            if "attention" in ops and is_transformers_own(value):
+                yield name, Proof(with_lazy_mask(value), ("attention",))
         elif function := _plain_function(value):
             try:
                 proof = prove(function, None, ops)

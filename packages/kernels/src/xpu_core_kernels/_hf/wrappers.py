@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import nn
 
+from xpu_core_kernels._lib.modules import has_global_hooks, has_own_hooks
 from xpu_core_kernels._lib.origins import home_of
 
 Swap = Callable[[FunctionType], Any]
@@ -51,6 +52,14 @@ def is_transformers_own(function: Any) -> bool:
     """Whether Transformers wrote it, and each function that it wraps."""
     innermost = inspect.unwrap(function, stop=lambda each: not home_of(each).startswith("transformers."))
     return home_of(innermost).startswith("transformers.")
+
+
+def has_users_hooks(module: nn.Module) -> bool:
+    """Transformers has hooks of its own, which collect outputs on request or make the embeddings need gradients."""
+    if has_global_hooks() or not has_own_hooks(module):
+        return has_global_hooks()
+    tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return not all(home_of(hook).startswith("transformers.") for table in tables for hook in table.values())
 
 
 def wrappers_of(module: nn.Module) -> Iterator[Any]:

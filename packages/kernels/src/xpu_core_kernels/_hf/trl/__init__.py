@@ -8,15 +8,18 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from torch import nn
+from torch.compiler import is_compiling
 
 from xpu_core_kernels._hf.labels import track_labels, with_label_tracking
+from xpu_core_kernels._hf.packing import only_labelled
 from xpu_core_kernels._hf.proof.purity import UnprovenError
 from xpu_core_kernels._hf.substitution import with_globals
 from xpu_core_kernels._hf.trl.functions import Divergence, Logprobs
-from xpu_core_kernels._hf.wrappers import rewrap, stock_function, wrappers_of
+from xpu_core_kernels._hf.wrappers import replaces, rewrap, stock_function, wrappers_of
 from xpu_core_kernels._lib.origins import home_of
 
 _LOGPROBS, _DIVERGENCE, _LOSS = "_ChunkedLogProbFunction", "ChunkedDivergenceFunction", "_chunked_divergence_loss"
+_HAS_KERNEL = "_use_triton"
 
 
 def is_trainer(value: object) -> bool:
@@ -51,12 +54,29 @@ def use_logprobs(model: nn.Module, low_memory: bool) -> None:
     """Make the `forward` that TRL has added to `model` call `linear_logprobs`."""
     added: Any = added_forward(model)
     stock = added.__globals__.get(_LOGPROBS)
-    copy = stock and with_globals(added, {_LOGPROBS: Logprobs(stock, low_memory)})
+    # TRL leaves ignored tokens out of the head only on the devices where its own kernel runs. Ours runs on all.
+    always = {_HAS_KERNEL: _always} if _HAS_KERNEL in added.__code__.co_names else {}
+    copy = stock and with_globals(added, {_LOGPROBS: Logprobs(stock, low_memory), **always})
     if not copy:
         raise UnprovenError("this release of TRL reaches the head in a way that xpu-core does not know")
     track_labels(model)
-    ours = with_label_tracking.__wrapped__(copy)  # It holds this model, so it must stay out of the cache.
+    ours = with_label_tracking.__wrapped__(_packing(copy))  # It holds this model, so it must stay out of the cache.
     rewrap(model, lambda function: ours if stock_function(function) is added else function)
+
+
+def _always(device: object) -> bool:
+    return True
+
+
+def _packing(original: Any) -> Any:
+    @replaces(original)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or not kwargs.get("fused_lm_head"):
+            return original(self, *args, **kwargs)
+        with only_labelled(self, args, kwargs):
+            return original(self, *args, **kwargs)
+
+    return forward
 
 
 def distills(trainer: object) -> bool:

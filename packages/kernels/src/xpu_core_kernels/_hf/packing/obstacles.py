@@ -1,0 +1,64 @@
+"""What rules out a lazy mask for a decoder, or leaving tokens out of its batch."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from xpu_core_kernels._hf.wrappers import has_users_hooks, stock_function, wrappers_of
+from xpu_core_kernels._lib.origins import home_of
+from xpu_core_kernels._lib.sharding import has_dtensor
+
+#: Code that names one of these may use a token's column or its neighbours, which packing changes.
+_ACROSS_TOKENS = frozenset({"arange", "cumsum", "roll", "cache_position"})
+_TOKENWISE_WRAPPERS = ("transformers.", "accelerate.", "torch.nn.")
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """A graph cannot take a lazy mask as its input."""
+    if "forward" in vars(module) and any(hasattr(each, "_torchdynamo_orig_callable") for each in wrappers_of(module)):
+        return True
+    return module._compiled_call_impl is not None
+
+
+def to_packing(modules: Sequence[nn.Module], options: dict[str, Any]) -> str | None:
+    """`modules` are those of a decoder, with itself first, and `options` are the other arguments of its call."""
+    decoder = modules[0]
+    for name in ("output_hidden_states", "output_router_logits"):
+        if options.get(name) or (options.get(name) is None and getattr(decoder.config, name, False)):
+            return "the call returns a value for every token of every layer"
+    for module in modules:
+        own = vars(module)
+        if has_users_hooks(module) or ("forward" in own and not all(map(_is_tokenwise_wrapper, wrappers_of(module)))):
+            return "a module has a hook or a wrapper, which would see other shapes"
+        weights = module._parameters.values()
+        if own.get("_is_fsdp_managed_module") or any(has_dtensor(each) or hasattr(each, "ds_id") for each in weights):
+            return "it is sharded"
+        if "neftune_noise_alpha" in own:
+            return "NEFTune's noise depends on the batch's length"
+        if "rope_type" in own and any(kind in str(own["rope_type"]) for kind in ("dynamic", "longrope")):
+            return "its rotary frequencies depend on the batch's length"
+        if module is not decoder and _may_mix_tokens(type(module)):
+            return f"its {type(module).__name__} may mix tokens outside attention"
+    return None
+
+
+def _is_tokenwise_wrapper(function: Any) -> bool:
+    function = getattr(function, "func", function)
+    return home_of(stock_function(getattr(function, "__func__", function))).startswith(_TOKENWISE_WRAPPERS)
+
+
+@functools.cache
+def _may_mix_tokens(cls: Any) -> bool:
+    code = getattr(stock_function(cls.forward), "__code__", None)
+    return issubclass(cls, nn.Conv1d) or not _ACROSS_TOKENS.isdisjoint(getattr(code, "co_names", ()))
+
+
+def drops_out(modules: Sequence[nn.Module]) -> bool:
+    """Whether copies of a prompt would get different noise, so that each must be computed."""
+    decoder = modules[0]
+    rates = (value for name, value in vars(decoder.config).items() if "drop" in name or "jitter" in name)
+    if decoder.training and any(isinstance(rate, float) and rate for rate in rates):
+        return True
+    return any(isinstance(each, nn.Dropout) and each.training and each.p for each in modules)

@@ -1,0 +1,101 @@
+"""The tiles and launches behind attention over a flat list of tokens."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from xpu_core_kernels._lib.device import Device, device_of, leaves_matrix_engine_idle
+from xpu_core_kernels._lib.layout import ceil_div, dense, next_power_of_2
+from xpu_core_kernels._lib.tiles import LANES, Tile
+from xpu_core_kernels._ops.attention.packed.kernels import (
+    packed_attention_backward_keys,
+    packed_attention_backward_queries,
+    packed_attention_forward,
+)
+
+
+class Options(NamedTuple):
+    scale: float
+    softcap: float
+    """0 if the scores are not capped."""
+
+
+class Blocks(NamedTuple):
+    """A program owns `own` tokens, and visits the others `step` at a time."""
+
+    own: int
+    step: int
+    warps: int
+    stages: int = 1
+    lanes: int = LANES
+
+
+def can_launch(q: Tensor, v: Tensor) -> bool:
+    """The kernels need the matrix engine, which is for 16-bit floats, and a head that fits the registers."""
+    if q.itemsize != 2 or q.shape[-1] != v.shape[-1] or q.shape[-1] % 8:
+        return False
+    target = device_of(q).target
+    if target is None:
+        return q.shape[-1] <= 256
+    return q.shape[-1] <= 128 and "dpas" in target.features and not leaves_matrix_engine_idle(q.device)
+
+
+def blocks_for(device: Device, kernel: Any, width: int) -> Blocks:
+    if device.target is not None:  # Each warp takes 8 rows, which is one product of the matrix engine.
+        return Blocks(64, 16, 8, lanes=16)
+    if not device.is_cuda:
+        return Blocks(32, 32, 1)
+    if width > 128:
+        return Blocks(64, 32, 8 if kernel is packed_attention_backward_keys else 4, 2)
+    return Blocks(64, 32 if kernel is packed_attention_backward_keys else 64, 4, 2)
+
+
+def _launch(kernel: Any, heads: int, tensors: tuple[Any, ...], options: Options) -> None:
+    """`tensors` begin with the queries and the keys. A program takes one of `heads`."""
+    (tokens, query_heads, size), device = tensors[0].shape, device_of(tensors[0])
+    width = max(next_power_of_2(size), 16)
+    blocks = blocks_for(device, kernel, width)
+    tile = Tile(blocks.own, width, blocks.warps, whole_rows=True, stages=blocks.stages, lanes=blocks.lanes)
+    sizes = query_heads, query_heads // tensors[1].shape[1], size, width, blocks.own, blocks.step, blocks.stages
+    if programs := heads * ceil_div(tokens, blocks.own):
+        device.launch(kernel, programs, tile, tensors, (tokens, *options), (options.softcap > 0, *sizes))
+
+
+def allocate(q: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), q.new_empty((q.shape[1], len(q)), dtype=torch.float32)
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, starts: Tensor, ends: Tensor, options: Options
+) -> tuple[Tensor, Tensor]:
+    """The result, and the logarithm of each softmax's denominator. `q`, `k` and `v` are contiguous."""
+    outputs = allocate(q)
+    _launch(packed_attention_forward, q.shape[1], (q, k, v, starts, ends, dense(sinks), *outputs), options)
+    return outputs
+
+
+def allocate_gradients(dy: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: object) -> tuple[Tensor, ...]:
+    dq, means = allocate(q)
+    return dq, k.new_empty(k.shape), v.new_empty(v.shape), means
+
+
+def backward(
+    dy: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    y: Tensor,
+    log_totals: Tensor,
+    starts: Tensor,
+    ends: Tensor,
+    options: Options,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of `q`, `k` and `v`, and `sum(y * dy)` for each head and token."""
+    dy, (dq, dk, dv, means) = dy.contiguous(), allocate_gradients(dy, q, k, v)
+    _launch(
+        packed_attention_backward_queries, q.shape[1], (q, k, v, starts, ends, dy, log_totals, y, means, dq), options
+    )
+    for outputs in [(dk, dv)] if device_of(q).target is None else [(dk, None), (None, dv)]:
+        _launch(packed_attention_backward_keys, k.shape[1], (q, k, v, ends, dy, log_totals, means, *outputs), options)
+    return dq, dk, dv, means
