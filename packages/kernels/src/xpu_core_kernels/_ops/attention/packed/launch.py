@@ -38,7 +38,9 @@ def can_launch(q: Tensor, v: Tensor) -> bool:
     target = device_of(q).target
     if target is None:
         return q.shape[-1] <= 256
-    return q.shape[-1] <= 128 and "dpas" in target.features and not leaves_matrix_engine_idle(q.device)
+    # A head is a surface for 2D block messages, which must start at a multiple of 64 bytes.
+    has_blocks = {"dpas", "block_io"} <= target.features and not leaves_matrix_engine_idle(q.device)
+    return has_blocks and q.shape[-1] in (32, 64, 96, 128)
 
 
 def blocks_for(device: Device, kernel: Any, width: int) -> Blocks:
@@ -59,7 +61,14 @@ def _launch(kernel: Any, heads: int, tensors: tuple[Any, ...], options: Options)
     tile = Tile(blocks.own, width, blocks.warps, whole_rows=True, stages=blocks.stages, lanes=blocks.lanes)
     sizes = query_heads, query_heads // tensors[1].shape[1], size, width, blocks.own, blocks.step, blocks.stages
     if programs := heads * ceil_div(tokens, blocks.own):
-        device.launch(kernel, programs, tile, tensors, (tokens, *options), (options.softcap > 0, *sizes))
+        device.launch(
+            kernel,
+            programs,
+            tile,
+            tensors,
+            (tokens, *options),
+            (options.softcap > 0, *sizes, device.target is not None),
+        )
 
 
 def allocate(q: Tensor, *rest: object) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,8 @@ import importlib.util
 import triton
 import triton.language as tl
 
+from xpu_core_kernels._lib.block_io.kernels import load_2d, store_2d
+
 POINTERS = tl.constexpr(0)
 BLOCK_IO = tl.constexpr(1)
 """Intel's 2D block messages."""
@@ -20,34 +22,6 @@ if HAS_TMA:
     from triton.tools.ragged_tma import load_ragged, store_ragged
 else:
     load_ragged = store_ragged = None
-
-# Triton 3.3 has only block pointers, and 3.9 only descriptors.
-if hasattr(tl, "make_tensor_descriptor"):
-
-    @triton.jit
-    def _load_2d(base, height, width, stride, row, column, ROWS: tl.constexpr, COLUMNS: tl.constexpr, T: tl.constexpr):
-        block = tl.make_tensor_descriptor(base, [height, width], [stride, 1], [ROWS, COLUMNS]).load([row, column])
-        return tl.trans(block) if T else block
-
-    @triton.jit
-    def _store_2d(base, height, width, stride, row, column, block):
-        matrix = tl.make_tensor_descriptor(base, [height, width], [stride, 1], [block.shape[0], block.shape[1]])
-        matrix.store([row, column], block)
-
-else:
-
-    @triton.jit
-    def _load_2d(base, height, width, stride, row, column, ROWS: tl.constexpr, COLUMNS: tl.constexpr, T: tl.constexpr):
-        if T:
-            place = tl.make_block_ptr(base, (width, height), (1, stride), (column, row), (COLUMNS, ROWS), (0, 1))
-        else:
-            place = tl.make_block_ptr(base, (height, width), (stride, 1), (row, column), (ROWS, COLUMNS), (1, 0))
-        return tl.load(place, boundary_check=(0, 1), padding_option="zero")
-
-    @triton.jit
-    def _store_2d(base, height, width, stride, row, column, block):
-        place = tl.make_block_ptr(base, (height, width), (stride, 1), (row, column), block.shape, (1, 0))
-        tl.store(place, block, boundary_check=(0, 1))
 
 
 @triton.jit
@@ -70,7 +44,7 @@ def load_matrix(
     ACCESS: tl.constexpr,
 ):
     if ACCESS == BLOCK_IO:
-        block = _load_2d(base, height, width, stride, row, column, ROWS, COLUMNS, T)
+        block = load_2d(base, height, width, stride, row, column, ROWS, COLUMNS, T)
     else:
         pointers, mask = _pointers(base, height, width, stride, row, column, ROWS, COLUMNS)
         block = tl.load(pointers, mask=mask, other=0.0)
@@ -81,7 +55,7 @@ def load_matrix(
 @triton.jit
 def store_matrix(base, height, width, stride, row, column, block, ACCESS: tl.constexpr):
     if ACCESS == BLOCK_IO:
-        _store_2d(base, height, width, stride, row, column, block.to(base.dtype.element_ty))
+        store_2d(base, height, width, stride, row, column, block.to(base.dtype.element_ty))
     else:
         pointers, mask = _pointers(base, height, width, stride, row, column, block.shape[0], block.shape[1])
         tl.store(pointers, block.to(base.dtype.element_ty), mask=mask)
