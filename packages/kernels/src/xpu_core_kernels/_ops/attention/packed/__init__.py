@@ -38,9 +38,12 @@ def packed_attention(
     q, k, v = autocast.operand(q), autocast.operand(k), autocast.operand(v)
     options = launch.Options(q.shape[-1] ** -0.5 if scale is None else float(scale), softcap or 0.0)
     with torch.autocast(q.device.type, enabled=False):
-        if softcap is None and sinks is None and visibility.batches and _pytorch_fuses(q, k, v):
+        can_launch = launch.can_launch(q, v)
+        # On NVIDIA's GPUs one launch of ours takes less time than gathering the sequences for PyTorch's kernel.
+        is_faster = can_launch and q.is_cuda and len(visibility.sequences) > 1
+        if softcap is None and sinks is None and visibility.sequences and not is_faster and _pytorch_fuses(q, k, v):
             return _by_sequence(q, k, v, visibility, options.scale)
-        if launch.can_launch(q, v):
+        if can_launch:
             operands = q.contiguous(), k.contiguous(), v.contiguous()
             return _forward(*operands, sinks, visibility.starts, visibility.ends, options)
         return _in_chunks(q, k, v, sinks, visibility, options)
@@ -57,12 +60,19 @@ def _heads_first(*tensors: Tensor) -> Sequence[Tensor]:
 
 def _by_sequence(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scale: float) -> Tensor:
     """PyTorch's causal kernel, on batches of whole sequences. Padding at their ends needs no mask."""
-    parts = []
-    for batch in visibility.batches:
-        operands = (each.index_select(0, batch.flatten()).unflatten(0, batch.shape) for each in (q, k, v))
+
+    def attend(*operands: Tensor) -> Tensor:
         y = functional.scaled_dot_product_attention(*_heads_first(*operands), scale=scale, **_CAUSAL)
-        parts.append(y.transpose(1, 2).flatten(0, 1))
-    return (parts[0] if len(parts) == 1 else torch.cat(parts)).index_select(0, visibility.places_in_batches)
+        return y.transpose(1, 2).flatten(0, 1)
+
+    if len(visibility.sequences) == 1:
+        return attend(q[None], k[None], v[None])
+    batches, places = visibility.batched
+    parts = [
+        attend(*(each.index_select(0, batch.flatten()).unflatten(0, batch.shape) for each in (q, k, v)))
+        for batch in batches
+    ]
+    return (parts[0] if len(parts) == 1 else torch.cat(parts)).index_select(0, places)
 
 
 def _in_chunks(

@@ -15,7 +15,7 @@ class Visibility:
     """
 
     def __init__(self, ends: Tensor, sequences: Sequence[Tensor], device: torch.device) -> None:
-        self._sequences, self._device = sequences, device
+        self.sequences, self._device = sequences, device
         tokens = torch.arange(len(ends), device="cpu")
         self._starts = torch.searchsorted(ends.cummax(0).values, tokens, right=True).minimum(tokens)
         #: The most keys that lie between a query and the first that it sees.
@@ -29,20 +29,14 @@ class Visibility:
         """Neither this query nor a later one sees an earlier key."""
         return int(self._starts[query])
 
-    @property
-    def batches(self) -> list[Tensor]:
-        """The sequences, as matrices of token numbers. Each row is padded to at most twice its length."""
-        return self._batched[0] if self._sequences else []
-
-    @property
-    def places_in_batches(self) -> Tensor:
-        """Where each token is, when the batches are flattened and joined."""
-        return self._batched[1]
-
     @functools.cached_property
-    def _batched(self) -> tuple[list[Tensor], Tensor]:
+    def batched(self) -> tuple[list[Tensor], Tensor]:
+        """The sequences as matrices of token numbers, and where each token is when those are flattened and joined.
+
+        Each row is padded to at most twice its length.
+        """
         groups: list[list[Tensor]] = []
-        for sequence in sorted(self._sequences, key=len, reverse=True):
+        for sequence in sorted(self.sequences, key=len, reverse=True):
             if not groups or 2 * len(sequence) < len(groups[-1][0]):
                 groups.append([])
             groups[-1].append(sequence)
