@@ -93,7 +93,7 @@ def test_head_sizes(size):
 @pytest.mark.skipif(DEVICE != "cpu", reason="checks run on the CPU device")
 @pytest.mark.parametrize(
     ("target", "size"),
-    [("bmg", 64), *(pytest.param(*case, marks=pytest.mark.slow) for case in [("bmg", 128), ("pvc", 128), ("lnl", 80)])],
+    [("bmg", 64), *(pytest.param(*case, marks=pytest.mark.slow) for case in [("bmg", 128), ("pvc", 128), ("lnl", 96)])],
 )
 def test_the_gpus_builds_are_right_clean_and_spill_nothing(target, size):
     tokens = padded()

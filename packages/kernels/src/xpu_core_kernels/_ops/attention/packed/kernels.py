@@ -3,7 +3,8 @@
 Query i sees key j if `j <= i < ends[j]`, and `starts[i]` is no later than the first such key. The tensors are
 contiguous, of shape (tokens, heads, SIZE). GROUP query heads share a head of keys and values, and WIDTH is the block
 that holds a head. A program owns OWN tokens of one head, and visits the tokens on the other side STEP at a time.
-With IO it moves them with Intel's 2D block messages.
+With IO it moves them with Intel's 2D block messages. To save registers, it may then make only PART of the columns of
+its queries' results.
 """
 
 import triton
@@ -25,10 +26,11 @@ def _load(
     WIDTH: tl.constexpr,
     IO: tl.constexpr,
     T: tl.constexpr = False,
+    column=0,
 ):
     """One head of COUNT tokens, transposed with T."""
     if IO:
-        block = load_2d(base + head * SIZE, tokens, SIZE, HEADS * SIZE, first, 0, COUNT, WIDTH, T)
+        block = load_2d(base + head * SIZE, tokens, SIZE, HEADS * SIZE, first, column, COUNT, WIDTH, T)
     else:
         pointers, inside = _pointers(base, first, tokens, head, HEADS, COUNT, SIZE, WIDTH)
         block = tl.load(pointers, mask=inside, other=0.0)
@@ -37,13 +39,11 @@ def _load(
 
 
 @triton.jit
-def _transposed(block, base, first, tokens, head, HEADS: tl.constexpr, SIZE: tl.constexpr, IO: tl.constexpr):
+def _transposed(
+    block, base, first, tokens, head, HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, IO: tl.constexpr
+):
     """A 2D block load transposes for nothing, so there a block that has been loaded is loaded again."""
-    return (
-        _load(base, first, tokens, head, HEADS, block.shape[0], SIZE, block.shape[1], IO, True)
-        if IO
-        else tl.trans(block)
-    )
+    return _load(base, first, tokens, head, HEADS, block.shape[0], SIZE, WIDTH, IO, True) if IO else tl.trans(block)
 
 
 @triton.jit
@@ -58,10 +58,11 @@ def _store(
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     IO: tl.constexpr,
+    column=0,
 ):
     values = values.to(base.dtype.element_ty)
     if IO:
-        store_2d(base + head * SIZE, tokens, SIZE, HEADS * SIZE, first, 0, values)
+        store_2d(base + head * SIZE, tokens, SIZE, HEADS * SIZE, first, column, values)
     else:
         pointers, inside = _pointers(base, first, tokens, head, HEADS, COUNT, SIZE, WIDTH)
         tl.store(pointers, values, mask=inside)
@@ -86,11 +87,11 @@ def _scores(products, queries, keys, ends, scale, softcap, dtype_ptr, CAP: tl.co
 
 
 @triton.jit
-def _own_queries(starts_ptr, tokens, HEADS: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr):
+def _own_queries(starts_ptr, tokens, program, HEADS: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr):
     """The program's head and first query, and the range of keys that its queries may see. Long ranges go first."""
-    first = (tl.cdiv(tokens, OWN) - 1 - tl.program_id(0) // HEADS) * OWN
+    first = (tl.cdiv(tokens, OWN) - 1 - program // HEADS) * OWN
     begin = tl.load(starts_ptr + first) // STEP * STEP
-    return tl.program_id(0) % HEADS, first, begin, tl.minimum(first + OWN, tokens)
+    return program % HEADS, first, begin, tl.minimum(first + OWN, tokens)
 
 
 @kernel
@@ -115,14 +116,16 @@ def packed_attention_forward(
     STEP: tl.constexpr,
     STAGES: tl.constexpr,
     IO: tl.constexpr,
+    PART: tl.constexpr,
 ):
     """`log_totals` gets the logarithm of each softmax's denominator, as (heads, tokens)."""
     tokens = tokens.to(tl.int32)
-    head, first, begin, end = _own_queries(starts_ptr, tokens, HEADS, OWN, STEP)
+    program, column = tl.program_id(0) // (WIDTH // PART), tl.program_id(0) % (WIDTH // PART) * PART
+    head, first, begin, end = _own_queries(starts_ptr, tokens, program, HEADS, OWN, STEP)
     queries = first + tl.arange(0, OWN)
     q = _load(q_ptr, first, tokens, head, HEADS, OWN, SIZE, WIDTH, IO)
     peak, total = tl.full((OWN,), LOWEST, tl.float32), tl.zeros((OWN,), tl.float32)
-    sums = tl.zeros((OWN, WIDTH), tl.float32)
+    sums = tl.zeros((OWN, PART), tl.float32)
     if sinks_ptr is not None:  # A sink is one more score, with no value.
         sink = tl.load(sinks_ptr + head).to(tl.float32)
         peak = tl.maximum(peak, sink)
@@ -134,12 +137,16 @@ def packed_attention_forward(
         scores, _ = _scores(products, queries[:, None], keys[None, :], ends[None, :], scale, softcap, y_ptr, CAP)
         higher = tl.maximum(peak, tl.max(scores, 1))
         shares, decay = exp(scores - higher[:, None], y_ptr), exp(peak - higher, y_ptr)
-        v = _load(v_ptr, start, tokens, head // GROUP, HEADS // GROUP, STEP, SIZE, WIDTH, IO)
+        v = _load(v_ptr, start, tokens, head // GROUP, HEADS // GROUP, STEP, SIZE, PART, IO, False, column)
         sums = tl.dot(shares.to(v.dtype), v, sums * decay[:, None])
         peak, total = higher, total * decay + tl.sum(shares, 1)
     total = tl.where(total == 0.0, 1.0, total)  # A query that sees nothing gets zeros.
-    _store(y_ptr, first, tokens, head, sums * divide(1.0, total)[:, None], HEADS, OWN, SIZE, WIDTH, IO)
-    tl.store(log_totals_ptr + head.to(tl.int64) * tokens + queries, peak + tl.log(total), mask=queries < tokens)
+    _store(y_ptr, first, tokens, head, sums * divide(1.0, total)[:, None], HEADS, OWN, SIZE, PART, IO, column)
+    tl.store(
+        log_totals_ptr + head.to(tl.int64) * tokens + queries,
+        peak + tl.log(total),
+        mask=(queries < tokens) & (column == 0),
+    )
 
 
 @kernel
@@ -166,28 +173,32 @@ def packed_attention_backward_queries(
     STEP: tl.constexpr,
     STAGES: tl.constexpr,
     IO: tl.constexpr,
+    PART: tl.constexpr,
 ):
     """`means` gets `sum(y * dy)`, which is the mean of the shares' gradients, weighted by the shares."""
     tokens = tokens.to(tl.int32)
-    head, first, begin, end = _own_queries(starts_ptr, tokens, HEADS, OWN, STEP)
+    program, column = tl.program_id(0) // (WIDTH // PART), tl.program_id(0) % (WIDTH // PART) * PART
+    head, first, begin, end = _own_queries(starts_ptr, tokens, program, HEADS, OWN, STEP)
     queries = first + tl.arange(0, OWN)
     q = _load(q_ptr, first, tokens, head, HEADS, OWN, SIZE, WIDTH, IO)
     dy = _load(dy_ptr, first, tokens, head, HEADS, OWN, SIZE, WIDTH, IO)
     means = tl.sum(_load(y_ptr, first, tokens, head, HEADS, OWN, SIZE, WIDTH, IO).to(tl.float32) * dy.to(tl.float32), 1)
     per_query = head.to(tl.int64) * tokens + queries
-    tl.store(means_ptr + per_query, means, mask=queries < tokens)
+    tl.store(means_ptr + per_query, means, mask=(queries < tokens) & (column == 0))
     log_totals = tl.load(log_totals_ptr + per_query, mask=queries < tokens, other=0.0)
-    dq = tl.zeros((OWN, WIDTH), tl.float32)
+    dq = tl.zeros((OWN, PART), tl.float32)
     for start in tl.range(begin, end, STEP, num_stages=STAGES):
         keys = start + tl.arange(0, STEP)
         ends = tl.load(ends_ptr + keys, mask=keys < tokens, other=0)
-        k = _load(k_ptr, start, tokens, head // GROUP, HEADS // GROUP, STEP, SIZE, WIDTH, IO)
-        products = tl.dot(q, _transposed(k, k_ptr, start, tokens, head // GROUP, HEADS // GROUP, SIZE, IO))
+        k = _load(k_ptr, start, tokens, head // GROUP, HEADS // GROUP, STEP, SIZE, PART, IO, False, column)
+        products = tl.dot(q, _transposed(k, k_ptr, start, tokens, head // GROUP, HEADS // GROUP, SIZE, WIDTH, IO))
         scores, slope = _scores(products, queries[:, None], keys[None, :], ends[None, :], scale, softcap, y_ptr, CAP)
+        if IO:  # Holding it across the loop would spill.
+            dy = _load(dy_ptr, first, tokens, head, HEADS, OWN, SIZE, WIDTH, IO)
         dshares = tl.dot(dy, _load(v_ptr, start, tokens, head // GROUP, HEADS // GROUP, STEP, SIZE, WIDTH, IO, True))
         dproducts = exp(scores - log_totals[:, None], y_ptr) * (dshares - means[:, None]) * slope
         dq = tl.dot(dproducts.to(k.dtype), k, dq)
-    _store(dq_ptr, first, tokens, head, dq, HEADS, OWN, SIZE, WIDTH, IO)
+    _store(dq_ptr, first, tokens, head, dq, HEADS, OWN, SIZE, PART, IO, column)
 
 
 @kernel
@@ -228,7 +239,7 @@ def packed_attention_backward_keys(
         queries = start + tl.arange(0, STEP)
         per_query = head.to(tl.int64) * tokens + queries
         q = _load(q_ptr, start, tokens, head, HEADS, STEP, SIZE, WIDTH, IO)
-        products = tl.dot(k, _transposed(q, q_ptr, start, tokens, head, HEADS, SIZE, IO))
+        products = tl.dot(k, _transposed(q, q_ptr, start, tokens, head, HEADS, SIZE, WIDTH, IO))
         scores, slope = _scores(products, queries[None, :], keys[:, None], ends[:, None], scale, softcap, q_ptr, CAP)
         shares = exp(scores - tl.load(log_totals_ptr + per_query, mask=queries < tokens, other=0.0)[None, :], q_ptr)
         dy = _load(dy_ptr, start, tokens, head, HEADS, STEP, SIZE, WIDTH, IO)
@@ -236,7 +247,7 @@ def packed_attention_backward_keys(
             dv = tl.dot(shares.to(dy.dtype), dy, dv)
         if dk_ptr is not None:
             means = tl.load(means_ptr + per_query, mask=queries < tokens, other=0.0)
-            dshares = tl.dot(v, _transposed(dy, dy_ptr, start, tokens, head, HEADS, SIZE, IO))
+            dshares = tl.dot(v, _transposed(dy, dy_ptr, start, tokens, head, HEADS, SIZE, WIDTH, IO))
             dk = tl.dot((shares * (dshares - means[None, :]) * slope).to(q.dtype), q, dk)
     if dk_ptr is not None:
         _store(dk_ptr, first, tokens, key_head, dk, KEY_HEADS, OWN, SIZE, WIDTH, IO)

@@ -14,6 +14,9 @@ from xpu_core_kernels._ops.attention.packed.kernels import (
     packed_attention_forward,
 )
 
+#: Wider sums would spill, beside the scores and the operands.
+_WIDEST_INTEL_PART = 64
+
 
 class Options(NamedTuple):
     scale: float
@@ -45,7 +48,7 @@ def can_launch(q: Tensor, v: Tensor) -> bool:
 
 def blocks_for(device: Device, kernel: Any, width: int) -> Blocks:
     if device.target is not None:  # Each warp takes 8 rows, which is one product of the matrix engine.
-        return Blocks(64, 16, 8, lanes=16)
+        return Blocks(64, 32 if width <= 64 else 16, 8, lanes=16)
     if not device.is_cuda:
         return Blocks(32, 32, 1)
     if width > 128:
@@ -59,16 +62,14 @@ def _launch(kernel: Any, heads: int, tensors: tuple[Any, ...], options: Options)
     width = max(next_power_of_2(size), 16)
     blocks = blocks_for(device, kernel, width)
     tile = Tile(blocks.own, width, blocks.warps, whole_rows=True, stages=blocks.stages, lanes=blocks.lanes)
-    sizes = query_heads, query_heads // tensors[1].shape[1], size, width, blocks.own, blocks.step, blocks.stages
-    if programs := heads * ceil_div(tokens, blocks.own):
-        device.launch(
-            kernel,
-            programs,
-            tile,
-            tensors,
-            (tokens, *options),
-            (options.softcap > 0, *sizes, device.target is not None),
-        )
+    programs, has_block_io = heads * ceil_div(tokens, blocks.own), device.target is not None
+    constants = [options.softcap > 0, query_heads, query_heads // tensors[1].shape[1], size, width]
+    constants += [blocks.own, blocks.step, blocks.stages, has_block_io]
+    if kernel is not packed_attention_backward_keys:
+        part = min(width, _WIDEST_INTEL_PART) if has_block_io else width
+        programs, constants = programs * (width // part), [*constants, part]
+    if programs:
+        device.launch(kernel, programs, tile, tensors, (tokens, *options), tuple(constants))
 
 
 def allocate(q: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
