@@ -101,7 +101,7 @@ def examine(model_type, task, new_tokens=6):
             compared.append("replay")
     ops = (
         set(report.replaced.values())
-        - {"causal_mask", "generate"}
+        - {"causal_mask", "generate", "attention"}
         - ({"linear_cross_entropy"} if model.made_logits else set())
     )
     left = sorted({type(model.get_submodule(name)).__name__ for name in report.skipped})

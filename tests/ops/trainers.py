@@ -24,9 +24,13 @@ def _counting(first, length):
     return "".join(f" {first + step}" for step in range(length))
 
 
-def _rows(kind):
+def _rows(kind, prompt_length):
     for index in range(8):
-        prompt, good, bad = _counting(9 * index + 2, 3), _counting(9 * index + 5, 3 + index % 3), _counting(99, 4)
+        prompt, good, bad = (
+            _counting(9 * index + 2, prompt_length),
+            _counting(9 * index + 5, 3 + index % 3),
+            _counting(99, 4),
+        )
         yield {"prompt": prompt} | {
             "SFT": {"completion": good},
             "DPO": {"chosen": good, "rejected": bad},
@@ -44,7 +48,7 @@ def model_for(model_type="llama", **settings):
     return build(model_type, DEVICE, pad_token_id=0, eos_token_id=1, bos_token_id=None, **settings)
 
 
-def trainer_for(kind, folder, model=None, lora=False, module=trl, **settings):
+def trainer_for(kind, folder, model=None, lora=False, module=trl, prompt_length=3, **settings):
     """Two steps of SGD, whose updates are in proportion to the gradients."""
     model = model_for() if model is None else model
     model.save_pretrained(folder / "model")  # TRL loads its reference model from here.
@@ -61,7 +65,7 @@ def trainer_for(kind, folder, model=None, lora=False, module=trl, **settings):
     common = {"max_steps": 2, "per_device_train_batch_size": 4, "optim": "sgd", "learning_rate": 0.1, "bf16": False}
     quiet = {"logging_steps": 1, "save_strategy": "no", "report_to": [], "disable_tqdm": True}
     arguments = getattr(module, f"{kind}Config")(folder, use_cpu=DEVICE == "cpu", **common | quiet | settings)
-    data = datasets.Dataset.from_list(list(_rows(kind)))
+    data = datasets.Dataset.from_list(list(_rows(kind, prompt_length)))
     transformers.set_seed(0)
     return getattr(module, f"{kind}Trainer")(
         model, args=arguments, train_dataset=data, processing_class=tokenizer(), **given

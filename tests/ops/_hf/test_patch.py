@@ -36,7 +36,7 @@ def test_the_report_names_what_really_runs(model_type):
     gate = "geglu" if "gemma" in model_type else "swiglu"
     once = {"linear_cross_entropy": 1, "causal_mask": 1}
     assert Counter(report.replaced.values()) == {"rms_norm": norms, gate: 2, "rope": 2, **once}
-    assert report.also == {"": ("cross_entropy", "generate", "attention")}
+    assert (report.also[""], report.also["model"]) == (("cross_entropy", "generate", "attention"), ("attention",))
     assert "\ncross_entropy: 1 replaced" in str(report)
     assert report.replaced["model.layers.1.mlp"] == gate
     assert not report.skipped

@@ -1,3 +1,4 @@
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -50,6 +51,17 @@ def test_one_line_gives_the_same_metrics_and_weights(kind, lora, tmp_path):
     assert ("linear_jsd" if kind == "Distillation" else "linear_logprobs") in report.replaced.values()
     ran = assert_same_training(ours, theirs)
     assert ran >= {"LinearDistribution", "RmsNorm", "Rope", "_LoraLinear" if lora else "_Recomputing"}
+
+
+@pytest.mark.parametrize("kind", ["DPO", "GRPO"])
+def test_a_shared_prompt_is_computed_once_and_rollouts_are_replayed(kind, tmp_path):
+    settings = {"lora": True, "prompt_length": 20} | ({"max_completion_length": 8} if kind == "GRPO" else {})
+    ours, theirs = (trainer_for(kind, tmp_path, **settings) for _ in range(2))
+    report = patch(ours)
+    assert_same_training(ours, theirs)
+    ((kept, whole),) = (map(int, re.findall(r"\d+", how)) for how in report.packing.values())
+    assert kept < 0.7 * whole
+    assert [how.startswith("replayed") for how in report.generation.values()] == [True] * (kind == "GRPO")
 
 
 def test_scaled_logits_and_every_statistic_that_trl_asks_for(tmp_path):

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from xpu_core_kernels._hf.wrappers import is_transformers_own, stock_function
 from xpu_core_kernels._lib.origins import is_pytorchs
@@ -25,7 +26,8 @@ class Trials:
         if key not in self._caps:
             is_stock = is_transformers_own(function) and is_pytorchs(torch.nn.functional.scaled_dot_product_attention)
             caps = dict.fromkeys([options.get("softcap"), None]) if is_stock else ()
-            with torch._C.DisableTorchFunction(), torch.autocast("cpu", enabled=False), torch.no_grad():
+            # Checkpointing must not see the trial, which it would not find again when it repeats the layer.
+            with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.autocast("cpu", enabled=False):
                 self._caps[key] = [
                     cap for cap in caps if _computes_our_formula(function, size, has_sinks, cap, options)
                 ]

@@ -65,8 +65,9 @@ def _watched(original: Any, wants_loss_only: Callable[..., object]) -> Any:
     def step(trainer: Any, *args: Any, **kwargs: Any) -> Any:
         # Transformers' own `compute_loss` does not read the logits of a model that it gives labels. Another may.
         has_own_loss = home_of(getattr(trainer.compute_loss, "__func__", None)) != _TRAINER_MODULE
-        loss_only = wants_loss_only(trainer, *args, **kwargs) and not (has_own_loss or has_hooks(trainer.model))
         model = trainer.model.get_base_model() if hasattr(trainer.model, "get_base_model") else trainer.model
+        is_watched = model is not trainer.model and has_hooks(trainer.model)  # the model knows only of its own hooks
+        loss_only = wants_loss_only(trainer, *args, **kwargs) and not (has_own_loss or is_watched)
         outer, _current.loss_only_model = _current.loss_only_model, model if loss_only else None
         try:
             return original(trainer, *args, **kwargs)

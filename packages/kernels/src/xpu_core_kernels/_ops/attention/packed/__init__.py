@@ -67,12 +67,11 @@ def _by_sequence(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scale:
 
     if len(visibility.sequences) == 1:
         return attend(q[None], k[None], v[None])
-    batches, places = visibility.batched
     parts = [
         attend(*(each.index_select(0, batch.flatten()).unflatten(0, batch.shape) for each in (q, k, v)))
-        for batch in batches
+        for batch in visibility.batches
     ]
-    return (parts[0] if len(parts) == 1 else torch.cat(parts)).index_select(0, places)
+    return (parts[0] if len(parts) == 1 else torch.cat(parts)).index_select(0, visibility.places)
 
 
 def _in_chunks(

@@ -1,6 +1,5 @@
 """Which keys each query of a flat list of tokens sees. It is worked out on the host, once for all layers."""
 
-import functools
 from collections.abc import Sequence
 
 import torch
@@ -24,13 +23,13 @@ class Visibility:
         #: Which queries see no key, or None if all see some.
         self.blind = is_blind.to(device) if is_blind.any() else None
         self.starts, self.ends = (each.to(device, torch.int32) for each in (self._starts, ends))
+        self.batches, self.places = self._batched() if len(sequences) > 1 else ([], self.starts)
 
     def first_key_of(self, query: int) -> int:
         """Neither this query nor a later one sees an earlier key."""
         return int(self._starts[query])
 
-    @functools.cached_property
-    def batched(self) -> tuple[list[Tensor], Tensor]:
+    def _batched(self) -> tuple[list[Tensor], Tensor]:
         """The sequences as matrices of token numbers, and where each token is when those are flattened and joined.
 
         Each row is padded to at most twice its length.
