@@ -96,7 +96,8 @@ def _on_intel(problem: Problem, register_bytes: int) -> Plan:
     """Tiles that do not spill. Those for one token fit the small register file."""
     wide, share = register_bytes == 64, 2 if problem.gated else 1
     if problem.tokens > 1 and wide and problem.aligned:
-        return Plan(problem.tokens, 32, (128 if problem.quantized else 64) // share, 8, lanes=16)
+        tokens = 16 if problem.gated else problem.tokens  # Two tiles of sums for 32 tokens spill with Triton 3.7.
+        return Plan(tokens, 32, (128 if problem.quantized else 64) // share, 8, lanes=16)
     # Otherwise each row gets its own programs. The chips with narrow registers have no `tl.dot` on a matrix engine.
     if not problem.aligned:
         return Plan(1, 2 // share, 128, 4, lanes=16)
