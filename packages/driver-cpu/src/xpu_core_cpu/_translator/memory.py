@@ -242,14 +242,14 @@ RULES: dict[int, Rule] = {
     Op.IN_BOUNDS_PTR_ACCESS_CHAIN: _pointer_chain,
     Op.VARIABLE: with_result(_variable),
     Op.LOAD: with_result(_load),
-    Op.STORE: _store,
     Op.PREDICATED_LOAD_INTEL: with_result(_predicated_load),
-    Op.PREDICATED_STORE_INTEL: _predicated_store,
-    Op.COPY_MEMORY_SIZED: _copy_memory,
     Op.SUBGROUP_BLOCK_READ_INTEL: with_result(_block_read),
-    Op.SUBGROUP_BLOCK_WRITE_INTEL: _block_write,
     Op.ATOMIC_LOAD: with_result(_atomic_load),
-    Op.ATOMIC_STORE: _atomic_store,
     Op.ATOMIC_COMPARE_EXCHANGE: with_result(_compare_exchange),
 }
 RULES |= {opcode: with_result(functools.partial(_update, name)) for opcode, name in _ATOMICS.items()}
+RULES[Op.STORE] = _store
+RULES[Op.PREDICATED_STORE_INTEL] = _predicated_store
+RULES[Op.COPY_MEMORY_SIZED] = _copy_memory
+RULES[Op.SUBGROUP_BLOCK_WRITE_INTEL] = _block_write
+RULES[Op.ATOMIC_STORE] = _atomic_store
