@@ -163,7 +163,7 @@ def _scrambled(fact: _Fact) -> dict[int, _Step]:
 
 
 def _power_of_two(exponent: _Fact) -> _Fact:
-    value = 1 << exponent.constant if exponent.constant in range(64) else None  # type: ignore[operator]
+    value = 1 << exponent.constant if exponent.constant is not None and 0 <= exponent.constant < 64 else None
     is_multiple = value is not None and value % _MIN_VECTOR_LENGTH == 0
     return _Fact(_scrambled(exponent), frozenset() if is_multiple else _UNKNOWN.unaligned, value)
 

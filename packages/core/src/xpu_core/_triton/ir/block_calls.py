@@ -43,11 +43,13 @@ class BlockCall:
 
     def constants(self) -> BlockAccess:
         """The operands that are literals."""
-        given = {operand: self._argument(self._at[operand]) for operand in ("width", "height", "pitch")}
-        known = {
-            operand: int(text) + self._is_intrinsic for operand, text in given.items() if text.lstrip("-").isdigit()
-        }
-        return BlockAccess(element_bytes=self.element_bytes, columns=self.columns, **known)  # type: ignore[arg-type]
+        given = (self._argument(self._at[operand]) for operand in ("width", "height", "pitch"))
+        width, height, pitch = (
+            int(each) + self._is_intrinsic if each.lstrip("-").isdigit() else None for each in given
+        )
+        return BlockAccess(
+            element_bytes=self.element_bytes, width=width, height=height, pitch=pitch, columns=self.columns
+        )
 
     def derives_from(self, operand: str, source: str, through: str) -> bool:
         """Whether an instruction that matches `source` feeds the operand, by way of those that match `through`."""

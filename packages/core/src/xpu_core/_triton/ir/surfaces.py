@@ -38,8 +38,8 @@ class Surface:
     @property
     def row_axis(self) -> int | None:
         """None unless its last two axes form a matrix that is row-major or column-major."""
-        last = len(self.shape) - 1
-        return {last: last - 1, last - 1: last}.get(self.column_axis) if last else None  # type: ignore[arg-type]
+        others = [axis for axis in range(len(self.shape))[-2:] if axis != self.column_axis]
+        return others[0] if len(others) == 1 and len(self.shape) > 1 else None
 
     def edge_alignment(self, most: int) -> int:
         """The bytes, up to `most`, that are proved to divide its width and each of its column offsets."""
