@@ -221,7 +221,7 @@ class _Candidates:
         except Exception as error:  # Triton's own call will raise it, or pass over the config
             _log.debug("The config %s cannot be built ahead: %r", self._round.labels[index], error)
             return None
-        return pipeline and ConfigCandidate(self._round, index, call, pipeline, self._workloads)
+        return ConfigCandidate(self._round, index, call, pipeline, self._workloads) if pipeline else None
 
 
 def _twins_last(candidates: Ranking) -> list[ConfigCandidate]:

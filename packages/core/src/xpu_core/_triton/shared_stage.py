@@ -28,7 +28,8 @@ def to_llvm_once(
     sharing: Mapping[str, Any],
 ) -> Any:
     """`stage(module, metadata)`. `sharing` has the cache's `folder` and `max_bytes`, and a `key` for all else."""
-    before, spent = _plain(metadata), _spent_options(type(backend))
+    kind: type = type(backend)
+    before, spent = _plain(metadata), _spent_options(kind)
     key = key_of(sharing["key"], str(module), {name: value for name, value in before.items() if name not in spent})
     cache = _cache(sharing["folder"], sharing["max_bytes"])
     # Not `fetch`: to wait for another worker's result would take as long as to make it.
