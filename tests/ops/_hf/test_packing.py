@@ -107,6 +107,12 @@ def test_a_call_for_the_loss_alone_leaves_tokens_out(model_type, settings, kind,
     assert kept in report.packing["model"]
 
 
+def test_an_exchanged_mask_function_is_followed(monkeypatch):
+    (model, original, _), inputs = pair("llama"), batch("padded", 300)
+    monkeypatch.setattr("transformers.masking_utils.causal_mask_function", lambda batch, head, q, k: k <= q + 1)
+    torch.testing.assert_close(model(**inputs, skip_logits=True).loss, original(**inputs).loss)
+
+
 def hooked(model, inputs):
     model.model.layers[1].mlp.register_forward_hook(lambda module, args, output: output - output.mean(1, True))
 

@@ -23,9 +23,9 @@ def padded():
 
 def replies():
     ids = torch.stack([torch.arange(50).where(torch.arange(50) < shared, 99 + shared) for shared in (20, 20, 33, 50)])
-    ids[1, 20:], everything = 77, torch.ones(200, dtype=torch.bool)
-    rows, positions = layout.documents(4, 50, None), torch.arange(200) % 50
-    return layout.pack(rows, ids.flatten(), positions, everything, everything, math.inf).layout
+    ids[1, 20:], everything = 77, torch.ones(4, 50, dtype=torch.bool)
+    rows, positions = layout.documents(4, 50, None), torch.arange(50).expand(4, 50)
+    return layout.pack(rows, ids, positions, everything, everything, math.inf).layout
 
 
 LAYOUTS = {

@@ -125,9 +125,8 @@ class _Recording:
         elif (base := copies.get(memory)) is None:
             elements = output.untyped_storage().nbytes() // output.itemsize
             base = copies[memory] = output.as_strided((elements,), (1,), 0).clone()
-        return (base if base.dtype == output.dtype else base.view(output.dtype)).as_strided(
-            output.shape, output.stride(), offset
-        )
+        typed: Tensor = base if base.dtype == output.dtype else base.view(output.dtype)
+        return typed.as_strided(output.shape, output.stride(), offset)
 
 
 def _key(value: Any, is_fixed: bool) -> object:

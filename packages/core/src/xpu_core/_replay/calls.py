@@ -52,7 +52,7 @@ class CallRecording:
             inputs = {_memory_of(tensor) for tensor in tensors_in(given)}
             new = {at: _pinned(out) for at, out in enumerate(tensors_in(result)) if _memory_of(out) not in inputs}
             if new or operator._schema.is_mutable:
-                self._calls.append(functools.partial(_repeat, operator, *given, new))
+                self._calls.append(functools.partial(_repeat, operator, given[0], given[1], new))
         return result
 
 

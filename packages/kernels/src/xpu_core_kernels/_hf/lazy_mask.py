@@ -39,11 +39,11 @@ class LazyMask(Tensor):
         batch, length = like.shape[:2]
         with torch._C.DisableTorchFunction():
             mask = Tensor._make_wrapper_subclass(cls, (batch, 1, length, length), dtype=dtype, device=like.device)
-        mask.visibility, mask.build = visibility, functools.cache(build)  # type: ignore[attr-defined]
-        mask.trials = Trials()  # type: ignore[attr-defined]
+        mask.visibility, mask.build = visibility, functools.cache(build)
+        mask.trials = Trials()
         return mask
 
-    def real(self) -> Tensor:
+    def materialize(self) -> Tensor:
         self.was_built = True
         return self.build()
 
@@ -59,8 +59,8 @@ class LazyMask(Tensor):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         """The result is (batch, length, heads, size)."""
         self.served += 1
-        flat = (each.transpose(1, 2).flatten(0, 1) for each in (q, k, v))
-        return packed_attention(*flat, self.visibility, **options).unflatten(0, self.shape[::2])  # type: ignore[no-any-return]
+        q, k, v = (each.transpose(1, 2).flatten(0, 1) for each in (q, k, v))
+        return packed_attention(q, k, v, self.visibility, **options).unflatten(0, self.shape[::2])  # type: ignore[no-any-return]
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -74,7 +74,7 @@ class LazyMask(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(LazyMask, LazyMask.real, (args, kwargs or {}))
+        args, kwargs = tree_map_only(LazyMask, LazyMask.materialize, (args, kwargs or {}))
         return operator(*args, **kwargs)
 
 

@@ -81,7 +81,7 @@ def _is_decorator(function: Any, names: Iterable[str]) -> bool:
     return not set(names) <= set(getattr(getattr(function, "__code__", None), "co_names", ()))
 
 
-def _shared(function: Forward, ours: Mapping[str, object], assumed: Iterable[Binding]) -> Forward | None:
+def shared_copy(function: Forward, ours: Mapping[str, object], assumed: Iterable[Binding]) -> Forward | None:
     """A cached `with_globals`, so that layers of one type share a copy, a class and a compiled graph."""
     key = function, *ours.items()
     if key not in _copies or not _copies[key].is_current():
@@ -95,7 +95,7 @@ def substituted(forward: Forward, ops: frozenset[str]) -> Proof | None:
     """A copy of `forward` that calls our ops in place of each helper that is proven to compute one of `ops`."""
     assumed: list[Binding] = []
     proofs = dict(_substitutes(forward, ops, assumed))
-    copy = proofs and _shared(forward, {name: proof.function for name, proof in proofs.items()}, assumed)
+    copy = proofs and shared_copy(forward, {name: proof.function for name, proof in proofs.items()}, assumed)
     return Proof(copy, tuple({op: None for proof in proofs.values() for op in proof.ops})) if copy else None
 
 
@@ -169,14 +169,22 @@ def without_needless_mask(original: Forward) -> Forward | None:
     a mask. In a graph it cannot look, so it always builds the mask. If the call has no mask, positions or cache, there
     is nothing to look at and the mask is not needed.
     """
-    create: Any = is_transformers_own(original) and bind_global(inspect.unwrap(original), "create_causal_mask").value
-    if not is_transformers_own(create):
+    if (assumed := mask_bindings(original, ["create_causal_mask"])) is None:
         return None
-    assumed = bind_all_globals(inspect.unwrap(create))
-    if not all(is_transformers_own(each.value) for each in assumed if isinstance(each.value, FunctionType)):
-        return None
-    unmasked = _shared(original, {"create_causal_mask": _no_mask}, assumed)
+    unmasked = shared_copy(original, {"create_causal_mask": _no_mask}, assumed)
     return unmasked and _unmasking(original, unmasked)
+
+
+def mask_bindings(forward: Forward, names: Iterable[str]) -> list[Binding] | None:
+    """The globals on which these mask functions of `forward` rely, or None if any is not Transformers' own."""
+    if not is_transformers_own(forward):
+        return None
+    creators: list[Any] = [bind_global(inspect.unwrap(forward), name).value for name in names]
+    if not all(map(is_transformers_own, creators)):
+        return None
+    assumed = [each for create in creators for each in bind_all_globals(inspect.unwrap(create))]
+    is_stock = all(is_transformers_own(each.value) for each in assumed if isinstance(each.value, FunctionType))
+    return assumed if is_stock else None
 
 
 def _no_mask(*args: Any, **kwargs: Any) -> None:

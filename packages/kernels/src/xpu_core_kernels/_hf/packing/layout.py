@@ -60,10 +60,11 @@ def pack(
 ) -> Packed | None:
     """Leave out padding, and all after a document's last needed token. List a start that several share only once.
 
-    The tensors are flat. Documents that span more than `longest_shared` columns share nothing. The list is a walk of
+    The tensors are rows. Documents that span more than `longest_shared` columns share nothing. The list is a walk of
     the documents' prefix tree: all that follows a token in any document comes straight after it. Returns None if
     there is no token to keep.
     """
+    ids, positions, is_real, is_needed = ids.flatten(), positions.flatten(), is_real.flatten(), is_needed.flatten()
     kept = [row[is_real[row] & (row <= row[is_needed[row]].max())] for row in rows if is_needed[row].any()]
     if not kept:
         return None
@@ -71,7 +72,8 @@ def pack(
     texts = [torch.stack([ids[row], positions[row]], 1) for row in kept]
     order = sorted(range(len(kept)), key=lambda at: texts[at].flatten().tolist()) if may_share else range(len(kept))
     places, ends = torch.empty_like(ids), torch.empty_like(ids)
-    sequences, sources, count, before = [], [], 0, None
+    sequences: list[Tensor] = []
+    sources, count, before = [], 0, None
     for at in order:
         shared = _common_length(texts[before], texts[at]) if may_share and before is not None else 0
         sequence = torch.arange(count - shared, count - shared + len(kept[at]), device="cpu")

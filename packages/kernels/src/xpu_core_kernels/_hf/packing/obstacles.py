@@ -1,10 +1,9 @@
 """What rules out a lazy mask for a decoder, or leaving tokens out of its batch."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from xpu_core_kernels._hf.wrappers import has_users_hooks, stock_function, wrappers_of
 from xpu_core_kernels._lib.origins import home_of
@@ -22,9 +21,13 @@ def is_compiled(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None
 
 
-def to_packing(modules: Sequence[nn.Module], options: dict[str, Any]) -> str | None:
-    """`modules` are those of a decoder, with itself first, and `options` are the other arguments of its call."""
+def to_packing(model: nn.Module, modules: Sequence[nn.Module], options: dict[str, Any]) -> str | None:
+    """`modules` are those of the decoder in `model`, with itself first. `options` are its call's other arguments."""
     decoder = modules[0]
+    if any(isinstance(value, Tensor) and value.ndim and name != "shift_labels" for name, value in options.items()):
+        return "the call has more inputs for each token"
+    if any(map(has_users_hooks, [model, *model.children()])):
+        return "the model or its head has a hook"
     for name in ("output_hidden_states", "output_router_logits"):
         if options.get(name) or (options.get(name) is None and getattr(decoder.config, name, False)):
             return "the call returns a value for every token of every layer"
@@ -39,8 +42,9 @@ def to_packing(modules: Sequence[nn.Module], options: dict[str, Any]) -> str | N
             return "NEFTune's noise depends on the batch's length"
         if "rope_type" in own and any(kind in str(own["rope_type"]) for kind in ("dynamic", "longrope")):
             return "its rotary frequencies depend on the batch's length"
-        if module is not decoder and _may_mix_tokens(type(module)):
-            return f"its {type(module).__name__} may mix tokens outside attention"
+    for cls in dict.fromkeys(map(type, modules[1:])):
+        if _may_mix_tokens(cls):
+            return f"its {cls.__name__} may mix tokens outside attention"
     return None
 
 
@@ -49,7 +53,6 @@ def _is_tokenwise_wrapper(function: Any) -> bool:
     return home_of(stock_function(getattr(function, "__func__", function))).startswith(_TOKENWISE_WRAPPERS)
 
 
-@functools.cache
 def _may_mix_tokens(cls: Any) -> bool:
     code = getattr(stock_function(cls.forward), "__code__", None)
     return issubclass(cls, nn.Conv1d) or not _ACROSS_TOKENS.isdisjoint(getattr(code, "co_names", ()))

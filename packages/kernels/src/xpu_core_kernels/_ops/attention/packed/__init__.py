@@ -5,7 +5,6 @@ padding, sliding windows, and replies that follow one shared prompt.
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -54,8 +53,8 @@ def _pytorch_fuses(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return bool(torch._fused_sdp_choice(*_heads_first(q[None], k[None], v[None]), **_CAUSAL) > SDPBackend.MATH.value)
 
 
-def _heads_first(*tensors: Tensor) -> Sequence[Tensor]:
-    return [each.transpose(1, 2) for each in tensors]
+def _heads_first(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
 
 def _by_sequence(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, scale: float) -> Tensor:
