@@ -12,23 +12,20 @@ from xpu_core._plugins import hookspecs
 
 PUBLIC = {
     "xpu_core": """
-        ArgumentError Build BuildError Builder CacheError CheckError Config ConfigError Device DeviceAssertError
-        FormatError GrfChoice Kernel KernelConfig KernelReport LaunchError Launcher LimitError MissingComponentError
-        NativeCode Param PluginError Policy Program Report Runtime SelfTest SpillSearch Target Unavailable Variant
-        Workers XpuCoreError
-        Check CheckedKernel Finding IrOperation Line MachineCode Profile printable read_ir
-        Access Candidate Product Rank Reduction Workload
-        Recording Replay is_recording record
-        activate active bind describe_product describe_target dispatcher ensure_active hookimpl
-        pack_arguments read_spirv read_zebin
+        Access ArgumentError BlockAccess Build BuildError Builder CacheError Candidate Check CheckError CheckedKernel
+        Config ConfigError Device DeviceAssertError Finding FormatError GrfChoice IrOperation Kernel KernelConfig
+        KernelReport LaunchError Launcher LimitError Line MachineCode MissingComponentError NativeCode Param PluginError
+        Policy Product Profile Program Rank Recording Reduction Replay Report Runtime SelfTest SpillSearch Target
+        Unavailable Variant Workers Workload XpuCoreError activate active bind describe_product describe_target
+        dispatcher ensure_active hookimpl is_recording pack_arguments printable read_ir read_spirv read_zebin record
     """,
     "xpu_core_cpu": "",
     "xpu_core_inductor": "",
     "xpu_core_kernels": """
         CrossEntropyLoss FusedAddRMSNorm GEGLUMLP InputError InputTypeError LayerNorm LinearCrossEntropyLoss Logprobs
-        PatchReport RMSNorm RoPE Softmax SwiGLUMLP UnsupportedError cross_entropy fused_add_rms_norm gated_rms_norm
-        geglu layer_norm linear_cross_entropy linear_jsd linear_kl_div linear_logprobs moe patch relu_squared rms_norm
-        rope softmax swiglu unpatch
+        PatchReport RMSNorm RoPE Softmax SwiGLUMLP UnsupportedError attention cross_entropy fused_add_rms_norm
+        gated_rms_norm geglu layer_norm linear_4bit linear_cross_entropy linear_jsd linear_kl_div linear_logprobs moe
+        patch relu_squared rms_norm rope softmax swiglu unpatch
     """,
     "xpu_core_l0": "Buffer CommandList",
 }
