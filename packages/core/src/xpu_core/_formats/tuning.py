@@ -116,7 +116,6 @@ def _merged(stored: Sequence[_Entry], new: Sequence[_Entry], path: Path) -> list
         rivals = renewed.get((old.identity, compiler_name(old.compiler)), ())
         return any((old.file and old.file == each.file) or (old.code == each.code and not has_file) for each in rivals)
 
-    entries: dict[tuple[Any, ...], _Entry] = {}
-    for entry in [each for each in stored if not is_replaced(each)] + list(new):
-        entries[(*entry.identity, entry.compiler, entry.file, entry.code)] = entry
+    kept = [each for each in stored if not is_replaced(each)]
+    entries = {(*each.identity, each.compiler, each.file, each.code): each for each in (*kept, *new)}
     return [entries[key] for key in sorted(entries)]

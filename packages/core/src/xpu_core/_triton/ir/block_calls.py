@@ -92,7 +92,7 @@ class BlockCall:
 
     def _argument(self, at: int) -> str:
         """Without its type and attributes."""
-        return re.findall(r"<[^<]*>$|\S+$", self._arguments[at])[0]
+        return str(re.findall(r"<[^<]*>$|\S+$", self._arguments[at])[0])
 
 
 def edit_block_calls(llir: str, edit: Callable[[BlockCall], None]) -> str:

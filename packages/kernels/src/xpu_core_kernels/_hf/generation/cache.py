@@ -68,7 +68,8 @@ class FixedCache:
         self.release()
         self.capacity = capacity
         for index, dynamic in self._dynamic.items():
-            fixed: Any = object.__new__(_fixed_class(type(dynamic)))
+            stock: Any = type(dynamic)
+            fixed: Any = object.__new__(_fixed_class(stock))
             vars(fixed).update(vars(dynamic))
             fixed.allocate(self, longest)
             dynamic.keys = dynamic.values = None
