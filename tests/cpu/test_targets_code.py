@@ -31,8 +31,6 @@ def on(target, **settings):
     ],
 )
 def test_products_in_each_type(target, factors, result):
-    if (target, result) == ("dg2", "bfloat16"):
-        pytest.skip("Triton has no product into bfloat16 without the matrix engine")
     a, b = torch.randint(-2, 3, (2, 32, 32), generator=torch.Generator().manual_seed(0))
     c = torch.zeros(32, 32, dtype=getattr(torch, result))
     with on(target):

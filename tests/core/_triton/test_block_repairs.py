@@ -143,9 +143,10 @@ def square_in_bfloat16(a, out):
     store_square(out, tl.dot(tile, tile, out_dtype=tl.bfloat16))
 
 
-def test_a_product_in_bfloat16_on_a_chip_without_that_arithmetic():
+@pytest.mark.parametrize("target", ["mtl", "dg2"])
+def test_a_product_in_bfloat16_on_a_chip_without_that_arithmetic(target):
     a, out = torch.randint(-1, 2, (32, 32)).bfloat16(), torch.zeros(32, 32)
-    with without_native_builds("mtl", check="reference") as runtime:
+    with without_native_builds(target, check="reference") as runtime:
         run(square_in_bfloat16, a, out)
         assert not runtime.report().notes
     assert torch.equal(out, a.float() @ a.float())

@@ -48,7 +48,7 @@ def extend(stages: dict[str, Stage], backend: Any, options: Any, *, is_early: bo
         if arch.get(ALIASING):
             text = order.with_barriers(text, order.Aliasing(*arch[ALIASING]), threads, barrier_in(context))
         text = leading_axes.keep_leading_offsets(division.guard_divisors(text))
-        if not backend.properties.get("has_bfloat16_arithmetic", True):
+        if not backend.properties.get("has_bfloat16_arithmetic"):
             text = bfloat16.sum_in_float32(text)
         text = block_pointers.limit_accesses(text, has_block_io=has_block_io)
         text = flattened.keep_flat_accesses(text) if has_block_io else text

@@ -21,7 +21,7 @@ def widen_exactly(ttgir: str) -> str:
 
 
 def sum_in_float32(ttir: str) -> str:
-    """For a driver with no bfloat16 arithmetic, Triton's SPIR-V writer turns a sum in that type into one in float16."""
+    """Where Triton or the driver has no bfloat16 arithmetic, a sum in that type gives garbage without DPAS."""
 
     def widen(match: re.Match[str]) -> str:
         lines, narrow, wide = Replacement(match, "sum"), match["type"], with_element(match["type"], "f32")
