@@ -132,10 +132,10 @@ def steps(who: Contender) -> Iterator[Row]:
 
 
 def longest(who: Contender) -> Iterator[Row]:
-    """By bisection between 24576 and 57344, to 2048 tokens. It is the slowest job, so it goes last."""
+    """By bisection up to 65536, to 2048 tokens. It is the slowest job, so it goes last."""
     model = who.load("8B")
     who.patch(model, None)
-    step, low, high, most = _stepper(who, model), 12, 28, 0
+    step, low, high = _stepper(who, model), 0, 32
     for length in (1024, 1536):
         step(1, length)
     who.leave_gpu()
@@ -145,13 +145,13 @@ def longest(who: Contender) -> Iterator[Row]:
         who.free()
         try:
             step(1, 2048 * (middle := (low + high) // 2))
-            low, most = middle, 2048 * middle
+            low = middle
         except torch.OutOfMemoryError:
             high = middle
         print(
             f"{2048 * middle} tokens: {'fit' if low == middle else 'do not fit'}, {who.peak_gib():.2f} GiB", flush=True
         )
-    yield f"Llama 8B, the longest sequence in {BUDGET_GIB} GiB", "checkpointing", {"tokens": most}
+    yield f"Llama 8B, the longest sequence in {BUDGET_GIB} GiB", "checkpointing", {"tokens": 2048 * low}
 
 
 def sizes(who: Contender) -> Iterator[Row]:

@@ -14,7 +14,7 @@ from bitsandbytes.nn.parametrize import replace_parameter_4bit
 from ops.helpers import BF16, DEVICE, F16, F32, assert_accurate, assert_identical
 from ops.models import batch, build, fused_ops_in, gradients
 from xpu_core_kernels import patch, unpatch
-from xpu_core_kernels._ops.linears.lora import quantized
+from xpu_core_kernels._ops.linears import lora_4bit
 
 
 def lora(**settings):
@@ -70,7 +70,11 @@ def dense_twin(model):
 
 @pytest.mark.parametrize(
     ("model_type", "kind", "nested", "counts"),
-    [("llama", "nf4", True, (4, 1)), ("qwen2", "fp4", False, (4, 1)), ("phi3", "nf4", True, (2, 1))],
+    [
+        ("llama", "nf4", True, (4, 1)),
+        ("qwen2", "fp4", False, (4, 1)),
+        pytest.param("phi3", "nf4", True, (2, 1), marks=pytest.mark.slow),
+    ],
 )
 def test_layers_and_blocks_are_fused(load, model_type, kind, nested, counts):
     ours, theirs = (load(model_type, kind=kind, nested=nested, bias="all") for _ in range(2))
@@ -91,9 +95,9 @@ def test_adapters_may_come_after_patch(load):
 @pytest.mark.parametrize(
     ("dtype", "is_prepared", "autocast"),
     [
-        (BF16, False, False),
+        pytest.param(BF16, False, False, marks=pytest.mark.slow),
         (BF16, True, True),
-        (F16, False, False),
+        pytest.param(F16, False, False, marks=pytest.mark.slow),
         pytest.param(F16, True, True, marks=pytest.mark.slow),
     ],
     ids=str,
@@ -118,6 +122,23 @@ def test_new_adapters_change_nothing(load):
     with torch.no_grad(), model.disable_adapter():
         without = model(tokens).logits
     assert_identical(model(tokens).logits.detach(), without)
+
+
+def test_a_first_small_step_moves_the_output_as_it_would_in_float64(load):
+    """PEFT adds the adapter's term to an output that is already rounded, and so drops most of such a step."""
+    models = [load(dtype=BF16, init_lora_weights=True) for _ in range(2)]
+    models.append(dense_twin(models[1]))
+    patch(models[0])
+    x, moved = torch.randn(8192, 64, device=DEVICE).to(BF16), []
+    for model, dtype in zip(models, (BF16, BF16, torch.float64), strict=True):
+        layer = model.base_model.model.model.layers[0].mlp.up_proj
+        with torch.no_grad():
+            before = layer(x.to(dtype))
+            layer.lora_B.default.weight.fill_(1e-4)
+            moved.append((layer(x.to(dtype)) - before).double())
+    ours, theirs, _ = ((each * moved[2]).sum().item() / moved[2].square().sum().item() for each in moved)
+    assert ours == pytest.approx(1, abs=0.1)
+    assert theirs < 0.8
 
 
 def test_dropout_with_checkpointing(load):
@@ -159,7 +180,7 @@ def test_a_hook_runs(load, part):
 
 @pytest.mark.parametrize("memory", [None, 1])
 def test_long_batches_go_through_the_block_in_chunks(load, monkeypatch, memory):
-    monkeypatch.setattr(quantized, "CHUNK_TOKENS", 128)
+    monkeypatch.setattr(lora_4bit, "CHUNK_TOKENS", 128)
     patch(ours := load(), memory=memory)
     inputs = batch(DEVICE, size=19)
     torch.testing.assert_close(gradients(ours, **inputs), gradients(load(), **inputs))

@@ -9,8 +9,8 @@ from ops.helpers import BF16, DEVICE, F16, F32, compare, randn
 from ops.spills import assert_lean
 from xpu_core._model.chips import KNOWN_TARGETS
 from xpu_core_kernels._ops.linears.lora import Adapter
-from xpu_core_kernels._ops.linears.lora.products import with_adapter
-from xpu_core_kernels._ops.linears.lora.quantized import Layer4bit, lora_linear_4bit
+from xpu_core_kernels._ops.linears.lora_4bit import Layer4bit, lora_linear_4bit
+from xpu_core_kernels._ops.linears.lora_4bit.products import with_adapter
 from xpu_core_kernels._ops.linears.weights import Weight4bit
 
 on_the_cpu_device = pytest.mark.skipif(DEVICE != "cpu", reason="the targets are built for from the CPU device")

@@ -58,7 +58,7 @@ def with_moe(module: Any) -> Callable[..., Tensor]:
             return original(self, hidden_states, top_k_index, top_k_weights)  # type: ignore[no-any-return]
         with transient_weights(self, ("gate_up_proj", "down_proj")) as weights:
             gate_up, down = [each.mT for each in weights] if self.is_transposed else weights
-            return _moe(hidden_states, gate_up, down, top_k_index, top_k_weights, activation=activation)
+            return _moe(hidden_states, gate_up, down, top_k_index, top_k_weights, activation=activation)  # type: ignore[no-any-return]
 
     known.append((obstacle_in, forward))
     return forward

@@ -252,7 +252,8 @@ def patch_quietly(
         for each in activations.manage(model, limit, trl.added_forward):
             if limit is not None and stock_class(type(each)) is type(each):  # Only our class follows its checkpointing.
                 callback = _assignment_callback(frozenset(), False)
-                set_class(each, patched_class(type(each), Change(""), new_patched_module, callback))
+                base: Any = type(each)
+                set_class(each, patched_class(base, Change(""), new_patched_module, callback))
     report = PatchReport(
         {name: verdict.ops[0] for name, verdict in verdicts if verdict.ops},
         {name: verdict.obstacle for name, verdict in verdicts if verdict.obstacle},

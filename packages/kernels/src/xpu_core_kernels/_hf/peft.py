@@ -24,7 +24,7 @@ from xpu_core_kernels._lib.modules import has_hooks, is_plain_linear, is_untouch
 from xpu_core_kernels._lib.origins import home_of, is_pytorchs
 from xpu_core_kernels._ops.linears.few_rows import MAX_ROWS
 from xpu_core_kernels._ops.linears.lora import Adapter, add_in_own_dtypes, lora_linear, needs_own_dtype
-from xpu_core_kernels._ops.linears.lora.quantized import Layer4bit, feed_forward_4bit, is_mergeable, lora_linear_4bit
+from xpu_core_kernels._ops.linears.lora_4bit import Layer4bit, feed_forward_4bit, is_mergeable, lora_linear_4bit
 
 _KNOWN_NAMES = frozenset(
     """_cast_input_dtype _check_forward_args _mixed_batch_forward VARIANT_KWARG_KEYS active_adapters base_layer
@@ -140,7 +140,7 @@ def _fused(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
         if _is_fusable(self, bool(args or kwargs)) and not is_4bit(self.base_layer):
             weight, bias, adapters = operands_of(self)
             if adapters and not x.is_nested:
-                return _lora_linear(x, weight, bias, adapters)
+                return _lora_linear(x, weight, bias, adapters)  # type: ignore[no-any-return]
         return original(self, x, *args, **kwargs)
 
     return forward
@@ -158,6 +158,7 @@ def _fused_4bit(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return lora_linear_4bit(x, layer).to(_result_dtype(x, layer))
 
     _fused_4bit_forwards.add(forward)
+    vars(forward)["as_gated_block"] = _gated_block
     return forward
 
 
@@ -190,9 +191,9 @@ def _result_dtype(x: Tensor, layer: Layer4bit) -> torch.dtype:
     return torch.promote_types(x.dtype, layer.dtype) if layer.adapters and autocast.is_on(x) else x.dtype
 
 
-def feed_forward(x: Tensor, modules: Sequence[Any], activation: str) -> Tensor | None:
+def _gated_block(x: Tensor, modules: Sequence[Any], activation: str) -> Tensor | None:
     """A gated block of LoRA layers over 4-bit bases as one op, or None if each has to be called."""
-    if not (type(modules[0]).forward in _fused_4bit_forwards and _is_for_4bit_products(x)):
+    if not _is_for_4bit_products(x):
         return None
     layers = []
     for module in modules:

@@ -37,7 +37,7 @@ def is_plain(*tensors: Tensor | None) -> bool:
 def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
     """The hooks that pack and unpack what autograd saves now, such as a checkpoint's. Only the innermost run."""
     find = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)  # since PyTorch 2.8
-    return find and find(True)  # type: ignore[no-any-return]
+    return find and find(True)
 
 
 def refuse_second_derivative(name: str) -> None:

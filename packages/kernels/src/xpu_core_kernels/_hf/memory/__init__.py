@@ -89,7 +89,7 @@ class _Checkpoint:
 
 def _may_manage(x: object) -> bool:
     """Hooks for saved tensors do not nest, so a program that has its own keeps them."""
-    is_possible = torch.is_grad_enabled() and torch._C._autograd._saved_tensors_hooks_is_enabled()
+    is_possible = torch.is_grad_enabled() and torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
     return is_possible and not saved_tensor_hooks() and isinstance(x, Tensor) and not (x.is_meta or x.is_nested)
 
 

@@ -72,12 +72,15 @@ class Budget:
         self._unforeseen = 0
         self._known_peak: int | None = None
         self._has_kept = False
+        self._layer_bytes: int = 0
+        self._largest_layer: int = 0
+        self._logits_bytes: int = 0
         self._device: torch.device | None = None
 
     def run(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         """Call a layer, whose first argument is the hidden states."""
-        x = args[0]
-        if self._last_output is None or self._last_output() is not x or x.device != self._device:
+        x: Tensor = args[0]
+        if x.device != self._device or self._last_output is None or self._last_output() is not x:
             self._begin_pass(x)
         self._layer_bytes = max(self._layer_bytes, int(self._layer_inputs * x.nbytes))
         parked = None

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.nn import functional
 
-from xpu_core_kernels._hf import peft
 from xpu_core_kernels._hf.leaves import leaf, tracing
 from xpu_core_kernels._lib.errors import InputError
 from xpu_core_kernels._ops.activations.glu import geglu, mlp, swiglu
@@ -32,8 +31,9 @@ def gated_unit(a: Tensor, b: Tensor | float | None = None, *, activation: str) -
 
 
 def feed_forward(x: Tensor, gate: nn.Module, up: nn.Module | None, down: nn.Module, activation: str) -> Tensor:
-    if not is_compiling():
-        fused = peft.feed_forward(x, (gate, down) if up is None else (gate, up, down), activation)
+    # A patched layer may offer an op for a whole block of its kind.
+    if not is_compiling() and (as_block := getattr(type(gate).forward, "as_gated_block", None)):
+        fused: Tensor | None = as_block(x, (gate, down) if up is None else (gate, up, down), activation)
         if fused is not None:
             return fused
     if is_compiling() or not tracing.is_on:

@@ -14,7 +14,7 @@ from xpu_core_kernels._lib.device import device_of
 from xpu_core_kernels._lib.layout import ceil_div
 from xpu_core_kernels._lib.tiles import Tile
 from xpu_core_kernels._ops.linears.linear_4bit import dequantize
-from xpu_core_kernels._ops.linears.lora.kernels import merge_4bit
+from xpu_core_kernels._ops.linears.lora_4bit.kernels import merge_4bit
 from xpu_core_kernels._ops.linears.weights import Matrix, Weight4bit, as_argument, is_aligned
 
 _MOST_MERGED_RANK = 128
@@ -22,7 +22,7 @@ _MOST_MERGED_RANK = 128
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
 """Those of a float32 that the dtype lacks."""
 _CUDA_TILE = Tile(32, 128, warps=4, whole_rows=False)
-_INTEL_TILE = Tile(32, 128, warps=8, whole_rows=False, lanes=16)
+_INTEL_TILE = Tile(32, 128, warps=16, whole_rows=False, lanes=16)
 _CPU_TILE = Tile(16, 64, warps=1, whole_rows=False)
 
 
@@ -117,6 +117,6 @@ def _merged(
         tile,
         (matrix, down, up, result, *(copies or (None, None))),
         (float(scale),),
-        (depth, rank, _DROPPED_BITS[dtype], tile is _CPU_TILE, tile.rows, tile.columns, tile.lanes),
+        (depth, rank, _DROPPED_BITS[dtype], tile.rows, tile.columns, tile.lanes),
     )
     return result

@@ -32,7 +32,6 @@ def merge_4bit(
     DEPTH: tl.constexpr,
     RANK: tl.constexpr,
     DROPPED: tl.constexpr,
-    WIDENS: tl.constexpr,
     OUTS: tl.constexpr,
     STEP: tl.constexpr,
     LANES: tl.constexpr,
@@ -55,10 +54,7 @@ def merge_4bit(
                 tl.store(up_copy_ptr + in_up, up, mask=has_up)
             if tile == 0:
                 tl.store(down_copy_ptr + in_down, down, mask=has_down)
-        if WIDENS:  # Without a matrix engine, Triton 3.3 would widen bfloat16 by way of float16, and lose small values.
-            term = tl.dot(up.to(tl.float32), down.to(tl.float32), term, input_precision="ieee")
-        else:
-            term = tl.dot(up, down, term)
+        term = tl.dot(up, down, term)
     # Rounded first, so that an adapter of zeros gives exactly the layer without it.
     weights = load_weights(matrix, outs, start, DEPTH, STEP, True, LANES).to(dtype).to(tl.float32)
     merged = _dithered_sum(weights, term, outs, columns, DROPPED).to(dtype)

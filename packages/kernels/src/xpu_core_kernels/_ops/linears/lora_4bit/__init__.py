@@ -15,7 +15,7 @@ from xpu_core_kernels._lib.operator import direct_apply, is_plain, refuse_second
 from xpu_core_kernels._ops.activations.glu import launch as glu
 from xpu_core_kernels._ops.linears.linear_4bit import product_4bit
 from xpu_core_kernels._ops.linears.lora import Adapter, as_one, low_rank_terms
-from xpu_core_kernels._ops.linears.lora.products import (
+from xpu_core_kernels._ops.linears.lora_4bit.products import (
     Factors,
     adapter_gradients,
     factors_of,
@@ -123,9 +123,9 @@ def feed_forward_4bit(x: Tensor, layers: Sequence[Layer4bit], activation: str) -
             projections.append(dense.forward(rows))
             del dense  # Only one matrix exists at a time.
     a, b = projections[0], projections[1] if projections[1:] else None
-    y = _feed_forward(block, (a, b), factors, x, *parameters)
-    dense.forward(glu.forward(a, b, dtype, block.unit), None, as_matrix(y.detach()))
-    return y
+    result: Tensor = _feed_forward(block, (a, b), factors, x, *parameters)
+    dense.forward(glu.forward(a, b, dtype, block.unit), None, as_matrix(result.detach()))
+    return result
 
 
 def _projections(block: _Block, factors: list[Factors], x: Tensor) -> tuple[Tensor, Tensor | None]:
