@@ -201,7 +201,10 @@ def test_under_fsdp(memory, tmp_path):
 
 @pytest.mark.slow
 def test_compiled():
-    patch(model := build("llama", DEVICE, use_cache=False), memory="auto")
+    """Not Llama: if Hugging Face's `kernels` is installed, its checkpointed layers break the graph even unpatched."""
+    model = build("gpt2", DEVICE, use_cache=False, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
+    model.loss_type = "ForCausalLM"  # Without it Transformers logs a warning, which cannot be compiled.
+    patch(model, memory="auto")
     expected = seeded_gradients(model)
     model.forward = torch.compile(model.forward, backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(seeded_gradients(model), expected)
