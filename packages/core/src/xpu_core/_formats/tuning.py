@@ -105,6 +105,10 @@ def save_tuning(kernels: Sequence[TunedKernel], winners: Sequence[TunedWinner], 
         write_text(path, new.model_dump_json(indent=2, exclude=None if new.autotuned else {"autotuned"}) + "\n")
 
 
+def _key_of(entry: TunedKernel | TunedWinner) -> tuple[Any, ...]:
+    return *entry.identity, entry.compiler, entry.file, entry.code
+
+
 def _merged(stored: Sequence[_Entry], new: Sequence[_Entry], path: Path) -> list[_Entry]:
     renewed: dict[tuple[object, ...], list[_Entry]] = {}
     for entry in new:
@@ -116,6 +120,9 @@ def _merged(stored: Sequence[_Entry], new: Sequence[_Entry], path: Path) -> list
         rivals = renewed.get((old.identity, compiler_name(old.compiler)), ())
         return any((old.file and old.file == each.file) or (old.code == each.code and not has_file) for each in rivals)
 
-    kept = [each for each in stored if not is_replaced(each)]
-    entries = {(*each.identity, each.compiler, each.file, each.code): each for each in (*kept, *new)}
+    entries: dict[tuple[Any, ...], _Entry] = {}
+    for older in stored:
+        if not is_replaced(older):
+            entries[_key_of(older)] = older
+    entries.update(zip(map(_key_of, new), new, strict=True))
     return [entries[key] for key in sorted(entries)]
