@@ -73,8 +73,10 @@ def test_configs_are_built_at_once_and_timed_as_they_arrive(runs):
         first_timed.set()
         return clock(launch, quantiles)
 
+    # The modes differ, since the stand-in for Intel's backend makes the same code of any block size.
+    configs = [*blocks(4), triton.Config({"BLOCK": 8, "step": 2, "grf_mode": "256"})]
     with runs(Waits(), workers=2):
-        tuned = triton.autotune(blocks(4, 8), ["n"], do_bench=do_bench)(fill)
+        tuned = triton.autotune(configs, ["n"], do_bench=do_bench)(fill)
         tuned[clock.grid](X, 3)
     assert (tuned.best_config.kwargs["BLOCK"], sorted(clock.timed)) == (8, [4, 8])
 

@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 import xpu_core
-from xpu_core._triton.ir.poison import with_poison
+from xpu_core._triton.ir.masked_lanes import bare_loads, with_fill
 from xpu_core._triton.passes import parse_module
 from xpu_core._triton.stages import new_context
 from xpu_core_cpu._checks.fork import run_forked
@@ -34,7 +34,11 @@ def source_of(function, signature, constants):
 def checked(source):
     """A stand-in for the `CheckedKernel`, which needs a device."""
     signature = source.signature
-    return SimpleNamespace(function=source.src.fn, arguments=lambda *given: dict(enumerate(signature.nest(*given))))
+    return SimpleNamespace(
+        function=source.src.fn,
+        target=xpu_core.describe_target("dg2"),
+        arguments=lambda *given: dict(enumerate(signature.nest(*given))),
+    )
 
 
 def shared(*shape, dtype):
@@ -50,7 +54,7 @@ def source(recorder):
 
 def test_the_interpreter_computes_what_pytorch_does(source):
     x, out = torch.randn(3, 10).bfloat16(), shared(3, 10, dtype=torch.bfloat16)
-    assert run_forked(lambda: interpret(checked(source), (1, 1, 1), (x, out, 3, 10, 0.5)), 60) is None
+    assert not run_forked(lambda: interpret(checked(source), (1, 1, 1), (x, out, 3, 10, 0.5)), 60).undefined
     values = torch.tanh((x * x[0, 0]).float() * 0.5)
     torch.testing.assert_close(out, (values.cumsum(1) - values.amax(1, True).clamp(min=0)).bfloat16())
 
@@ -65,10 +69,10 @@ def test_loads_with_no_other_get_one_in_ir_that_triton_accepts(recorder):
     from triton.backends import backends
 
     source, target = source_of(two_loads, {"x": "*bf16", "n": "i32"}, {}), recorder.device.target
-    text, loads = with_poison(source.front_end(target, xpu_core.Variant("128", 4, 32)))
-    assert [load[:2] for load in loads] == [(__file__, two_loads.fn.__code__.co_firstlineno + 3)] * 2
+    text = source.front_end(target, xpu_core.Variant("128", 4, 32))
+    assert [load[:2] for load in bare_loads(text)] == [(__file__, two_loads.fn.__code__.co_firstlineno + 3)] * 2
     backend = backends["intel"].compiler(triton.runtime.driver.active.get_current_target())
-    assert "!tt.ptr<i64>" in str(parse_module(text, new_context(backend)))
+    assert not bare_loads(str(parse_module(with_fill(text), new_context(backend))))
 
 
 if hasattr(tl, "make_tensor_descriptor"):
@@ -84,5 +88,5 @@ if hasattr(tl, "make_tensor_descriptor"):
         source = source_of(from_descriptor, {"described": "tensordesc<fp32[4, 8]>", "out": "*fp32"}, {})
         arguments = {"a0": TensorDescriptor.from_tensor(x, [4, 8]), "a1": out}
         values = [eval(expression, arguments) for expression in source.signature.expressions()]
-        assert run_forked(lambda: interpret(checked(source), (1, 1, 1), values), 60) is None
+        assert not run_forked(lambda: interpret(checked(source), (1, 1, 1), values), 60).undefined
         torch.testing.assert_close(out, torch.cat([x.sum(0)[4:], torch.zeros(4)]))

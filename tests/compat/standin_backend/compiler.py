@@ -27,6 +27,9 @@ class XPUOptions:
     generate_native_code: bool = True
     instrumentation_mode: str = ""
     fpsan_homomorphic_casts: bool = False
+    default_dot_input_precision: str = "tf32"
+    allowed_dot_input_precisions: tuple = ("tf32", "ieee")
+    max_num_imprecise_acc_default: int = 0
     supported_fp8_dtypes: tuple = ()
     deprecated_fp8_dot_operand_dtypes: tuple = ()
     backend_name: str = "intel"
@@ -53,7 +56,7 @@ class XPUBackend(BaseBackend):
         return XPUOptions(**{name: given[name] for name in XPUOptions.__dataclass_fields__ if name in given})
 
     def get_codegen_implementation(self, options):
-        return {}
+        return {"min_dot_size": lambda left, right: (8, 16, 16)}
 
     def get_module_map(self):
         return {}

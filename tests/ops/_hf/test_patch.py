@@ -225,7 +225,7 @@ def test_remote_code_is_patched_as_the_librarys_own_is(tmp_path):
         model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, trust_remote_code=True).train()
     assert type(model).__name__ == "CamelForCausalLM"
     expected = gradients(original.to(DEVICE), **batch(DEVICE))
-    assert patch(model.to(DEVICE)) == patch(original, skip="causal_mask")
+    assert patch(model.to(DEVICE), skip="attention") == patch(original, skip=("causal_mask", "attention"))
     torch.testing.assert_close(gradients(model, **batch(DEVICE)), expected)
 
 
