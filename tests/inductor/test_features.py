@@ -102,6 +102,7 @@ def test_max_autotune_times_variants_in_silence(launches, capfd):
     compiled = ours(layer, mode="max-autotune")
     assert_close(compiled(x, weight), layer(x, weight))
     assert len(xpu_core.active().report().kernels) > 1
+    compiled(x, weight)  # this mode records the graph at its second call
     launches.counts.clear()
     assert_close(compiled(x, weight), layer(x, weight))
     assert launches.named("triton") == 1

@@ -105,7 +105,7 @@ def test_a_librarys_intel_branch_is_checked_a_finding_fails_one_test_and_unbuilt
     assert "not built (1):\n  forgotten  never_imported.py:3\n" in output
     assert [kernel["name"] for kernel in json.loads((tmp_path / "r.json").read_text())["unbuilt"]] == ["forgotten"]
     output, failed = run("--xpu-build-only", "--xpu-autotune=first")
-    assert [error for _, error in failed] == ["assert"] * 3
+    assert [error for _, error in failed] == ["AssertionError:"] * 3
     assert "1 kernel," in output
 
 

@@ -119,10 +119,7 @@ def test_data_loader_workers_that_are_forked_or_spawned(tmp_path):
 
         def launch(batch):
             xpu_core.ensure_active("cpu")
-            try:
-                return run_add(BLOCK=256 * batch[0]).name
-            except xpu_core.LaunchError as error:
-                return "spawn" in str(error) and "refused"
+            return run_add(BLOCK=256 * batch[0]).name
 
         def load(how, collate):
             print(*DataLoader([1, 2], num_workers=2, multiprocessing_context=how, collate_fn=collate))
@@ -140,7 +137,7 @@ def test_data_loader_workers_that_are_forked_or_spawned(tmp_path):
             print(run_add(BLOCK=2048).name)
     """
     done = python(write_program(tmp_path / "p.py", program), XPU_CORE_CACHE_DIR=tmp_path)
-    assert done.stdout.splitlines() == ["add add", "1 2", "refused refused", "add add", "add"]
+    assert done.stdout.splitlines() == ["add add", "1 2", "add add", "add add", "add"]
 
 
 def test_two_ranks_build_each_kernel_once_between_them(tmp_path):
