@@ -141,6 +141,20 @@ def test_a_batch_runs_whole_where_leaving_tokens_out_would_show(change, why):
     assert why in report.packing["model"]
 
 
+class WithPenalty(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, attention_mask, labels, **options):
+        hidden = self.model(input_ids, attention_mask).last_hidden_state
+        loss = torch.nn.functional.cross_entropy(self.lm_head(hidden).view(-1, VOCABULARY), labels.flatten())
+        return {"loss": loss + hidden[..., 0].mean()}
+
+
+def test_a_forward_of_the_users_gets_the_hidden_states_of_every_token():
+    model, inputs = WithPenalty(build("llama", "cpu").config).to(DEVICE).train(), batch("padded", 48)
+    expected, report = model(**inputs)["loss"], patch(model, only=("attention", "linear_cross_entropy"))
+    torch.testing.assert_close(model(**inputs, skip_logits=True)["loss"], expected)
+    assert "forward method" in report.packing["model"]
+
+
 def test_with_dropout_each_copy_of_a_prompt_is_computed():
     (model, _, report), inputs = pair("llama"), batch("padded", 48)
     model.model.layers[0].mlp.act_fn = torch.nn.Dropout(0.1)
@@ -148,16 +162,20 @@ def test_with_dropout_each_copy_of_a_prompt_is_computed():
     assert "117 of 144" in report.packing["model"]
 
 
-def test_transformers_trainer_reaches_the_same_weights(tmp_path):
+@pytest.mark.parametrize("bf16", [False, True])
+def test_transformers_trainer_reaches_the_same_weights(bf16, tmp_path):
     (model, original, report), inputs = pair("llama"), batch("padded", 48)
     rows = [{name: inputs[name][row].cpu() for name in ("input_ids", "attention_mask", "labels")} for row in range(3)]
     for each in (model, original):
         settings = {"max_steps": 2, "optim": "sgd", "learning_rate": 0.1, "save_strategy": "no", "report_to": []}
         trainer = transformers.Trainer(
-            each, transformers.TrainingArguments(tmp_path, use_cpu=DEVICE == "cpu", **settings), train_dataset=rows
+            each,
+            transformers.TrainingArguments(tmp_path, use_cpu=DEVICE == "cpu", bf16=bf16, **settings),
+            train_dataset=rows,
         )
         if each is model:
             report = patch(trainer, only=("attention", "linear_cross_entropy"))
         trainer.train()
-    torch.testing.assert_close(model.state_dict(), original.state_dict())
+    if not bf16:  # there, only that Accelerate's wrappers are no obstacle
+        torch.testing.assert_close(model.state_dict(), original.state_dict())
     assert "93 of 144" in report.packing["model.model"]

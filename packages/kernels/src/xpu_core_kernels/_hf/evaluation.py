@@ -17,6 +17,7 @@ from torch import nn
 from torch.compiler import is_compiling
 
 from xpu_core_kernels._hf.warn import warn_once
+from xpu_core_kernels._hf.wrappers import has_users_forward
 from xpu_core_kernels._lib.modules import has_hooks
 from xpu_core_kernels._lib.origins import home_of
 
@@ -66,7 +67,8 @@ def _watched(original: Any, wants_loss_only: Callable[..., object]) -> Any:
         # Transformers' own `compute_loss` does not read the logits of a model that it gives labels. Another may.
         has_own_loss = home_of(getattr(trainer.compute_loss, "__func__", None)) != _TRAINER_MODULE
         model = trainer.model.get_base_model() if hasattr(trainer.model, "get_base_model") else trainer.model
-        is_watched = model is not trainer.model and has_hooks(trainer.model)  # the model knows only of its own hooks
+        # The model looks for hooks and wrappers of its own, but cannot see those of PEFT's module around it.
+        is_watched = model is not trainer.model and (has_hooks(trainer.model) or has_users_forward(trainer.model))
         loss_only = wants_loss_only(trainer, *args, **kwargs) and not (has_own_loss or is_watched)
         outer, _current.loss_only_model = _current.loss_only_model, model if loss_only else None
         try:

@@ -18,6 +18,7 @@ from xpu_core_kernels._lib.origins import home_of
 Swap = Callable[[FunctionType], Any]
 """Gives a function's replacement, or the function itself."""
 _ORIGINAL = "_xpu_core_original"
+_KNOWN_LIBRARIES = ("transformers", "peft", "trl", "accelerate", "torch")
 
 
 def replaces(original: Any) -> Callable[[Any], Callable[..., Any]]:
@@ -68,6 +69,15 @@ def wrappers_of(module: nn.Module) -> Iterator[Any]:
     while layer is not None:
         yield (function := getattr(layer, "__func__", layer))
         layer = getattr(function, "__wrapped__", None)
+
+
+def has_users_forward(module: nn.Module) -> bool:
+    """Whether its `forward`, or a wrapper around that, comes from outside the libraries whose code we know."""
+    for layer in (inspect.unwrap(stock_function(type(module).forward)), *wrappers_of(module)):
+        function = stock_function(getattr(layer, "func", layer))
+        if (home_of(function) or type(function).__module__).partition(".")[0] not in _KNOWN_LIBRARIES:
+            return True
+    return False
 
 
 def rewrap(module: nn.Module, swap: Swap) -> None:

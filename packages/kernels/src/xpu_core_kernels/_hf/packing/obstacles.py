@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from xpu_core_kernels._hf.wrappers import has_users_hooks, stock_function, wrappers_of
+from xpu_core_kernels._hf.substitution import names_in
+from xpu_core_kernels._hf.wrappers import has_users_forward, has_users_hooks, stock_function, wrappers_of
 from xpu_core_kernels._lib.origins import home_of
 from xpu_core_kernels._lib.sharding import has_dtensor
 
@@ -28,6 +29,8 @@ def to_packing(model: nn.Module, modules: Sequence[nn.Module], options: dict[str
         return "the call has more inputs for each token"
     if any(map(has_users_hooks, [model, *model.children()])):
         return "the model or its head has a hook"
+    if has_users_forward(model) or "logsumexp" in names_in(stock_function(type(model).forward)):
+        return "the model's forward method may read the logits of tokens that have no label"
     for name in ("output_hidden_states", "output_router_logits"):
         if options.get(name) or (options.get(name) is None and getattr(decoder.config, name, False)):
             return "the call returns a value for every token of every layer"
