@@ -14,11 +14,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from xpu_core._model.errors import LaunchError
+from xpu_core._model.locks import ProcessLock
 
 #: Calls an operator for the watcher: `around(operator, args, kwargs, run)` must return what `run()` does.
 Around = Callable[[Any, Sequence[Any], Mapping[str, Any], Callable[[], Any]], Any]
 #: They read a CPU tensor's memory without going through the dispatcher.
 _DIRECT_READS = ("tolist", "numpy")
+#: Two threads that replaced those methods at once could put them back in the wrong order.
+_patching = ProcessLock()
 _COPIES = ("aten::_to_copy", "aten::copy_")
 
 
@@ -39,6 +42,7 @@ def watching_operators(torch_type: str, around: Around = lambda operator, args, 
 
     with contextlib.ExitStack() as undo:
         if torch_type == "cpu":
+            undo.enter_context(_patching())
             undo.enter_context(mock.patch.multiple(Tensor, **{name: refusing(name) for name in _DIRECT_READS}))  # type: ignore[call-overload]
         undo.enter_context(_Watcher(torch_type, around))
         yield
