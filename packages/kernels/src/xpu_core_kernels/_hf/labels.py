@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from xpu_core_kernels._hf.wrappers import replaces
+from xpu_core_kernels._lib.capture import is_capturing
 from xpu_core_kernels._lib.errors import InputError
 from xpu_core_kernels._lib.origins import at_trace_time
 
@@ -127,11 +128,6 @@ def _(labels: Tensor, classes: int, ignore_index: int, model: int) -> tuple[Tens
 
 def _is_on_host(labels: Tensor) -> bool:
     return labels.is_cpu
-
-
-def is_capturing(x: Tensor) -> bool:
-    """Whether work on the device of `x` is being recorded in a graph, where the host cannot read a value."""
-    return not x.is_cpu and bool(getattr(torch.get_device_module(x.device), "is_current_stream_capturing", bool)())
 
 
 def _check_later(check: _LabelCheck, checks: _LabelChecks) -> None:

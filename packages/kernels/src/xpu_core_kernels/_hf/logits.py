@@ -15,10 +15,11 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import functional
 
-from xpu_core_kernels._hf.labels import checked_labels, is_capturing
+from xpu_core_kernels._hf.labels import checked_labels
 from xpu_core_kernels._hf.memory import make_room_for_logits
 from xpu_core_kernels._hf.staleness import Snapshot
 from xpu_core_kernels._lib import autocast
+from xpu_core_kernels._lib.capture import is_capturing
 from xpu_core_kernels._lib.checks import FLOATS
 from xpu_core_kernels._lib.errors import UnsupportedError
 from xpu_core_kernels._lib.origins import is_pytorchs

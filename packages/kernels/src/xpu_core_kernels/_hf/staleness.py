@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from xpu_core_kernels._hf.labels import is_capturing
+from xpu_core_kernels._lib.capture import is_capturing
 from xpu_core_kernels._lib.errors import UnsupportedError
 from xpu_core_kernels._lib.operator import define
 from xpu_core_kernels._lib.sharding import has_dtensor

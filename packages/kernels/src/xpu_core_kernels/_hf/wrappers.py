@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from xpu_core_kernels._lib.modules import has_global_hooks, has_own_hooks
+from xpu_core_kernels._lib.modules import has_global_hooks
 from xpu_core_kernels._lib.origins import home_of
 
 Swap = Callable[[FunctionType], Any]
@@ -57,8 +57,8 @@ def is_transformers_own(function: Any) -> bool:
 
 def has_users_hooks(module: nn.Module) -> bool:
     """Transformers has hooks of its own, which collect outputs on request or make the embeddings need gradients."""
-    if has_global_hooks() or not has_own_hooks(module):
-        return has_global_hooks()
+    if has_global_hooks():
+        return True
     tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
     return not all(home_of(hook).startswith("transformers.") for table in tables for hook in table.values())
 
@@ -69,6 +69,12 @@ def wrappers_of(module: nn.Module) -> Iterator[Any]:
     while layer is not None:
         yield (function := getattr(layer, "__func__", layer))
         layer = getattr(function, "__wrapped__", None)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether `module.compile()` was called, or its `forward` replaced by a compiled one."""
+    has_compiled_forward = any(hasattr(each, "_torchdynamo_orig_callable") for each in wrappers_of(module))
+    return has_compiled_forward or module._compiled_call_impl is not None
 
 
 def has_users_forward(module: nn.Module) -> bool:

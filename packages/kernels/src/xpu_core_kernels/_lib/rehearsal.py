@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from xpu_core_kernels._lib.capture import is_capturing
+
 _log = logging.getLogger("xpu_core")
 
 
@@ -46,7 +48,7 @@ def rehearse(runtime: Any, tensors: Sequence[object]) -> None:
     if not _scripts or not isinstance(x, Tensor) or runtime is None or runtime.config.workers < 2:
         return
     model = next((each for each in list(_scripts) if not given.isdisjoint(map(id, each.parameters()))), None)
-    if model is None or (x.device.type != "cpu" and torch.get_device_module(x.device).is_current_stream_capturing()):
+    if model is None or is_capturing(x):
         return  # another thread may not allocate during a capture
     # An op cannot see whether gradients are on. Its input shows it, unless all that came before is frozen.
     first, *others = (each.requires_grad for each in model.parameters())

@@ -8,7 +8,7 @@ from torch import nn
 
 from xpu_core_kernels._hf.proof.purity import UnprovenError, require_pure
 from xpu_core_kernels._hf.substitution import names_in
-from xpu_core_kernels._hf.wrappers import stock_function, wrappers_of
+from xpu_core_kernels._hf.wrappers import is_compiled, stock_function, wrappers_of
 from xpu_core_kernels._lib.modules import has_global_hooks
 from xpu_core_kernels._lib.origins import home_of
 from xpu_core_kernels._lib.sharding import has_dtensor
@@ -72,9 +72,7 @@ def _in_class(cls: Any) -> str | None:
 def _in_instance(module: nn.Module, device: torch.device) -> str | None:
     if not all(map(_is_from_a_library, [*module._forward_pre_hooks.values(), *module._forward_hooks.values()])):
         return "has a hook"
-    if module._compiled_call_impl is not None or any(
-        hasattr(each, "_torchdynamo_orig_callable") for each in wrappers_of(module)
-    ):
+    if is_compiled(module):
         return "is compiled"
     if not all(map(_is_from_a_library, wrappers_of(module))):
         return "has a wrapper around its forward method"

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointError
 
 from xpu_core import is_recording
+from xpu_core_kernels._lib.capture import is_capturing
 
 _LEAST_BYTES = 4 * 2**20
 """A smaller input frees too little for the host's time that its copies take."""
@@ -23,10 +24,16 @@ def can_park(x: object) -> bool:
     """Whether `x` is a plain tensor on a GPU. Pinned memory cannot be swapped, so it is limited."""
     if type(x) is not Tensor or x.device.type not in ("cuda", "xpu") or x.is_nested or not x.is_contiguous():
         return False
-    if is_recording() or getattr(torch.get_device_module(x.device), "is_current_stream_capturing", bool)():
+    if is_recording() or is_capturing(x) or _shares_host_memory(x.device):
         return False
     host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return _pinned_bytes(x) + sum(each.pinned_bytes for each in _parked) <= _HOST_SHARE * host_bytes
+
+
+def _shares_host_memory(device: torch.device) -> bool:
+    """On an integrated GPU a copy on the host frees nothing, and pins more than the tensor took."""
+    properties = torch.get_device_module(device).get_device_properties(device)
+    return bool(getattr(properties, "is_integrated_gpu", False) or getattr(properties, "is_integrated", False))
 
 
 def is_worth_parking(x: Any) -> bool:

@@ -15,13 +15,6 @@ _ACROSS_TOKENS = frozenset({"arange", "cumsum", "roll", "cache_position"})
 _TOKENWISE_WRAPPERS = ("transformers.", "accelerate.", "torch.nn.")
 
 
-def is_compiled(module: nn.Module) -> bool:
-    """A graph cannot take a lazy mask as its input."""
-    if "forward" in vars(module) and any(hasattr(each, "_torchdynamo_orig_callable") for each in wrappers_of(module)):
-        return True
-    return module._compiled_call_impl is not None
-
-
 def to_packing(model: nn.Module, modules: Sequence[nn.Module], options: dict[str, Any]) -> str | None:
     """`modules` are those of the decoder in `model`, with itself first. `options` are its call's other arguments."""
     decoder = modules[0]
