@@ -16,10 +16,12 @@ from xpu_core_kernels._lib import rehearsal
 from xpu_core_kernels._lib.errors import InputError
 from xpu_core_kernels._lib.layout import access, bulk_width, ceil_div
 from xpu_core_kernels._lib.origins import at_trace_time
+from xpu_core_kernels._lib.recording import Launch, this_thread
 from xpu_core_kernels._lib.tiles import LANES, Budget, IntelLimits, Tile, Tiling, choose, cuda_budgets
 
 _Plan = TypeVar("_Plan")
-_REMEMBERED = 1024
+REMEMBERED = 1024
+"""How many plans of one kind a device keeps."""
 _RESERVED_SHARED_BYTES = 16384
 
 
@@ -67,10 +69,13 @@ class Device:
         self._index = where.index or 0
         self._module: Any = torch.get_device_module(where)
         self._has_siblings = self._module.device_count() > 1
-        self.tile = functools.lru_cache(_REMEMBERED)(self._tile)
-        self.grid = functools.lru_cache(_REMEMBERED)(self._grid)
+        self.tile = functools.lru_cache(REMEMBERED)(self._tile)
+        self.grid = functools.lru_cache(REMEMBERED)(self._grid)
         self._launches: dict[tuple[object, ...], Callable[..., None]] = {}
         self._unbuilt: set[tuple[object, ...]] = set()
+        self._is_emulated = self.runtime is not None and bool(self.runtime.device.emulates)
+        #: What `with_shortcuts` has recorded here.
+        self.shortcuts: dict[tuple[object, ...], tuple[Any, ...]] = {}
 
     def _tile(self, tiling: Tiling, width: int, item_bytes: int, vector: int = 8, ends: bool = False) -> Tile:
         """The tile of a kernel, for rows of `width` elements of `item_bytes` each, with that VEC and ENDS."""
@@ -114,6 +119,8 @@ class Device:
                 return self.runtime.prebuild(kernel, *tensors, *scalars, *constants, num_warps=tile.warps, **options)
             rehearsal.rehearse(self.runtime, tensors)
             launch = self._launches[key] = dispatcher(kernel, **dict(named), num_warps=tile.warps, **options)
+        if recording := this_thread.recording:
+            recording.launches.append(Launch(launch, (programs,), tensors, scalars))
         return launch((programs,), *tensors, *scalars)
 
     def run_first_built(self, kind: tuple[object, ...], plans: Sequence[_Plan], run: Callable[[_Plan], None]) -> None:
@@ -142,6 +149,15 @@ def device_of(x: Tensor) -> Device:
     """The device of `x`. Activates xpu-core if `x` needs it."""
     device = _devices.get(x.device)
     return _device_at(x.device) if device is None or device.runtime is not active() else device
+
+
+def ready_device(x: Tensor) -> Device | None:
+    """The device of `x`, if this thread may allocate and launch there directly, and is not recording a call."""
+    device = _devices.get(x.device)
+    if device is None or device.runtime is not active() or device._is_emulated:
+        return None
+    is_current = not device._has_siblings or device._module.current_device() == device._index
+    return device if is_current and not (rehearsal.threads or this_thread.recording) else None
 
 
 def _device_at(where: torch.device) -> Device:

@@ -1,9 +1,12 @@
 """How tensors of any shape and strides reach kernels that work on rows."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+
+from xpu_core_kernels._lib.recording import this_thread
 
 _VECTOR = 8
 """Elements in the widest access: 16 bytes of a 16-bit type."""
@@ -43,7 +46,20 @@ def with_dense_rows(x: Tensor) -> Tensor:
 
 def empty_dense(x: Tensor, dtype: torch.dtype) -> Tensor:
     """An uninitialised contiguous tensor with the shape and device of `x`."""
-    return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
+    return _noted(torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format))
+
+
+def empty(x: Tensor, shape: Sequence[int], dtype: torch.dtype | None, strides: Sequence[int] | None = None) -> Tensor:
+    """An uninitialised tensor on the device of `x`, by default contiguous and of its dtype."""
+    if strides is None:
+        return _noted(x.new_empty(shape, dtype=dtype))
+    return _noted(x.new_empty_strided(shape, strides, dtype=dtype))
+
+
+def _noted(allocation: Tensor) -> Tensor:
+    if recording := this_thread.recording:
+        recording.allocations.append(allocation)
+    return allocation
 
 
 def vector_size(sizes: int) -> int:

@@ -14,11 +14,12 @@ from xpu_core import active
 from xpu_core_kernels._lib.bundles import Field, fields_of, flatten, leaves, tensors_in, unflatten
 from xpu_core_kernels._lib.device import activate_for_graph
 from xpu_core_kernels._lib.errors import UnsupportedError
+from xpu_core_kernels._lib.recording import Node, this_thread
 
 _Inputs = ParamSpec("_Inputs")
 _Output = TypeVar("_Output")
 _Function = Callable[..., Any]
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
 def is_plain(*tensors: Tensor | None) -> bool:
@@ -26,7 +27,7 @@ def is_plain(*tensors: Tensor | None) -> bool:
     if is_compiling():
         return False
     for tensor in tensors:
-        if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_meta or tensor.is_neg()):
+        if tensor is not None and (type(tensor) not in PLAIN_TENSORS or tensor.is_meta or tensor.is_neg()):
             return False
     if (modes := _len_torch_dispatch_stack()) and (runtime := active()):
         # The emulation of a GPU and the `uninit` check have a mode each, and are to see what would run without them.
@@ -169,12 +170,24 @@ def _add_gradient(
     def forward(ctx: Any, *inputs: Any) -> Any:
         output = run(*inputs)
         save(ctx, output, *inputs)
+        result = output[0] if first_only else output
+        if recording := this_thread.recording:
+            # The recording ends here, before hooks for saved tensors run code of their own.
+            recording.node, this_thread.recording = Node(attach, inputs, output, result), None
+        return result
+
+    def forward_if_computed(ctx: Any, *inputs: Any) -> Any:
+        (output,) = inputs[-1]  # in a list, or autograd would take it for an input
+        save(ctx, output, *inputs[:-1])
         return output[0] if first_only else output
 
+    def applier(forward: _Function) -> Any:
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
+        return direct_apply(type(name.title().replace("_", ""), (torch.autograd.Function,), methods))
+
     definition.register_autograd(differentiate, setup_context=setup_context)
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
-    function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
-    return direct_apply(function)
+    attach = applier(forward_if_computed)
+    return applier(forward)
 
 
 def direct_apply(function: Any) -> Any:

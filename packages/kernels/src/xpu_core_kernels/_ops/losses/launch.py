@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from xpu_core_kernels._lib.device import device_of
-from xpu_core_kernels._lib.layout import access, as_rows, bulk_width, ceil_div, dense, vector_size
+from xpu_core_kernels._lib.layout import access, as_rows, bulk_width, ceil_div, dense, empty, vector_size
 from xpu_core_kernels._lib.sharding import gathered
 from xpu_core_kernels._lib.tiles import Budget, Tile, Tiling
 from xpu_core_kernels._ops.losses.kernels import loss_backward, loss_merge, loss_scan
@@ -104,14 +104,14 @@ def _piece_size(labels: Labels) -> int:
 
 def new_summary(labels: Labels, pieces: int) -> Tensor:
     """Room for what `scan` finds, with a row for each piece."""
-    return labels.target.new_empty((pieces, _piece_size(labels)), dtype=torch.float32)
+    return empty(labels.target, (pieces, _piece_size(labels)), torch.float32)
 
 
 def new_results(labels: Labels) -> tuple[Tensor, Tensor]:
     """Room for the loss, and for the statistics that its gradient needs. They start with a piece of a summary."""
     target = labels.target
-    loss = target.new_empty(target.shape if labels.reduction == "none" else (), dtype=labels.dtype)
-    return loss, target.new_empty(_piece_size(labels) + 2, dtype=torch.float32)
+    loss = empty(target, target.shape if labels.reduction == "none" else (), labels.dtype)
+    return loss, empty(target, [_piece_size(labels) + 2], torch.float32)
 
 
 def piece_of(statistics: Tensor) -> Tensor:
@@ -155,9 +155,9 @@ def merge(summary: Tensor | None, labels: Labels, loss: Tensor, statistics: Tens
     tile = device.tile(_LOSS_MERGE, 1 if summary is None else _PIECES_AT_ONCE, 4)
     programs = ceil_div(height, tile.rows)
     # A lone program leaves no subtotals, so any tensor of their dtype will do.
-    subtotals = (
-        None if labels.reduction == "none" else statistics.new_empty(programs * 4) if programs > 1 else statistics
-    )
+    subtotals = None
+    if labels.reduction != "none":
+        subtotals = empty(statistics, [programs * 4], torch.float32) if programs > 1 else statistics
     tensors = summary, target, weight, statistics, loss, subtotals
     sizes = height, labels.classes, pieces, labels.ignore_index, int(mean)
     factors, constants = (on_label, per_class, labels.z_loss), (per_class > 0, tile.rows, tile.columns)

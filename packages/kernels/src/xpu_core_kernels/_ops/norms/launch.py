@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from xpu_core_kernels._lib.device import device_of
-from xpu_core_kernels._lib.layout import as_rows, bulk_width, ceil_div, dense, empty_dense, padded_width
+from xpu_core_kernels._lib.layout import as_rows, bulk_width, ceil_div, dense, empty, empty_dense, padded_width
 from xpu_core_kernels._lib.operator import define, is_plain
+from xpu_core_kernels._lib.shortcuts import with_shortcuts
 from xpu_core_kernels._lib.tiles import Budget, CudaLimits, IntelLimits, Tiling
 from xpu_core_kernels._ops.norms.kernels import column_sums, norm_backward, norm_forward, norm_row_sums
 from xpu_core_kernels._ops.norms.planning import aligned_parameter, row_shares
@@ -64,6 +65,7 @@ _SUM_COLUMNS = 16
 are cut into blocks leave a wide and flat matrix, of which a program takes more."""
 
 
+@with_shortcuts(tensors=7)
 def forward(
     x: Tensor,
     residual: Tensor | None,
@@ -128,7 +130,7 @@ def gradients(
 
 def _vector(x: Tensor, dtype: torch.dtype | None) -> Tensor:
     """Room for a parameter's gradient. An operator cannot return None, so an unwanted one is empty."""
-    return x.new_empty(0 if dtype is None else x.shape[-1], dtype=dtype)
+    return empty(x, [0 if dtype is None else x.shape[-1]], dtype)
 
 
 def _allocate(
@@ -173,7 +175,7 @@ def _fill(
 
     sums = None
     if not tile.whole_rows:
-        sums = x.new_empty((height, 2), dtype=torch.float32)
+        sums = empty(x, (height, 2), torch.float32)
         scan = device.tile(_NORM_ROW_SUMS, width, item_bytes, vector, ends)
         device.launch(
             norm_row_sums,
@@ -187,8 +189,7 @@ def _fill(
     blocks = ceil_div(bulk_width(width, ends), tile.columns * tile.blocks)
     shares = row_shares(device, tile, height, blocks, ends, torch.float32 in (dweight.dtype, dbias.dtype))
     partials = [
-        x.new_empty((shares, padded_width(width)), dtype=torch.float32) if out.numel() else None
-        for out in (dweight, dbias)
+        empty(x, (shares, padded_width(width)), torch.float32) if out.numel() else None for out in (dweight, dbias)
     ]
     device.launch(
         norm_backward,
@@ -211,4 +212,4 @@ def _fill(
         )
 
 
-_backward_op = define("norm_backward", _backward, _allocate)
+_backward_op = with_shortcuts(tensors=5)(define("norm_backward", _backward, _allocate))

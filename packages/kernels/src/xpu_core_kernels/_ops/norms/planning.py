@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from xpu_core_kernels._lib.device import Device, device_of
-from xpu_core_kernels._lib.layout import ceil_div, dense, padded_width
+from xpu_core_kernels._lib.layout import ceil_div, dense, empty, padded_width
 from xpu_core_kernels._lib.tiles import Tile
 from xpu_core_kernels._ops.norms.kernels import shifted_copies
 
@@ -13,7 +13,7 @@ def aligned_parameter(vector: Tensor | None, ends: bool) -> Tensor | None:
     if vector is None or not ends:
         return dense(vector)
     width = len(vector)
-    copies = vector.new_empty(8 * padded_width(width))
+    copies = empty(vector, [8 * padded_width(width)], vector.dtype)
     # There is little to copy, so it is spread over as many lanes as can each move a word.
     tile = Tile(1, 128 * 4 // vector.itemsize, warps=4, whole_rows=False)
     programs = 8 * ceil_div(width, tile.columns)

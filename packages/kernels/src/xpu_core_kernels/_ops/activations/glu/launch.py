@@ -6,7 +6,8 @@ from torch import Tensor, dtype
 
 from xpu_core_kernels._lib.activations import ACTIVATIONS
 from xpu_core_kernels._lib.device import device_of
-from xpu_core_kernels._lib.layout import access, as_rows, bulk_width, ceil_div, empty_dense, row_width
+from xpu_core_kernels._lib.layout import access, as_rows, bulk_width, ceil_div, empty, empty_dense, row_width
+from xpu_core_kernels._lib.shortcuts import with_shortcuts
 from xpu_core_kernels._lib.tiles import LONG_ROW, Budget, Tiling
 from xpu_core_kernels._ops.activations.glu.kernels import glu_backward, glu_forward
 
@@ -24,15 +25,16 @@ class Unit(NamedTuple):
 
 def empty_product(a: Tensor, b: Tensor | None, result_type: dtype) -> Tensor:
     if b is None:
-        return a.new_empty((*a.shape[:-1], a.shape[-1] // 2), dtype=result_type)
+        return empty(a, (*a.shape[:-1], a.shape[-1] // 2), result_type)
     return empty_dense(a, result_type)
 
 
 def empty_gradients(a: Tensor, b: Tensor | None) -> tuple[Tensor, Tensor]:
     """An operator cannot return None, so without `b` its gradient is an empty tensor."""
-    return empty_dense(a, a.dtype), a.new_empty(0) if b is None else empty_dense(b, b.dtype)
+    return empty_dense(a, a.dtype), empty(a, [0], a.dtype) if b is None else empty_dense(b, b.dtype)
 
 
+@with_shortcuts(tensors=2)
 def forward(a: Tensor, b: Tensor | None, result_type: dtype, unit: Unit) -> Tensor:
     y = empty_product(a, b, result_type)
     if y.numel():
@@ -41,6 +43,7 @@ def forward(a: Tensor, b: Tensor | None, result_type: dtype, unit: Unit) -> Tens
     return y
 
 
+@with_shortcuts(tensors=4)
 def gradients(dy: Tensor, a: Tensor, b: Tensor | None, y: Tensor | None, unit: Unit) -> tuple[Tensor, Tensor]:
     """The gradients of `a` and `b`. A contiguous `y` is filled with the forward pass's result."""
     da, db = empty_gradients(a, b)

@@ -11,6 +11,7 @@ from xpu_core_kernels._lib.errors import InputError
 from xpu_core_kernels._lib.operator import define
 from xpu_core_kernels._lib.public import formula_of, public
 from xpu_core_kernels._lib.sharding import has_dtensor, on_shards
+from xpu_core_kernels._lib.shortcuts import with_shortcuts
 from xpu_core_kernels._ops.activations.glu import launch
 from xpu_core_kernels._ops.activations.glu.launch import Unit
 
@@ -21,6 +22,11 @@ def geglu(a: Tensor, b: Tensor | None = None, *, approximate: Literal["tanh", "n
 
     Without `b`, the two are the first and the second half of the last dimension of `a`.
     """
+    return _geglu(a, b, approximate)
+
+
+@with_shortcuts(tensors=2)
+def _geglu(a: Tensor, b: Tensor | None, approximate: str) -> Tensor:
     if approximate not in ("tanh", "none"):
         raise InputError(f'geglu: approximate is {approximate!r}; pass "tanh" or "none".')
     return _glu("geglu", a, b, Unit("gelu_tanh" if approximate == "tanh" else "gelu"))
@@ -39,6 +45,11 @@ def swiglu(
         alpha: Scales the argument of the sigmoid.
         offset: Added to `b`.
     """
+    return _swiglu(a, b, limit, alpha, offset)
+
+
+@with_shortcuts(tensors=2)
+def _swiglu(a: Tensor, b: Tensor | None, limit: float | None, alpha: float, offset: float) -> Tensor:
     if limit is not None:
         limit = number("swiglu", "limit", limit)
         if not limit >= 0:

@@ -12,6 +12,7 @@ from xpu_core_kernels._lib.layout import ceil_div, dense, empty_dense
 from xpu_core_kernels._lib.operator import define
 from xpu_core_kernels._lib.public import formula_of, public
 from xpu_core_kernels._lib.sharding import has_dtensor, on_shards
+from xpu_core_kernels._lib.shortcuts import with_shortcuts
 from xpu_core_kernels._lib.tiles import LONG_ROW, Budget, Tiling
 from xpu_core_kernels._ops.activations.relu_squared.kernels import relu_squared_map
 
@@ -21,6 +22,11 @@ _MAP = Tiling(cuda=lambda gpu: [Budget(8, 8, 8)], intel=lambda gpu: gpu.stacked_
 @public
 def relu_squared(x: Tensor) -> Tensor:
     """`torch.relu(x).square()`."""
+    return _relu_squared(x)
+
+
+@with_shortcuts(tensors=1)
+def _relu_squared(x: Tensor) -> Tensor:
     if has_dtensor(x):
         return on_shards("relu_squared", relu_squared, "", (x, ""))
     check_float("relu_squared", "x", x)
@@ -61,5 +67,5 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor]:
     return (_gradient_op(dy, *ctx.saved_tensors),)
 
 
-_gradient_op = define("relu_squared_backward", _gradient, _allocate_gradient)
+_gradient_op = with_shortcuts(tensors=2)(define("relu_squared_backward", _gradient, _allocate_gradient))
 _relu_squared_op = define("relu_squared", _forward, empty_dense, _save, _backward)

@@ -12,6 +12,7 @@ from xpu_core_kernels._lib.layout import as_rows, empty_dense, row_width
 from xpu_core_kernels._lib.operator import define
 from xpu_core_kernels._lib.public import formula_of, public
 from xpu_core_kernels._lib.sharding import has_dtensor, on_shards
+from xpu_core_kernels._lib.shortcuts import with_shortcuts
 from xpu_core_kernels._lib.tiles import Budget, Tiling
 from xpu_core_kernels._ops.activations.softmax.kernels import softmax_backward, softmax_forward
 
@@ -28,6 +29,11 @@ _SOFTMAX_BACKWARD = Tiling(
 @public
 def softmax(x: Tensor) -> Tensor:
     """`torch.softmax(x, dim=-1)`."""
+    return _softmax(x)
+
+
+@with_shortcuts(tensors=1)
+def _softmax(x: Tensor) -> Tensor:
     if has_dtensor(x):
         return on_shards("softmax", softmax, ".", (x, "."))
     check_float("softmax", "x", x)
@@ -86,5 +92,5 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor]:
     return (_gradient_op(dy, ctx.saved_tensors[0], ctx.dtype),)
 
 
-_gradient_op = define("softmax_backward", _gradient, _allocate_gradient)
+_gradient_op = with_shortcuts(tensors=2)(define("softmax_backward", _gradient, _allocate_gradient))
 _softmax_op = define("softmax", _forward, _allocate, _save, _backward)

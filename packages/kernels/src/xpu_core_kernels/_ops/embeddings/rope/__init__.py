@@ -11,6 +11,7 @@ from xpu_core_kernels._lib.errors import InputError, InputTypeError
 from xpu_core_kernels._lib.operator import define, is_plain, refuse_second_derivative
 from xpu_core_kernels._lib.public import formula_of, public
 from xpu_core_kernels._lib.sharding import has_dtensor, on_shards
+from xpu_core_kernels._lib.shortcuts import with_shortcuts
 from xpu_core_kernels._ops.embeddings.rope import launch
 from xpu_core_kernels._ops.embeddings.rope.launch import Rotation
 
@@ -40,6 +41,13 @@ def rope(
         in_place: Let it overwrite `q` and `k`, and the backward pass their incoming gradients, which nothing else may
             then need. With narrow tables, that saves copying the rest of each head.
     """
+    return _rope(q, k, cos, sin, interleaved, sections, in_place)
+
+
+@with_shortcuts(tensors=4)
+def _rope(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, sections: Sequence[int] | None, in_place: bool
+) -> tuple[Tensor, Tensor]:
     if has_dtensor(q, k, cos, sin):
         return _rotate_shards(q, cos, sin, interleaved, sections), _rotate_shards(k, cos, sin, interleaved, sections)
     check_float("rope", "q", q)
@@ -182,7 +190,7 @@ def _save(
 def _backward(ctx: Any, dq_out: Tensor, dk_out: Tensor) -> tuple[Tensor | None, ...]:
     cos, sin, *inputs = ctx.saved_tensors
     (q_dtype, k_dtype), (_, _, interleaved, second, third, inverse) = ctx.dtypes, ctx.rotation
-    dq, dk = _rope_op(dq_out, dk_out, cos, sin, Rotation(q_dtype, k_dtype, interleaved, second, third, not inverse))
+    dq, dk = _gradient_op(dq_out, dk_out, cos, sin, Rotation(q_dtype, k_dtype, interleaved, second, third, not inverse))
     if not inputs:
         return dq, dk
     # Learnt tables are rare, so PyTorch's own ops give their gradients. They come here as one plane.
@@ -222,3 +230,4 @@ class _RopeInPlace(torch.autograd.Function):
 
 
 _rope_op = define("rope", launch.rotate, _allocate, _save, _backward)
+_gradient_op = with_shortcuts(tensors=4)(_rope_op)

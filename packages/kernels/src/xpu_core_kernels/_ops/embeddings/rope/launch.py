@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from xpu_core_kernels._lib.device import device_of
-from xpu_core_kernels._lib.layout import ceil_div, vector_size, with_dense_rows
+from xpu_core_kernels._lib.layout import ceil_div, empty, vector_size, with_dense_rows
+from xpu_core_kernels._lib.shortcuts import with_shortcuts
 from xpu_core_kernels._lib.tiles import Budget, Tiling
 from xpu_core_kernels._ops.embeddings.rope.kernels import rope_rotate
 
@@ -55,6 +56,7 @@ def allocate(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.new_empty_strided(x.shape, _result_strides(x.shape, with_dense_rows(x).stride()), dtype=dtype)
 
 
+@with_shortcuts(tensors=4)
 def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
     q_dtype, k_dtype = rotation.q_dtype, rotation.k_dtype
     q_shape, k_shape, q_in, k_in = q.shape, k.shape, q.stride(), k.stride()
@@ -66,7 +68,7 @@ def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation) -
         q_in, k_in = q.stride(), k.stride()
     cos, sin = _laid_out_alike(cos, sin)
     geometry = _geometry(q_shape, k_shape, cos.shape, q_in, k_in, cos.stride(), rotation, False)
-    q_out, k_out = _empty(q, q_in, geometry.q_strides, q_dtype), _empty(k, k_in, geometry.k_strides, k_dtype)
+    q_out, k_out = empty(q, q_shape, q_dtype, geometry.q_strides), empty(k, k_shape, k_dtype, geometry.k_strides)
     _launch((q, k, cos, sin, q_out, k_out), geometry)
     return q_out, k_out
 
@@ -112,12 +114,6 @@ def _result_strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, 
     if strides[1] < strides[2]:
         return length * heads * size, size, heads * size, 1
     return length * heads * size, length * size, size, 1
-
-
-def _empty(x: Tensor, x_strides: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    if strides == x_strides and dtype is x.dtype:
-        return torch.empty_like(x)  # This takes half the time of `new_empty_strided`.
-    return x.new_empty_strided(x.shape, strides, dtype=dtype)
 
 
 @functools.lru_cache(maxsize=64)

@@ -10,6 +10,7 @@ from xpu_core_kernels._lib.checks import check_float, last_size
 from xpu_core_kernels._lib.errors import InputError
 from xpu_core_kernels._lib.public import formula_of, public
 from xpu_core_kernels._lib.sharding import CLASSES, has_dtensor
+from xpu_core_kernels._lib.shortcuts import with_shortcuts
 from xpu_core_kernels._ops.losses.cross_entropy.operator import loss_of_logits
 from xpu_core_kernels._ops.losses.launch import Labels
 from xpu_core_kernels._ops.losses.options import LossModule, LossOptions, Reduction, checked_labels
@@ -101,6 +102,7 @@ def _cross_entropy_formula(
     return loss + penalty.sum() / (counted.sum() if reduction == "mean" else 1)
 
 
+@with_shortcuts(tensors=2)
 def cross_entropy_with(logits: Tensor, target: Tensor, options: LossOptions, in_place: bool = False) -> Tensor:
     """`cross_entropy` with its options in a bundle."""
     check_float("cross_entropy", "logits", logits)

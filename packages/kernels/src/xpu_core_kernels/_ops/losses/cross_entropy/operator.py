@@ -10,6 +10,7 @@ from torch import Tensor
 
 from xpu_core_kernels._lib.layout import empty_dense
 from xpu_core_kernels._lib.operator import define, is_plain
+from xpu_core_kernels._lib.shortcuts import with_shortcuts
 from xpu_core_kernels._ops.losses import launch
 from xpu_core_kernels._ops.losses.launch import Labels
 
@@ -59,6 +60,11 @@ def _probabilities_gradient(logits: Tensor, labels: Labels, dloss: Tensor) -> Te
     return -logits.log_softmax(-1) * (dloss.float()[..., None] / (logits.shape[0] if labels.reduction == "mean" else 1))
 
 
+@with_shortcuts(tensors=5)
+def _logits_gradient(dloss: Tensor, statistics: Tensor, logits: Tensor, *labels: Any) -> Tensor:
+    return _gradient_op(dloss, statistics, logits, Labels(*labels))
+
+
 def _backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, Tensor | None]:
     statistics, logits, target, class_weight = ctx.saved_tensors
     labels = Labels(target, class_weight, *ctx.options)
@@ -71,7 +77,7 @@ def _backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, Tensor | None]:
         # Whatever else saved the logits now fails in its backward pass, instead of reading our gradient.
         torch.autograd.graph.increment_version(logits)
         return logits.detach(), dprobabilities
-    return _gradient_op(dloss, statistics, logits, labels), dprobabilities
+    return _logits_gradient(dloss, statistics, logits, *labels), dprobabilities
 
 
 _gradient_op = define("cross_entropy_backward", _gradient, _allocate_gradient)

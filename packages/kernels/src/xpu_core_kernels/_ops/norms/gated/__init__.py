@@ -13,6 +13,7 @@ from xpu_core_kernels._lib.layout import empty_dense
 from xpu_core_kernels._lib.operator import define
 from xpu_core_kernels._lib.public import formula_of, public
 from xpu_core_kernels._lib.sharding import has_dtensor, on_shards
+from xpu_core_kernels._lib.shortcuts import with_shortcuts
 from xpu_core_kernels._ops.norms.gated import launch
 from xpu_core_kernels._ops.norms.gated.launch import Options
 
@@ -39,6 +40,13 @@ def gated_rms_norm(
         group_size: The mean is over each run of this many columns. By default it is over all of them.
         norm_before_gate: If false, the result is `rms(x * silu(gate)) * weight`, as in Mamba2.
     """
+    return _gated_rms_norm(x, gate, weight, eps, group_size, norm_before_gate)
+
+
+@with_shortcuts(tensors=3)
+def _gated_rms_norm(
+    x: Tensor, gate: Tensor | None, weight: Tensor | None, eps: float, group_size: int | None, norm_before_gate: bool
+) -> Tensor:
     op = "gated_rms_norm"
     if has_dtensor(x, gate, weight):
         local = partial(gated_rms_norm, eps=eps, group_size=group_size, norm_before_gate=norm_before_gate)

@@ -10,16 +10,22 @@ from torch.nn import functional
 from xpu_core_kernels._lib import autocast
 from xpu_core_kernels._lib.checks import check_float, check_vector, last_size, number
 from xpu_core_kernels._lib.errors import InputError
-from xpu_core_kernels._lib.layout import empty_dense
+from xpu_core_kernels._lib.layout import empty, empty_dense
 from xpu_core_kernels._lib.operator import define
 from xpu_core_kernels._lib.public import formula_of, public
 from xpu_core_kernels._lib.sharding import has_dtensor, on_shards
+from xpu_core_kernels._lib.shortcuts import with_shortcuts
 from xpu_core_kernels._ops.norms import launch
 
 
 @public
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
     """`torch.nn.functional.layer_norm(x, x.shape[-1:], weight, bias, eps)`."""
+    return _layer_norm(x, weight, bias, eps)
+
+
+@with_shortcuts(tensors=3)
+def _layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     if has_dtensor(x, weight, bias):
         return on_shards("layer_norm", partial(layer_norm, eps=eps), ".", (x, "."), (weight, "."), (bias, "."))
     check_float("layer_norm", "x", x)
@@ -55,7 +61,7 @@ def _allocate(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     width = x.shape[-1]
-    return empty_dense(x, dtype), x.new_empty(2 * x.numel() // width if width else 0, dtype=torch.float32)
+    return empty_dense(x, dtype), empty(x, [2 * x.numel() // width if width else 0], torch.float32)
 
 
 def _forward(

@@ -12,6 +12,7 @@ from xpu_core_kernels._lib.errors import InputError
 from xpu_core_kernels._lib.layout import dense
 from xpu_core_kernels._lib.public import formula_of, public
 from xpu_core_kernels._lib.sharding import has_dtensor, on_shards
+from xpu_core_kernels._lib.shortcuts import with_shortcuts
 from xpu_core_kernels._ops.norms.rms_norm.operators import Options, add_and_normalise, normalise
 
 CastingMode = Literal["llama", "gemma", "none"]
@@ -38,6 +39,13 @@ def rms_norm(
             "gemma" after. "none" rounds once, to the dtype that `x * weight` has.
         in_place: Let the backward pass overwrite the incoming gradient, which nothing else may then need.
     """
+    return _rms_norm(x, weight, eps, offset, casting_mode, in_place)
+
+
+@with_shortcuts(tensors=2)
+def _rms_norm(
+    x: Tensor, weight: Tensor | None, eps: float, offset: float, casting_mode: CastingMode, in_place: bool
+) -> Tensor:
     if has_dtensor(x, weight):
         local = partial(rms_norm, eps=eps, offset=offset, casting_mode=casting_mode, in_place=in_place)
         return on_shards("rms_norm", local, ".", (x, "."), (weight, "."))
@@ -60,6 +68,19 @@ def fused_add_rms_norm(
     in_place: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`(rms_norm(x + residual, ...), x + residual)` in one pass. The other arguments are those of `rms_norm`."""
+    return _fused_add_rms_norm(x, residual, weight, eps, offset, casting_mode, in_place)
+
+
+@with_shortcuts(tensors=3)
+def _fused_add_rms_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    offset: float,
+    casting_mode: CastingMode,
+    in_place: bool,
+) -> tuple[Tensor, Tensor]:
     op = "fused_add_rms_norm"
     if has_dtensor(x, residual, weight):
         local = partial(fused_add_rms_norm, eps=eps, offset=offset, casting_mode=casting_mode, in_place=in_place)
