@@ -207,3 +207,41 @@ def test_one_matrix_of_a_descriptor_of_many(which, height, gap, multiplies):
     assert "load" in run(one_of_many, a, out, which, height, height * 64 + gap, multiplies)
     expected[:3, :height] = a.as_strided((3, height, 32), (height * 64 + gap, 64, 1))
     assert torch.equal(out, expected[which])
+
+
+@triton.jit
+def shifted(a, out, shift, STORES: tl.constexpr, CLAMPS: tl.constexpr):
+    column = 16 * (tl.maximum(shift, 0) if CLAMPS else shift)
+    place = tl.make_block_ptr(out if STORES else a, [32, 64], [128, 1], [0, column], [32, 32], [1, 0])
+    if STORES:
+        tile = tl.load(a + tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :])
+        tl.store(place, times_identity(tile).to(tl.float16), boundary_check=(0, 1))
+    else:
+        store_square(out, times_identity(tl.load(place, boundary_check=(0, 1), padding_option="zero")))
+
+
+def test_columns_before_the_first_of_a_view_are_neither_read_nor_written():
+    a, out, written = torch.ones(4096).half(), torch.zeros(32, 32), torch.zeros(32, 128).half()
+    run(shifted, a[24:], out, -1, False, False)
+    run(shifted, a, written[:, 24:], -1, True, False)
+    assert out.sum(0).tolist() == [0] * 16 + [32] * 16
+    assert written.sum(0).tolist() == [0] * 24 + [32] * 16 + [0] * 88
+
+
+def test_a_column_that_cannot_be_negative_keeps_its_blocks():
+    assert "load" in run(shifted, numbers(4096), torch.zeros(32, 32), 2, False, True)
+
+
+@triton.jit
+def copy_two_rows(source, target, first, stride):
+    block = tl.make_block_ptr(source, [first + 2, 32], [stride, 1], [first, 0], [2, 32], [1, 0])
+    place = tl.make_block_ptr(target, [first + 2, 32], [stride, 1], [first, 0], [2, 32], [1, 0])
+    tl.store(place, tl.load(block, boundary_check=(0, 1)), boundary_check=(0, 1))
+
+
+@pytest.mark.parametrize(("first", "stride"), [(0, 1 << 31), (1 << 21, 1024)])
+def test_elements_from_the_two_to_the_31st_on(first, stride):
+    memory = torch.empty((first + 2) * stride, dtype=torch.uint8).view(-1, stride)  # only a few pages are touched
+    memory[first:, :64] = rows = torch.arange(128, dtype=torch.uint8).view(2, 64)
+    run(copy_two_rows, memory[:, :32], memory[:, 32:], first, stride)
+    assert torch.equal(memory[first:, 32:64], rows[:, :32])

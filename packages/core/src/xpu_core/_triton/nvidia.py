@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import triton
-from triton._C.libtriton import ir, passes
+from triton._C.libtriton import passes
 from triton.compiler import compiler
 from triton.runtime.errors import OutOfResources
 
@@ -24,6 +24,7 @@ from xpu_core._triton.ir.order import Aliasing, with_barriers
 from xpu_core._triton.passes import barrier_in, with_edited_ir
 from xpu_core._triton.patches import without_prints
 from xpu_core._triton.source import Source
+from xpu_core._triton.steering import run_passes
 
 
 class KernelProxy:
@@ -64,10 +65,7 @@ def _ordered(src: Any, aliasing: Aliasing, threads: int) -> Any:
     """A copy of an `ASTSource` whose IR has the barriers that keep its accesses in order."""
 
     def add_barriers(module: Any) -> str:
-        manager = ir.pass_manager(module.context)
-        for add in (passes.common.add_inliner, passes.common.add_cse, passes.common.add_symbol_dce):
-            add(manager)
-        manager.run(module, *["inline"] * ("str" in manager.run.__doc__))  # later versions want a name for the run
+        run_passes(module, (passes.common.add_inliner, passes.common.add_cse, passes.common.add_symbol_dce))
         return with_barriers(str(module), aliasing, threads, barrier_in(module.context))
 
     return with_edited_ir(src, add_barriers, key_of(code_of(__package__), aliasing))

@@ -9,11 +9,11 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from triton._C import libtriton
 from triton._C.libtriton import ir
 
 from xpu_core._build.keys import key_of
 from xpu_core._build.memory_file import memory_file
+from xpu_core._triton import steering
 from xpu_core._triton.ir import llir, order, rewrites
 from xpu_core._triton.ir.repairs import (
     atomics,
@@ -25,8 +25,8 @@ from xpu_core._triton.ir.repairs import (
     flattened,
     float8,
     leading_axes,
+    offsets,
 )
-from xpu_core._triton.replacing import replaced
 
 Stage = Callable[[Any, dict[str, Any]], Any]
 #: Keys of ours in a target's dictionary: the arguments of `rewrites.rewrite`, for Triton's own `compile`, and the
@@ -41,7 +41,7 @@ def extend(stages: dict[str, Stage], backend: Any, options: Any, *, is_early: bo
     has_block_io = bool(arch.get("has_2d_block_io"))
 
     def to_ttir(stage: Stage, module: Any, metadata: dict[str, Any]) -> Any:
-        with _without_merging_leading_axes():
+        with steering.sound_passes_only(module):
             return stage(module, metadata)
 
     def before_layouts(text: str, context: Any) -> str:
@@ -65,7 +65,11 @@ def extend(stages: dict[str, Stage], backend: Any, options: Any, *, is_early: bo
 
     def to_llvm(stage: Stage, module: Any, metadata: dict[str, Any]) -> Any:
         text = str(module)
-        with _without_fast_math_folds() if is_early else contextlib.nullcontext():
+        with contextlib.ExitStack() as steered:
+            if is_early:
+                steered.enter_context(steering.without_fast_math_folds())
+            if "tt.make_tensor_" in text:
+                steered.enter_context(steering.before_leaving_mlir(functools.partial(_edited, offsets.widen_offsets)))
             code = _after(before_llvm, stage, module, metadata)
         if block_operands.has_straddling_rows(code) and (plain := block_operands.without_pointer_blocks(text)) != text:
             return to_llvm(stage, parse_module(plain, module.context), metadata)
@@ -124,32 +128,14 @@ def with_edited_ir(src: Any, edit: Callable[[Any], str], key: str) -> Any:
 
 
 def _after(rewrite: Callable[[str, Any], str], stage: Stage, module: Any, metadata: dict[str, Any]) -> Any:
+    return stage(_edited(lambda text: rewrite(text, module.context), module), metadata)
+
+
+def _edited(rewrite: Callable[[str], str], module: Any) -> Any:
     text = str(module)
-    rewritten = rewrite(text, module.context)
-    return stage(module if rewritten == text else parse_module(rewritten, module.context), metadata)
+    rewritten = rewrite(text)
+    return module if rewritten == text else parse_module(rewritten, module.context)
 
 
 def _rewritten(how: Mapping[str, Any], text: str, context: Any) -> str:
     return rewrites.rewrite(text, **how)
-
-
-def _without_merging_leading_axes() -> contextlib.AbstractContextManager[object]:
-    """Triton 3.7 stacks a descriptor's matrices into one tall one: intel-xpu-backend-for-triton#7165 and #7471.
-
-    A ragged block then reads the next matrix for padding. `leading_axes` gives the same 2D loads without that fault.
-    """
-    passes = libtriton.intel.passes.ttir if hasattr(libtriton, "intel") else None
-    if not hasattr(passes, "add_fuse_reshape"):
-        return contextlib.nullcontext()
-    return replaced(passes, "add_fuse_reshape", lambda manager: None)
-
-
-def _without_fast_math_folds() -> contextlib.AbstractContextManager[object]:
-    """Triton 3.3 marks every operation as fast while it is still MLIR, which then drops a narrowing cast's rounding.
-
-    The marks do not reach LLVM, so nothing else is lost. Later versions mark the LLVM module, and only for contraction.
-    """
-    stock = libtriton.intel.set_fast_math
-    return replaced(
-        libtriton.intel, "set_fast_math", lambda module, *rest: isinstance(module, ir.module) or stock(module, *rest)
-    )

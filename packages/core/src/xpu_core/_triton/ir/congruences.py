@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xpu_core._model.block_io import CACHE_LINE
 from xpu_core._triton.ir.parser import Operation
@@ -57,9 +57,12 @@ class Fact:
     number: Congruence = Congruence()
     #: For a block pointer or a descriptor, the operations that may have made it.
     makers: frozenset[Operation] = frozenset()
+    #: Whether a subtraction, a negative constant, an argument or a loaded value is among its terms.
+    may_be_negative: bool = True
 
     def __or__(self, other: Fact) -> Fact:
-        return Fact(self.number | other.number, self.makers | other.makers)
+        may_be_negative = self.may_be_negative or other.may_be_negative
+        return Fact(self.number | other.number, self.makers | other.makers, may_be_negative)
 
 
 def element_bytes(type_: str) -> int:
@@ -106,7 +109,7 @@ class _Walk:
     def _results(self, operation: Operation, facts: list[Fact]) -> list[Fact]:
         if operation.name == "scf.for":
             start, _, step, *carried = facts
-            return self._loop(operation, [Fact(start.number + step.number * Congruence())], carried)
+            return self._loop(operation, [replace(start, number=start.number + step.number * Congruence())], carried)
         if operation.name == "scf.while":
             return self._loop(operation, [], facts)
         yielded = [self.region(operation, index) for index in range(len(operation.regions))]
@@ -114,9 +117,10 @@ class _Walk:
             return [one | other for one, other in zip(*yielded, strict=False)] if operation.results else []
         if operation.name in MAKERS:
             return [Fact(makers=frozenset({operation}))]
+        result = next(_evaluate(operation, facts), Fact())
         if hint := _DIVISIBILITY.search(operation.text):  # from `tl.multiple_of`
-            return [Fact(Congruence(0, int(hint[1])))]
-        return list(_evaluate(operation, facts))
+            result = Fact(Congruence(0, int(hint[1])))
+        return [replace(result, may_be_negative=_may_be_negative(operation, facts, result.number.constant))]
 
     def _loop(self, loop: Operation, counter: list[Fact], carried: list[Fact]) -> list[Fact]:
         while True:
@@ -128,6 +132,22 @@ class _Walk:
             if widened == carried:
                 return results
             carried = widened
+
+
+def _may_be_negative(operation: Operation, facts: list[Fact], constant: int | None) -> bool:
+    """Remainders, and products and quotients of two variables, are taken for the indices and sizes that they are."""
+    name, signs = operation.name.partition(".")[2], [fact.may_be_negative for fact in facts]
+    if constant is not None:
+        return constant < 0
+    if name in ("muli", "divsi") and all(fact.number.constant is None for fact in facts[name == "divsi" :]):
+        return False
+    if name in ("get_program_id", "get_num_programs", "remsi", "remui", "divui", "extui"):
+        return False
+    if name in ("maxsi", "andi"):
+        return all(signs)
+    if name in ("addi", "muli", "divsi", "minsi", "shli", "shrsi", "extsi", "trunci", "bitcast", "select"):
+        return any(signs[name == "select" :])
+    return True
 
 
 def _evaluate(operation: Operation, facts: list[Fact]) -> Iterator[Fact]:

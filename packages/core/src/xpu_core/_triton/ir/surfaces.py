@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass, field
 
 from xpu_core._model.block_io import CACHE_LINE, BlockAccess
-from xpu_core._triton.ir.congruences import MAKERS, Congruence, element_bytes, operand_facts
+from xpu_core._triton.ir.congruences import MAKERS, Congruence, Fact, element_bytes, operand_facts
 from xpu_core._triton.ir.parser import Operation, functions_of, parse
 
 #: The operations that take a surface and then an offset for each axis.
@@ -24,7 +24,7 @@ class Surface:
     shape: list[Congruence]
     strides: list[Congruence]
     #: The operations that may take it, each with the offsets that it gives, if any.
-    uses: dict[Operation, list[Congruence]] = field(default_factory=dict)
+    uses: dict[Operation, list[Fact]] = field(default_factory=dict)
 
     @property
     def element_bytes(self) -> int:
@@ -45,7 +45,8 @@ class Surface:
         """The bytes, up to `most`, that are proved to divide its width and each of its column offsets."""
         if (axis := self.column_axis) is None:
             return most
-        edges = [each[axis] * self.element_bytes for each in (self.shape, *self.uses.values()) if each]
+        columns = self.shape[axis], *(offsets[axis].number for offsets in self.uses.values() if offsets)
+        edges = [column * self.element_bytes for column in columns]
         return math.gcd(most, *(number for edge in edges for number in (edge.remainder, edge.modulus)))
 
     def allows_blocks(self) -> bool:
@@ -78,7 +79,7 @@ class Surface:
             # Triton 3.3 leaves the zeros where NaN is asked for, and where one row is to be broadcast over a product.
             if use.name == "tt.load" and (PADS_WITH_NAN in use.text or 1 in block[-2:]):
                 return False
-            if offsets and use.name != "tt.advance" and (offsets[columns].constant or 0) < 0:
+            if offsets and offsets[columns].may_be_negative:
                 return False  # the columns before the first may be the rounding of the base
         return True
 
@@ -89,9 +90,10 @@ def surfaces_of(ir: str) -> list[Surface]:
         facts = operand_facts(function)
         for maker in (operation for operation in facts if operation.name in MAKERS):
             rank, (base, *rest) = maker.text.partition("]")[0].count(","), (fact.number for fact in facts[maker])
-            surfaces[maker] = Surface(maker, base, rest[:rank], rest[rank : 2 * rank], {maker: rest[2 * rank :]})
+            uses = {maker: facts[maker][1 + 2 * rank :]}
+            surfaces[maker] = Surface(maker, base, rest[:rank], rest[rank : 2 * rank], uses)
         for operation, operands in facts.items():
             for maker in operands[0].makers if operands else ():
                 offsets = operands[1 : 1 + len(surfaces[maker].shape)] if operation.name in _TAKE_OFFSETS else []
-                surfaces[maker].uses[operation] = [fact.number for fact in offsets]
+                surfaces[maker].uses[operation] = offsets
     return list(surfaces.values())
