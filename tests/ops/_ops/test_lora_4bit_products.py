@@ -71,7 +71,7 @@ def test_nothing_spills(target):
 
 @pytest.mark.slow
 @on_the_cpu_device
-@pytest.mark.parametrize("target", ["bmg", "pvc"])
+@pytest.mark.parametrize("target", ["bmg", "pvc", "lnl"])
 def test_under_all_checks(target):
     with xpu_core.activate(device="cpu", target=target, check="all") as runtime:
         check_layer(41, 160, 20, BF16)

@@ -92,13 +92,16 @@ def test_head_sizes(size):
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="checks run on the CPU device")
 @pytest.mark.parametrize(
-    ("target", "size"),
-    [("bmg", 64), *(pytest.param(*case, marks=pytest.mark.slow) for case in [("bmg", 128), ("pvc", 128), ("lnl", 96)])],
+    ("target", "size", "check"),
+    [
+        ("bmg", 64, "bounds,uninit,races,block_io"),
+        *(pytest.param(*case, "all", marks=pytest.mark.slow) for case in [("bmg", 128), ("pvc", 128), ("lnl", 96)]),
+    ],
 )
-def test_the_gpus_builds_are_right_clean_and_spill_nothing(target, size):
+def test_the_gpus_builds_are_right_clean_and_spill_nothing(target, size, check):
     tokens = padded()
     given = operands(tokens, BF16, size, sinks=True)
-    with xpu_core.activate(device="cpu", target=target, check="bounds,uninit,races,block_io") as runtime:
+    with xpu_core.activate(device="cpu", target=target, check=check) as runtime:
         compare(*attend(tokens, 2.0), given)
         results(attend(tokens, None)[0], given[:3])
     assert [(each.name, each.spill_bytes) for each in runtime.report().kernels if each.spill_bytes] == []
