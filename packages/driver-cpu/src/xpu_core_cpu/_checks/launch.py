@@ -122,7 +122,7 @@ class Launch:
         """
         settings, regions = Settings(marks=marks, corrupted_site=corrupted_site), self._regions()
         for operand, flags in (marked or {}).items():
-            regions[operand.number].marks, regions[operand.number].plain_bytes = flags.ctypes.data, 0
+            regions[operand.number].marks = flags.ctypes.data
         suspects, memory = (state.Finding * (len(self.sites) * races))(), _ZeroedMemory()
         if races:
             self._add_shadows(regions, memory)
@@ -174,13 +174,12 @@ class Launch:
     def _regions(self) -> ctypes.Array[Region]:
         """In the order that `Site.regions` counts. What is not a tensor's may be reached anywhere."""
         local_bytes = self.launcher.kernel.binary.local_bytes
-        anywhere = [Region(size_bytes=_ANY_ADDRESS, plain_bytes=_ANY_ADDRESS)] * (len(self.arguments) + 1)
-        local = Region(size_bytes=local_bytes, plain_bytes=local_bytes, is_local=True)
+        anywhere = [Region(size_bytes=_ANY_ADDRESS)] * (len(self.arguments) + 1)
+        local = Region(size_bytes=local_bytes, is_local=True)
         regions = (Region * (len(anywhere) + 1))(*anywhere, local)
         for operand in self.operands:
             region = regions[operand.number]
             region.start, region.size_bytes = operand.start, operand.size_bytes
-            region.plain_bytes = 0 if operand.gaps else operand.size_bytes
             for gap, pitch, used in zip(region.gaps, operand.gaps[::2], operand.gaps[1::2], strict=False):
                 gap.pitch, gap.used = pitch, used
         return regions
@@ -208,7 +207,7 @@ class Launch:
             )
             shadow = memory.take(((end - start) // cell_bytes + 1) * ctypes.sizeof(Cell))
             for region in members:
-                region.plain_bytes, region.cell_shift = 0, cell_bytes.bit_length() - 1
+                region.cell_shift = cell_bytes.bit_length() - 1
                 region.shadow = shadow + (region.start - start) // cell_bytes * ctypes.sizeof(Cell)
 
     def _finding(self, found: state.Finding) -> Finding:

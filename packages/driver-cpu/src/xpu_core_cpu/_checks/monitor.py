@@ -13,8 +13,8 @@ from typing import Any
 
 from xpu_core_cpu._checks import races
 from xpu_core_cpu._executor import jit, staging
-from xpu_core_cpu._executor.operations.watching import Answer, Gap, Region
-from xpu_core_cpu._executor.staging import I8, Record, Value, Variable, count, give, load, repeat_while, when, where
+from xpu_core_cpu._executor.operations.watching import Answer, Region, bytes_inside
+from xpu_core_cpu._executor.staging import I8, Record, Value, Variable, count, give, load, when, where
 from xpu_core_cpu._executor.state import Access, Finding, Launch, Machine, Warp, Watch, integers
 
 EVERY_SITE, NO_SITE = -1, -2
@@ -96,7 +96,7 @@ def _admit(
 
     with when((access >= Access.ATOMIC) & settings.programs.differs(0)):
         races.note_atomic(settings.programs, machine, warp, site, access)
-    inside = _bytes_inside(region, offset)
+    inside = bytes_inside(region, offset)
     with when(inside < size):
         touch.report(Event.OUT_OF_BOUNDS, offset + inside)
         give(Answer.REFUSED)
@@ -107,19 +107,6 @@ def _admit(
         for at in count(0, size, staging.integer(1) << region.cell_shift):
             _check_races(touch, at, answer)
     give(answer.value)
-
-
-def _bytes_inside(region: Record, offset: Value) -> Value:
-    """How many bytes from `offset` on belong to the region, up to its end or its next gap."""
-    within, extent, level = Variable(offset), Variable(region.size_bytes), Variable(0)
-
-    def gap() -> Record:
-        return Record(Gap, region.address_of("gaps"), level.value)
-
-    with repeat_while(lambda: gap().pitch.differs(0) & within.value.below(extent.value)):
-        within.value, extent.value = within.value.unsigned_rem(gap().pitch), gap().used
-        level.value += 1
-    return where(within.value.below(extent.value), extent.value - within.value, 0)
 
 
 def _check_marks(touch: _Touch) -> None:

@@ -6,7 +6,19 @@ import ctypes
 import enum
 
 from xpu_core_cpu._executor.operations.operands import Operation, Register
-from xpu_core_cpu._executor.staging import I64, Record, Value, Variable, call_at, integer, set_bits, when
+from xpu_core_cpu._executor.staging import (
+    I64,
+    Record,
+    Value,
+    Variable,
+    call_at,
+    integer,
+    lowest_bit,
+    repeat_while,
+    set_bits,
+    when,
+    where,
+)
 from xpu_core_cpu._executor.state import Watch, integers
 
 MAX_GAP_LEVELS = 4
@@ -35,12 +47,24 @@ class Region(ctypes.Structure):
     _fields_ = (
         # Local memory starts where each machine has it.
         *integers("start size_bytes is_local"),
-        # An access within this many bytes of the start needs no call of the monitor.
-        *integers("plain_bytes"),
-        # The rest is the monitor's own. The gaps come outermost first, and end with a pitch of 0.
+        # With a shadow or marks, the monitor sees every access. Otherwise only those that may lie outside.
         *integers("shadow cell_shift marks"),
+        # Outermost first. They end with a pitch of 0.
         ("gaps", Gap * (MAX_GAP_LEVELS + 1)),
     )
+
+
+def bytes_inside(region: Record, offset: Value) -> Value:
+    """How many bytes from `offset` on belong to the region, up to its end or its next gap."""
+    within, extent, level = Variable(offset), Variable(region.size_bytes), Variable(0)
+
+    def gap() -> Record:
+        return Record(Gap, region.address_of("gaps"), level.value)
+
+    with repeat_while(lambda: gap().pitch.differs(0) & within.value.below(extent.value)):
+        within.value, extent.value = within.value.unsigned_rem(gap().pitch), gap().used
+        level.value += 1
+    return where(within.value.below(extent.value), extent.value - within.value, 0)
 
 
 def ask(
@@ -56,7 +80,12 @@ def lanes_to_ask_for(op: Operation, lanes: Value, origin: Register, address: Reg
         return lanes
     region = Record(Region, Record(Watch, op.launch.watch).regions, origin.first("i32").to(I64))
     offsets = address.read("i64") - (region.start + region.is_local * op.machine.local_memory)
-    return lanes & ~((offsets >= 0) & (offsets <= region.plain_bytes - size)).as_mask()
+    start, length = Variable(0), Variable(region.size_bytes)
+    with when(Record(Gap, region.address_of("gaps")).pitch), when(lanes):  # of a view, the first lane's row
+        start.value = offsets[lowest_bit(lanes)]
+        length.value = bytes_inside(region, start.value)
+    last = where((region.shadow | region.marks).equals(0), length.value - size, -1)
+    return lanes & ~((offsets >= start.value) & (offsets - start.value <= last)).as_mask()
 
 
 def admitted_lanes(
