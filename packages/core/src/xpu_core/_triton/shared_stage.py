@@ -15,6 +15,7 @@ from typing import Any
 
 from xpu_core._build.cache import Cache
 from xpu_core._build.keys import key_of
+from xpu_core._triton.math_library import linking_extracts
 
 #: Options that earlier stages have already turned into IR, unless this Triton's stage names them.
 _SPENT_OPTIONS = ("grf_mode", "num_stages")
@@ -36,7 +37,8 @@ def to_llvm_once(
     if entry := cache.get("stage", key):
         metadata.update(entry[0])
         return zlib.decompress(entry[1]).decode()
-    code = stage(module, metadata)
+    with linking_extracts(module.context, cache, sharing["key"]):
+        code = stage(module, metadata)
     if isinstance(code, str):
         changes = {name: value for name, value in _plain(metadata).items() if before.get(name, ...) != value}
         cache.put("stage", key, (changes, zlib.compress(code.encode(), 1)))
