@@ -27,6 +27,7 @@ from xpu_core._triton.installation import triton_code
 from xpu_core._triton.ir import masked_lanes, rewrites
 from xpu_core._triton.ir.analysis import Analysis
 from xpu_core._triton.ir.order import Aliasing
+from xpu_core._triton.ir.repairs import scans
 from xpu_core._triton.passes import ALIASING
 from xpu_core._triton.source import Source, compiler_variables
 from xpu_core._triton.stages import STAGE_MARK, summarise
@@ -79,6 +80,15 @@ def run_stages(request: dict[str, Any], text: bytes, workers: Workers) -> tuple[
     if "surprise" in facts:
         raise unknown_triton(f"its stages raised {facts['surprise']}")
     return facts, data
+
+
+def _run_around_faults(request: dict[str, Any], text: bytes, workers: Workers) -> tuple[dict[str, Any], bytes]:
+    try:
+        return run_stages(request, text, workers)
+    except BuildError as error:
+        if error.stopped or not error.stage.endswith("ttgir") or b'"tt.scan"' not in text:
+            raise
+    return run_stages(request, scans.shield_scans(text.decode()).encode(), workers)
 
 
 def compile_in_process(
@@ -147,7 +157,7 @@ def lower(
         others = key_of(*code, triton_code(), request["arch"], source.language, source.variables)
         sharing = {"folder": str(cache.root.parent), "max_bytes": cache.max_bytes, "key": others}
         try:
-            return _with_spirv_facts(source, *run_stages(request | {"sharing": sharing}, text, workers))
+            return _with_spirv_facts(source, *_run_around_faults(request | {"sharing": sharing}, text, workers))
         except BuildError as error:
             save_reproducer(error, source.kernel.name, cache, "kernel.ttir", text, request)
             raise
