@@ -1,5 +1,7 @@
 """Which kernels may get other warps. Each goes through Triton, and no native compiler runs."""
 
+import itertools
+
 import pytest
 import triton
 import triton.language as tl
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 
 import xpu_core
 from support.stand_ins import StandInCompiler
+from xpu_core._triton.ir.addresses import Affine, Symbol, Value, may_overlap
 from xpu_core._triton.ir.hazards import why_warp_bound
 
 READS_BACK, OVERWRITES, TWICE = "reads back memory", "overwrites its input", "writes twice"
@@ -72,6 +75,33 @@ def reads_the_block_before(x, y, n):
     for start in range(128, n, 128):
         at = x + start + tl.arange(0, 128)
         tl.store(at, tl.load(at - 1) * 2)
+
+
+@triton.jit
+def double_tiles(x, columns, STEP: tl.constexpr):
+    for start in range(0, columns, STEP):
+        at = x + (tl.program_id(0) * 16 + tl.arange(0, 16))[:, None] * 128 + start + tl.arange(0, 32)[None, :]
+        tl.store(at, tl.load(at) * 2)
+
+
+@case(None)
+def walks_tiles_side_by_side_in_place(x, y, n):
+    double_tiles(x, 128, 32)
+
+
+@case(READS_BACK)
+def its_last_tile_wraps_into_the_next_row(x, y, n):
+    double_tiles(x, 129, 32)
+
+
+@case(READS_BACK)
+def its_tiles_overlap(x, y, n):
+    double_tiles(x, 62, 31)
+
+
+@case(READS_BACK)
+def its_tiles_have_no_known_end(x, y, n):
+    double_tiles(x, n, 32)
 
 
 @case(READS_BACK)
@@ -218,6 +248,22 @@ def test_the_reason(runtime, kernel, num_warps, reason):
 def test_fit_keeps_the_warps_across_a_back_edge_and_only_then(runtime):
     kernels = (runtime.compile(source(kernel)) for kernel in (reads_the_last_turns_store, walks_a_row_in_place))
     assert [kernel.metadata.num_warps for kernel in kernels] == [4, 64]
+
+
+@settings(max_examples=500)
+@given(
+    axes=st.lists(st.tuples(st.integers(1, 4), st.integers(-24, 24)), min_size=1, max_size=3),
+    step=st.integers(-8, 8).filter(bool),
+    trips=st.integers(2, 4),
+    shift=st.integers(-6, 6),
+)
+def test_tiles_that_are_said_to_be_apart_share_no_address(axes, step, trips, shift):
+    counter = Symbol(trips=trips)
+    tile = sum((Affine({}, 0, size - 1) * stride for size, stride in axes), Affine({counter: step}))
+    earlier, later = (Value(frozenset([0]), tile + Affine({}, start, start)) for start in (0, shift))
+    offsets = set(map(sum, itertools.product(*([at * stride for at in range(size)] for size, stride in axes))))
+    meet = any(each + shift + step * turns in offsets for each in offsets for turns in range(1, trips))
+    assert may_overlap(earlier, later, frozenset([counter])) or not meet
 
 
 @pytest.fixture(scope="module")

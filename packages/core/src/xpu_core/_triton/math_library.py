@@ -20,6 +20,8 @@ from xpu_core._build.memory_file import memory_file
 from xpu_core._triton.passes import parse_module
 from xpu_core._triton.replacing import replaced
 
+_to_module = llvm.to_module  # during a stage, `steering` may have put an edit of the kernel in its place
+
 
 def linking_extracts(context: Any, cache: Cache, key: str) -> contextlib.AbstractContextManager[None]:
     """Around Triton's stage to LLVM IR. `context` is the kernel's, and `key` tells Tritons apart."""
@@ -55,7 +57,7 @@ def _extract(names: Sequence[str], link: Callable[[Any], None], context: Any) ->
     """The text of a module that declares these functions, once it is linked with the library."""
     declarations = "\n".join(f'llvm.func @"{name}"()' for name in names)
     owner = llvm.context()
-    module = llvm.to_module(parse_module(f"module {{\n{declarations}\n}}", context), owner)
+    module = _to_module(parse_module(f"module {{\n{declarations}\n}}", context), owner)
     link(module)
     text = str(module)
     del module  # before its context

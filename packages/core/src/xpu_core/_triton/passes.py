@@ -14,7 +14,7 @@ from triton._C.libtriton import ir
 from xpu_core._build.keys import key_of
 from xpu_core._build.memory_file import memory_file
 from xpu_core._triton import steering
-from xpu_core._triton.ir import llir, order, rewrites
+from xpu_core._triton.ir import llir, order, products, rewrites
 from xpu_core._triton.ir.repairs import (
     atomics,
     bfloat16,
@@ -39,6 +39,7 @@ def extend(stages: dict[str, Stage], backend: Any, options: Any, *, is_early: bo
     """`is_early` stands for Triton before 3.6. A stage's output, which users read in `asm`, stays Triton's own."""
     arch, threads = backend.target.arch, options.num_warps * _MOST_LANES
     has_block_io = bool(arch.get("has_2d_block_io"))
+    has_other_warps = order.Aliasing(*arch.get(ALIASING) or [()]) == order.ANY_MAY_OVERLAP  # than it was written with
 
     def to_ttir(stage: Stage, module: Any, metadata: dict[str, Any]) -> Any:
         with steering.sound_passes_only(module):
@@ -53,6 +54,10 @@ def extend(stages: dict[str, Stage], backend: Any, options: Any, *, is_early: bo
         text = block_pointers.limit_accesses(text, has_block_io=has_block_io)
         text = flattened.keep_flat_accesses(text) if has_block_io else text
         return atomics.share_atomic_results(text, threads) if is_early else text
+
+    def to_ttgir(stage: Stage, module: Any, metadata: dict[str, Any]) -> Any:
+        spreading = functools.partial(_with_products_spread, stage) if has_other_warps else stage
+        return _after(before_layouts, spreading, module, metadata)
 
     def before_llvm(text: str, context: Any) -> str:
         if not backend.properties.get("has_predicated_io", True):  # a user's IR may be from a GPU that has it
@@ -74,6 +79,8 @@ def extend(stages: dict[str, Stage], backend: Any, options: Any, *, is_early: bo
         if block_operands.has_straddling_rows(code) and (plain := block_operands.without_pointer_blocks(text)) != text:
             return to_llvm(stage, parse_module(plain, module.context), metadata)
         code = block_operands.fit_invented_surfaces(block_operands.align_bases(code) if is_early else code)
+        if has_other_warps and ".dpas<" in text and not is_early:  # an early Triton writes the `or` itself
+            code = products.hide_local_alignment(code)
         return llir.fence_global_memory(code) if "gpu.barrier" in text else code
 
     def to_spirv(stage: Stage, code: Any, metadata: dict[str, Any]) -> Any:
@@ -81,7 +88,7 @@ def extend(stages: dict[str, Stage], backend: Any, options: Any, *, is_early: bo
 
     wrappers: dict[str, Callable[..., Any]] = {
         "ttir": to_ttir,
-        "ttgir": functools.partial(_after, before_layouts),
+        "ttgir": to_ttgir,
         "llir": to_llvm,
         "spv": to_spirv,
     }
@@ -135,6 +142,17 @@ def _edited(rewrite: Callable[[str], str], module: Any) -> Any:
     text = str(module)
     rewritten = rewrite(text)
     return module if rewritten == text else parse_module(rewritten, module.context)
+
+
+def _with_products_spread(stage: Stage, module: Any, metadata: dict[str, Any]) -> Any:
+    """Run the stage until it has laid out the matrix products, edit those layouts, and run it whole on the result."""
+    if (text := str(module)).count("= tt.dot ") < 2:
+        return stage(module, metadata)
+    trial = parse_module(text, module.context)
+    with steering.until_products_are_laid_out(trial):
+        stage(trial, dict(metadata))
+    spread = _edited(products.spread_over_columns, trial)
+    return stage(module if spread is trial else spread, metadata)
 
 
 def _rewritten(how: Mapping[str, Any], text: str, context: Any) -> str:

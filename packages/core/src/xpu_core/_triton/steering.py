@@ -68,6 +68,23 @@ def before_leaving_mlir(edit: Callable[[Any], Any]) -> Iterator[None]:
         yield
 
 
+class _StageEndedError(Exception):
+    """Leaves one of Triton's stages early."""
+
+
+@contextlib.contextmanager
+def until_products_are_laid_out(module: Any) -> Iterator[None]:
+    """For the stage that lays out `module`. It ends after the pass that gives matrix products their layouts."""
+
+    def end(add: Callable[[Any], None], manager: Any) -> None:
+        add(manager)
+        _run(manager, module)
+        raise _StageEndedError
+
+    with _steered(libtriton.intel.passes.ttgpuir, add_accelerate_matmul=end), contextlib.suppress(_StageEndedError):
+        yield
+
+
 @contextlib.contextmanager
 def _steered(owner: Any, **steps: Callable[..., Any]) -> Iterator[None]:
     """In this thread, each named function that `owner` has calls its step instead, with itself as first argument."""
@@ -86,4 +103,8 @@ def run_passes(module: Any, passes: Iterable[Callable[[Any], None]]) -> None:
     manager = ir.pass_manager(module.context)
     for add in passes:
         add(manager)
+    _run(manager, module)
+
+
+def _run(manager: Any, module: Any) -> None:
     manager.run(module, *["xpu-core"] * ("str" in manager.run.__doc__))  # later versions want a name for the run

@@ -39,6 +39,12 @@ _DIALECTS_WITHOUT_EFFECTS = ("arith.", "math.", "ub.poison", "llvm.intr.assume")
 _INTEGER = re.compile(r" (?:dense<)?(-?\d+)>? : (?:tensor<[\dx]+)?i\d+")
 
 
+def _trips(operands: Sequence[Value]) -> int | None:
+    """Of an `scf.for`, if its bounds are constants."""
+    start, end, step = (each.offset and each.offset.constant for each in operands[:3])
+    return None if start is None or end is None or not step or start < 0 or step < 0 else len(range(start, end, step))
+
+
 class Values:
     """Evaluates a function on abstract `Value`s. The result is `addresses`, with an entry for each access."""
 
@@ -153,9 +159,9 @@ class Values:
         return Value(buffers, None, frozenset().union(*(value.loops for value in values)))
 
     def _loop(self, operation: Operation, operands: list[Value]) -> list[Value]:
-        counter, outer = self.counters.setdefault(operation, Symbol(self._loops)), self._loops
+        is_for, outer = operation.name == "scf.for", self._loops
+        counter = self.counters.setdefault(operation, Symbol(outer, _trips(operands) if is_for else None))
         self._loops = inside = outer | {counter}
-        is_for = operation.name == "scf.for"
         initial = operands[3:] if is_for else operands
         index = []
         if is_for:
