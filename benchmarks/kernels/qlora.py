@@ -20,6 +20,7 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "UNSLOTH_
 JOBS = {
     "grpo": ("0.6B", ("ours", "Unsloth", "TRL")),
     "steps": ("3B", ("ours", "Unsloth")),
+    "steps_bf16": ("3B-bf16", ("ours", "Unsloth")),
     "dpo": ("3B", ("ours", "Unsloth")),
     "sft": ("8B", ("ours", "Unsloth")),
     "longest": ("8B", ("ours", "Unsloth")),

@@ -100,8 +100,8 @@ def _stepper(who: Contender, model: Any) -> Callable[[int, int], torch.Tensor]:
     return step
 
 
-def steps(who: Contender) -> Iterator[Row]:
-    model = who.load("3B")
+def steps(who: Contender, name: str = "3B") -> Iterator[Row]:
+    model = who.load(name)
     step = _stepper(who, model)
     cases = [(shape, checkpoints) for checkpoints in (True, False) for shape in ((2, 512), (1, 2048), (1, 8192))]
     if who.side != "ours":
@@ -127,8 +127,12 @@ def steps(who: Contender) -> Iterator[Row]:
         with who.profiled(figures, 1):
             step(*shape)
         setting = MEMORY if who.side == "ours" and not checkpoints else _SETTINGS[checkpoints]
-        yield f"Llama 3B, {shape[0]} x {shape[1]}", setting, figures
+        yield f"Llama {name}, {shape[0]} x {shape[1]}", setting, figures
     who.leave_gpu()
+
+
+def steps_bf16(who: Contender) -> Iterator[Row]:
+    return steps(who, "3B-bf16")
 
 
 def longest(who: Contender) -> Iterator[Row]:

@@ -13,6 +13,7 @@ _QWEN = {"model_type": "qwen3", "vocab_size": 151936, "head_dim": 128}
 SIZES: dict[str, tuple[dict[str, Any], int, int, int, int, bool]] = {
     # hidden, intermediate, layers, heads, tied embeddings
     "3B": (_LLAMA, 3072, 8192, 28, 24, True),
+    "3B-bf16": (_LLAMA, 3072, 8192, 28, 24, True),
     "8B": (_LLAMA, 4096, 14336, 32, 32, False),
     "14B": (_QWEN, 5120, 17408, 40, 40, False),
     "0.6B": (_QWEN, 1024, 3072, 28, 16, True),
@@ -23,11 +24,11 @@ PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "
 
 
 def is_quantized(name: str) -> bool:
-    return name != "0.6B"
+    return name not in ("0.6B", "3B-bf16")
 
 
 def save(name: str, folder: Path, device: str, **changes: Any) -> None:
-    """In NF4 with nested scales, but the smallest in bfloat16. On the CPU, which only tries the script, it is tiny."""
+    """In NF4 with nested scales, unless it is in bfloat16. On the CPU, which only tries the script, it is tiny."""
     family, hidden, inner, layers, heads, is_tied = SIZES[name]
     settings = family | {"hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": layers}
     settings |= {"num_attention_heads": heads, "num_key_value_heads": 8, "tie_word_embeddings": is_tied}

@@ -2,43 +2,28 @@
 
 import contextlib
 import copy
+import functools
 import weakref
 
-import bitsandbytes
 import peft
 import pytest
 import torch
-import transformers
 from bitsandbytes.nn.parametrize import replace_parameter_4bit
 
-from ops.helpers import BF16, DEVICE, F16, F32, assert_accurate, assert_identical
+import xpu_core_kernels
+from ops.helpers import BF16, DEVICE, F16, assert_accurate, assert_identical
 from ops.models import batch, build, fused_ops_in, gradients
-from xpu_core_kernels import patch, unpatch
-from xpu_core_kernels._ops.linears import lora_4bit
+from ops.quantized_models import dense_twin, load_4bit, lora
+from xpu_core_kernels import unpatch
+from xpu_core_kernels._ops.linears.lora_4bit import block
 
-
-def lora(**settings):
-    return peft.LoraConfig(
-        **{"r": 8, "lora_alpha": 4, "target_modules": "all-linear", "init_lora_weights": False} | settings
-    )
+#: Here the modules run one by one. test_lora_layer.py has whole layers.
+patch = functools.partial(xpu_core_kernels.patch, skip="lora_layer")
 
 
 @pytest.fixture
 def load(tmp_path):
-    def load(model_type="llama", dtype=F32, kind="nf4", nested=True, prepare=lambda model: model, **settings):
-        build(model_type, "cpu", num_hidden_layers=1).save_pretrained(tmp_path)
-        config = transformers.BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type=kind, bnb_4bit_use_double_quant=nested, bnb_4bit_compute_dtype=dtype
-        )
-        auto = transformers.AutoModelForCausalLM
-        model = auto.from_pretrained(tmp_path, quantization_config=config, device_map=DEVICE, dtype=dtype)
-        for module in model.modules():
-            module.support_avx512bf16_for_cpu = False  # On such a CPU, bitsandbytes would repack and round to bfloat16.
-        prepare(model)
-        torch.manual_seed(0)
-        return peft.get_peft_model(model, lora(**settings)).train()
-
-    return load
+    return functools.partial(load_4bit, tmp_path)
 
 
 def seeded_gradients(model):
@@ -53,19 +38,6 @@ def assert_alike(ours, theirs):
 def fused(model):
     ops = fused_ops_in(model(**batch(DEVICE)).loss)
     return ops["_Lora4bit"], ops["_FeedForward4bit"]
-
-
-def dense_twin(model):
-    """The same model in float64."""
-    twin = copy.deepcopy(model)
-    for layer in list(twin.modules()):
-        if isinstance(base := getattr(layer, "base_layer", None), bitsandbytes.nn.Linear4bit):
-            layer.base_layer = torch.nn.Linear(base.in_features, base.out_features, False).requires_grad_(False)
-            layer.base_layer.weight.data = bitsandbytes.functional.dequantize_4bit(
-                base.weight.data, base.weight.quant_state
-            )
-            layer.base_layer.bias = base.bias
-    return twin.double()
 
 
 @pytest.mark.parametrize(
@@ -180,7 +152,7 @@ def test_a_hook_runs(load, part):
 
 @pytest.mark.parametrize("memory", [None, 1])
 def test_long_batches_go_through_the_block_in_chunks(load, monkeypatch, memory):
-    monkeypatch.setattr(lora_4bit, "CHUNK_TOKENS", 128)
+    monkeypatch.setattr(block, "CHUNK_TOKENS", 128)
     patch(ours := load(), memory=memory)
     inputs = batch(DEVICE, size=19)
     torch.testing.assert_close(gradients(ours, **inputs), gradients(load(), **inputs))
@@ -193,7 +165,7 @@ def test_neither_a_weight_nor_the_gated_product_is_saved(load):
         lambda each: shapes.append(tuple(each.shape)) or each, lambda each: each
     ):
         model.base_model.model.model.layers[0].mlp(torch.randn(40, 64, device=DEVICE, requires_grad=True))
-    assert sorted(shape for shape in shapes if 8 not in shape) == [(40, 64), (40, 128), (40, 128)]
+    assert sorted(shape for shape in shapes if len(shape) > 1) == [(40, 64), (40, 128), (40, 128)]
 
 
 @pytest.mark.parametrize("memory", [None, 1])

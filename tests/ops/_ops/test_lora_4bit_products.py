@@ -9,8 +9,8 @@ from ops.helpers import BF16, DEVICE, F16, F32, compare, randn
 from ops.spills import assert_lean
 from xpu_core._model.chips import KNOWN_TARGETS
 from xpu_core_kernels._ops.linears.lora import Adapter
-from xpu_core_kernels._ops.linears.lora_4bit import Layer4bit, lora_linear_4bit
-from xpu_core_kernels._ops.linears.lora_4bit.products import with_adapter
+from xpu_core_kernels._ops.linears.lora_4bit import lora_linear_4bit
+from xpu_core_kernels._ops.linears.lora_4bit.products import Group, Linear, copy_parameters, factors_in
 from xpu_core_kernels._ops.linears.weights import Weight4bit
 
 on_the_cpu_device = pytest.mark.skipif(DEVICE != "cpu", reason="the targets are built for from the CPU device")
@@ -20,7 +20,7 @@ def check_layer(outputs, inputs, rank, dtype, **options):
     weight = Weight4bit.of(*quantized(outputs, inputs, dtype, **options))
     dense = weight.dequantized(dtype)
     compare(
-        lambda x, down, up: lora_linear_4bit(x, Layer4bit(weight, None, [Adapter(down, up, 0.5, 0.0)], dtype)),
+        lambda x, down, up: lora_linear_4bit(x, Linear(weight, None, [Adapter(down, up, 0.5, 0.0)], dtype)),
         lambda x, down, up: x @ dense.to(x).t() + x @ down.t() @ up.t() * 0.5,
         [
             randn(37, inputs, dtype=dtype),
@@ -28,6 +28,11 @@ def check_layer(outputs, inputs, rank, dtype, **options):
             randn(outputs, rank, dtype=dtype),
         ],
     )
+
+
+def merged(weight, down, up):
+    group = Group([Linear(weight, None, [Adapter(down, up, 1.0, 0.0)], down.dtype)], down)
+    return group._matrix(group._members[0], factors_in(copy_parameters([group]), [group])[0])
 
 
 def test_sizes_that_fill_no_tile():
@@ -51,10 +56,10 @@ def test_an_update_far_below_a_unit_of_rounding_is_not_lost(dtype):
         new(512, 20, dtype=dtype) * 0,
     )
     up[:, 0] = dense.abs().median(1).values * torch.finfo(dtype).eps / 16
-    moved = with_adapter(weight, down, up, 1.0, dtype).matrix.double() - dense
+    moved = merged(weight, down, up).double() - dense
     assert moved.mean().item() == pytest.approx(up.double().sum(1).mean().item(), rel=0.1)
     up[3, 0] = torch.nan
-    assert with_adapter(weight, down, up, 1.0, dtype).matrix.isnan().all(1).nonzero().tolist() == [[3]]
+    assert merged(weight, down, up).isnan().all(1).nonzero().tolist() == [[3]]
 
 
 @pytest.mark.slow
@@ -64,7 +69,7 @@ def test_nothing_spills(target):
     with xpu_core.activate(device="cpu", target=target, build_only=True) as runtime:
         for inputs, rank, dtype in ((4096, 16, BF16), (2080, 100, F16)):
             adapter = Adapter(randn(rank, inputs), randn(48, rank), 2.0, 0.0)
-            layer = Layer4bit(Weight4bit.of(*quantized(48, inputs, dtype)), None, [adapter], dtype)
+            layer = Linear(Weight4bit.of(*quantized(48, inputs, dtype)), None, [adapter], dtype)
             lora_linear_4bit(randn(3, inputs, dtype=dtype), layer).sum().backward()
     assert_lean(runtime.report().kernels)
 

@@ -29,6 +29,9 @@ class LazyMask(Tensor):
     visibility: Visibility
     build: Callable[[], Tensor]
     trials: Trials
+    #: The batch and the length, and whether the dtype is bool. Asking a subclass of Tensor itself is slow.
+    batch_shape: tuple[int, int]
+    is_boolean: bool
     #: How many attention calls it has served, and whether the real mask was needed.
     served = 0
     was_built = False
@@ -40,7 +43,7 @@ class LazyMask(Tensor):
         with torch._C.DisableTorchFunction():
             mask = Tensor._make_wrapper_subclass(cls, (batch, 1, length, length), dtype=dtype, device=like.device)
         mask.visibility, mask.build = visibility, functools.cache(build)
-        mask.trials = Trials()
+        mask.trials, mask.batch_shape, mask.is_boolean = Trials(), (batch, length), dtype == torch.bool
         return mask
 
     def materialize(self) -> Tensor:
@@ -50,7 +53,7 @@ class LazyMask(Tensor):
     def serves(self, q: Tensor, k: Tensor, v: Tensor) -> bool:
         """Whether these are ordinary tensors of (batch, heads, length, size), with one key for each query."""
         plain = all(
-            type(each) is Tensor and each.ndim == 4 and each.shape[::2] == self.shape[::2] for each in (q, k, v)
+            type(each) is Tensor and each.ndim == 4 and each.shape[::2] == self.batch_shape for each in (q, k, v)
         )
         dtypes = {each.dtype for each in (q, k, v)}
         is_typed = dtypes <= set(FLOATS) and (len(dtypes) == 1 or autocast.is_on(q))
@@ -60,7 +63,7 @@ class LazyMask(Tensor):
         """The result is (batch, length, heads, size)."""
         self.served += 1
         q, k, v = (each.transpose(1, 2).flatten(0, 1) for each in (q, k, v))
-        return packed_attention(q, k, v, self.visibility, **options).unflatten(0, self.shape[::2])  # type: ignore[no-any-return]
+        return packed_attention(q, k, v, self.visibility, **options).unflatten(0, self.batch_shape)  # type: ignore[no-any-return]
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -95,10 +98,15 @@ def _sdpa(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor | None:
-    is_lazy = type(attn_mask) is LazyMask and attn_mask.dtype == torch.bool
-    if not is_lazy or dropout_p or is_causal or not attn_mask.serves(query, key, value):
-        return None
-    return attn_mask.attend(query, key, value, scale=scale).transpose(1, 2)  # type: ignore[no-any-return]
+    y = None if dropout_p or is_causal else attend_lazily(query, key, value, attn_mask, scale)
+    return None if y is None else y.transpose(1, 2)
+
+
+def attend_lazily(q: Tensor, k: Tensor, v: Tensor, mask: object, scale: float | None) -> Tensor | None:
+    """SDPA's result as (batch, length, heads, size), or None unless `mask` is a lazy one that serves."""
+    if type(mask) is LazyMask and mask.is_boolean and mask.serves(q, k, v):
+        return mask.attend(q, k, v, scale=scale)
+    return None
 
 
 @functools.cache

@@ -6,14 +6,15 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from xpu_core_kernels._hf import generation, packing, trl
+from xpu_core_kernels._hf import generation, layers, packing, trl
 from xpu_core_kernels._hf import memory as activations
 from xpu_core_kernels._hf.classes import Change, patched_class, set_class, stock_class
 from xpu_core_kernels._hf.evaluation import watch_evaluation
 from xpu_core_kernels._hf.head import ENCLOSED
 from xpu_core_kernels._hf.labels import raise_label_errors
+from xpu_core_kernels._hf.layers.memo import MEMO, forget_all
 from xpu_core_kernels._hf.loss import restore_loss
 from xpu_core_kernels._hf.peft import inside_adapters, is_adapted
 from xpu_core_kernels._hf.proof.purity import UnprovenError
@@ -25,6 +26,7 @@ from xpu_core_kernels._hf.recognise import (
     LINEAR_4BIT,
     LOGPROBS,
     LORA,
+    LORA_LAYER,
     LOSS,
     MASK,
     Verdict,
@@ -55,6 +57,7 @@ OPS = _HEADS | {
     "moe",
     LOSS,
     LORA,
+    LORA_LAYER,
     MASK,
     GENERATE,
     ATTENTION,
@@ -78,21 +81,28 @@ class PatchReport:
     """How each model's latest `generate` ran: by replay, or in Transformers' loop and why. Each call updates this."""
     packing: dict[str, str] = field(default_factory=dict, compare=False)
     """How each decoder ran the latest batch that had tokens to leave out: how many it kept, or why it kept all."""
+    layers: dict[str, str] = field(default_factory=dict, compare=False)
+    """Whether each decoder layer with adapters runs as one op, or why not. Each call updates this."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"also": {}, "generation": {}, "packing": {}} | state)
+        vars(self).update({"also": {}, "generation": {}, "packing": {}, "layers": {}} | state)
 
     def __str__(self) -> str:
         counts = Counter([*self.replaced.values(), *(op for ops in self.also.values() for op in ops)])
         lines = [f"{op}: {count} replaced" for op, count in counts.items()]
-        by_reason = defaultdict(list)
-        for name, why in self.skipped.items():
-            by_reason[why].append(name or "the model")
-        for why, (first, *rest) in by_reason.items():
-            lines.append(f"skipped {first}{f' and {len(rest)} more' if rest else ''}: {why}")
+        lines += [f"skipped {names}: {why}" for why, names in _by_phrase(self.skipped).items()]
+        lines += [f"{names}: {how}" for how, names in _by_phrase(self.layers).items()]
         lines += [f"the last generate of {name or 'the model'} {how}" for name, how in self.generation.items()]
         lines += [f"the last padded batch of {name or 'the model'} {how}" for name, how in self.packing.items()]
         return "\n".join(lines)
+
+
+def _by_phrase(phrases: dict[str, str]) -> dict[str, str]:
+    """The modules that have each phrase, as the first one's name and the number of the others."""
+    names = defaultdict(list)
+    for name, phrase in phrases.items():
+        names[phrase].append(name or "the model")
+    return {phrase: f"{first} and {len(rest)} more" if rest else first for phrase, (first, *rest) in names.items()}
 
 
 @public
@@ -124,6 +134,7 @@ def patch(
     """
     ops = (OPS if only is None else _named("only", only)) - _named("skip", skip or ())
     ops = ops if fuse_head else ops - _HEADS
+    ops = ops if {LORA, "rope"} <= ops else ops - {LORA_LAYER}
     module = trl.models_of(model) if trl.is_trainer(model) else _checked("patch", model)
     limit = activations.checked_limit(module, memory)
     if trl.is_trainer(model):
@@ -211,6 +222,7 @@ def unpatch(model: "nn.Module | Trainer") -> None:
         restore_loss(module)
         activations.restore(module)
         vars(module).pop(ENCLOSED, None)
+        vars(module).pop(MEMO, None)
         rewrap(module, stock_function)
         if stock_class(type(module)) is not type(module):
             module.__class__ = stock_class(type(module))
@@ -240,6 +252,10 @@ def patch_quietly(
     reset_warnings()
     inner = inside_adapters(model)
     modules = [(name, module) for name, module in model.named_modules() if module not in inner]
+    how_layers_run: dict[str, str] = {}
+    for name, module in modules:
+        if layers.is_layer(module):
+            layers.report_to(module, functools.partial(how_layers_run.__setitem__, name))
     # Patch children before parents, so that a parent's trace calls a patched child instead of inlining its code.
     verdicts = [(name, _apply(module, ops, low_memory)) for name, module in reversed(modules)][::-1]
     outer_models = [module for _, module in modules if hasattr(type(module), "get_output_embeddings")]
@@ -258,6 +274,7 @@ def patch_quietly(
         {name: verdict.ops[0] for name, verdict in verdicts if verdict.ops},
         {name: verdict.obstacle for name, verdict in verdicts if verdict.obstacle},
         {name: verdict.ops[1:] for name, verdict in verdicts if verdict.ops[1:]},
+        layers=how_layers_run,
     )
     for (name, module), (_, verdict) in zip(modules, verdicts, strict=True):
         if GENERATE in verdict.ops:
@@ -273,7 +290,7 @@ def _apply(module: nn.Module, ops: frozenset[str], low_memory: bool) -> Verdict:
     verdict = recognise(module, ops, low_memory)
     if change := verdict.change:
         base: Any = type(module)
-        later = ops & {LORA, LOGPROBS} - {*verdict.ops}  # for adapters and trainers that come after `patch`
+        later = ops & {LORA, LORA_LAYER, LOGPROBS} - {*verdict.ops}  # for adapters and trainers that come after `patch`
         if HEAD in verdict.ops:
             watch_evaluation()
         change = change._replace(recipe=",".join([*sorted(later), change.recipe]))
@@ -291,12 +308,17 @@ def _assignment_callback(ops: frozenset[str], low_memory: bool) -> Callable[[nn.
     def on_assignment(module: nn.Module, name: str, value: Any) -> None:
         if name == "training" and not value and is_language_model(module):
             watch_evaluation()
+        if isinstance(value, nn.Module | Tensor):
+            forget_all()
         # PEFT assigns each new LoRA layer to its parent module, and at the end assigns `peft_config` to the model.
         if LORA in ops and (isinstance(value, nn.Module) or name == "peft_config"):
             for layer in (value if isinstance(value, nn.Module) else module).modules():
                 is_new = is_adapted(layer) and stock_class(type(layer)) is type(layer)
                 if is_new and (obstacle := _apply(layer, frozenset([LORA]), False).obstacle):
                     warn_once(type(layer), f"a new adapter runs PEFT's own code, because {obstacle}.")
+        for layer in module.modules() if LORA_LAYER in ops and name == "peft_config" else ():
+            if layers.is_layer(layer) and stock_class(type(layer)) is type(layer):
+                _apply(layer, frozenset([LORA_LAYER]), False)
         is_trls = LOGPROBS in ops and name == "forward" and trl.added_forward(module)
         if is_trls and (obstacle := recognise(module, ops, low_memory).obstacle):
             _warn_of_trl(module, obstacle)

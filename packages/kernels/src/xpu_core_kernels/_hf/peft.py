@@ -21,10 +21,13 @@ from xpu_core_kernels._hf.wrappers import replaces
 from xpu_core_kernels._lib import autocast
 from xpu_core_kernels._lib.checks import FLOATS
 from xpu_core_kernels._lib.modules import has_hooks, is_plain_linear, is_untouched
+from xpu_core_kernels._lib.operator import is_plain
 from xpu_core_kernels._lib.origins import home_of, is_pytorchs
 from xpu_core_kernels._ops.linears.few_rows import MAX_ROWS
 from xpu_core_kernels._ops.linears.lora import Adapter, add_in_own_dtypes, lora_linear, needs_own_dtype
-from xpu_core_kernels._ops.linears.lora_4bit import Layer4bit, feed_forward_4bit, is_mergeable, lora_linear_4bit
+from xpu_core_kernels._ops.linears.lora_4bit import feed_forward_4bit, is_mergeable, lora_linear_4bit
+from xpu_core_kernels._ops.linears.lora_4bit.block import Block
+from xpu_core_kernels._ops.linears.lora_4bit.products import Linear
 
 _KNOWN_NAMES = frozenset(
     """_cast_input_dtype _check_forward_args _mixed_batch_forward VARIANT_KWARG_KEYS active_adapters base_layer
@@ -35,7 +38,7 @@ _KNOWN_NAMES = frozenset(
 """The names that PEFT's LoRA `forward` uses. If a release uses another, it has a feature that ours lacks."""
 _DENSE, _QUANTIZED = "peft.tuners.lora.layer", "peft.tuners.lora.bnb"
 _LORA_CLASSES = (_DENSE, "Linear"), (_QUANTIZED, "Linear4bit")
-_fused_4bit_forwards: set[Callable[..., Tensor]] = set()
+_fused_forwards: set[Callable[..., Tensor]] = set()
 _lora_linear = leaf(lora_linear)
 
 
@@ -84,18 +87,23 @@ def obstacle_in_head(layer: Any) -> str | None:
 
 
 def _obstacle(layer: Any, names: list[str]) -> str | None:
-    base = layer.base_layer
+    parts = layer._modules  # This and the next functions run in each call, and a module's attributes are slow to get.
+    base = parts["base_layer"]
     if not (is_plain_4bit(base) or ((is_plain_linear(base) or _is_plain_conv1d(base)) and base.weight.dtype in FLOATS)):
         return f"its base, a {type(base).__name__} of {base.weight.dtype}, is quantised, sharded or has a hook"
     for name in names:
         if name in layer.lora_variant:
             return f"its adapter {name!r} is a {type(layer.lora_variant[name]).__name__}"
-        up, dropout = layer.lora_B[name], layer.lora_dropout[name]
+        down, up, dropout = _modules_of(parts, name)
         is_usual = type(dropout) in (nn.Identity, nn.Dropout) and is_untouched(dropout)
         is_usual = is_usual and is_pytorchs(functional.dropout)
-        if not (is_usual and is_plain_linear(layer.lora_A[name]) and is_plain_linear(up) and up.bias is None):
+        if not (is_usual and is_plain_linear(down) and is_plain_linear(up) and up.bias is None):
             return f"its adapter {name!r} is sharded, or has a bias or a hook"
     return None
+
+
+def _modules_of(parts: dict[str, Any], name: str) -> tuple[Any, Any, Any]:
+    return parts["lora_A"]._modules[name], parts["lora_B"]._modules[name], parts["lora_dropout"]._modules[name]
 
 
 def _is_plain_conv1d(layer: nn.Module) -> bool:
@@ -106,7 +114,7 @@ def _is_plain_conv1d(layer: nn.Module) -> bool:
 
 def _active(layer: Any) -> list[str]:
     is_off = layer.disable_adapters or layer.merged
-    return [] if is_off else [name for name in layer.active_adapters if name in layer.lora_A]
+    return [] if is_off else [name for name in layer.active_adapters if name in layer._modules["lora_A"]._modules]
 
 
 def operands_of(layer: Any) -> tuple[Tensor, Tensor | None, list[Adapter]]:
@@ -120,9 +128,9 @@ def _adapters_of(layer: Any) -> list[Adapter]:
         layer.unmerge()
     adapters = []
     for name in _active(layer):
-        dropout = layer.lora_dropout[name]
+        down, up, dropout = _modules_of(layer._modules, name)
         chance = dropout.p if dropout.training and type(dropout) is nn.Dropout else 0.0
-        adapters.append(Adapter(layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name], chance))
+        adapters.append(Adapter(down.weight, up.weight, layer.scaling[name], chance))
     return adapters
 
 
@@ -143,6 +151,7 @@ def _fused(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
                 return _lora_linear(x, weight, bias, adapters)  # type: ignore[no-any-return]
         return original(self, x, *args, **kwargs)
 
+    _fused_forwards.add(forward)
     return forward
 
 
@@ -157,7 +166,7 @@ def _fused_4bit(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
             return add_in_own_dtypes(lora_linear_4bit(x, layer._replace(adapters=())).to(x.dtype), x, layer.adapters)
         return lora_linear_4bit(x, layer).to(_result_dtype(x, layer))
 
-    _fused_4bit_forwards.add(forward)
+    _fused_forwards.add(forward)
     vars(forward)["as_gated_block"] = _gated_block
     return forward
 
@@ -169,24 +178,66 @@ def _is_for_4bit_products(x: Tensor) -> bool:
     return torch.is_grad_enabled() or x.numel() > MAX_ROWS * x.shape[-1]
 
 
-def _layer_4bit(layer: Any, x: Tensor) -> Layer4bit | None:
+def _layer_4bit(layer: Any, x: Tensor) -> Linear | None:
     adapters, base = _adapters_of(layer), layer.base_layer  # in this order, as unmerging replaces the weight
-    weight = weight_of(base) if is_4bit(base) else None
-    if weight is None or weight.packed.device != x.device or (dtype := product_dtype(base, x)) not in FLOATS:
+    return _linear(base, adapters, x) if is_4bit(base) else None
+
+
+def _linear(base: Any, adapters: list[Adapter], x: Tensor) -> Linear | None:
+    """None unless the weights fit each other, and are on the device of `x`. `base` is a plain 4-bit or dense layer."""
+    weight: Any
+    if type(base) is nn.Linear:
+        stored = weight = base.weight
+        dtype = weight.dtype
+    elif is_4bit(base) and (weight := weight_of(base)):
+        stored, dtype = weight.packed, product_dtype(base, x)
+    else:
         return None
-    for down, up, *_ in adapters:
-        if (len(up), down.shape[1]) != weight.shape or up.shape[1] != len(down):
+    device, (height, depth) = x.device, weight.shape
+    if stored.device != device or dtype not in FLOATS:
+        return None
+    for down, up, _, _ in adapters:
+        rank, columns = down.shape
+        if up.shape != (height, rank) or columns != depth or not down.device == up.device == device:
             return None
-        if not down.device == up.device == x.device:
-            return None
-    return Layer4bit(weight, base.bias, adapters, dtype)
+    return Linear(weight, base.bias, adapters, dtype)
 
 
-def _needs_own_dtypes(layer: Layer4bit) -> bool:
+def linear_of(module: Any, x: Tensor, dtype: torch.dtype) -> Linear:
+    """A frozen linear layer, with any adapters that it has, for an op that does not call it.
+
+    Raises:
+        UnprovenError: It has to be called, or does not multiply in `dtype`.
+    """
+    if type(module).forward in _fused_forwards and "forward" not in vars(module) and not has_hooks(module):
+        if _obstacle(module, _active(module)):
+            raise UnprovenError("one of its adapters runs PEFT's own code")
+        adapters, base = _adapters_of(module), module._modules["base_layer"]
+    elif is_plain_linear(module) or is_plain_4bit(module):
+        adapters, base = [], module
+    else:
+        raise UnprovenError("one of its linear layers has a hook or a wrapper, or is of another kind")
+    layer = _linear(base, adapters, x)
+    if not layer or layer.dtype != dtype or _needs_own_dtypes(layer):
+        raise UnprovenError("its products have several dtypes or devices")
+    weight, bias = layer.weight if isinstance(layer.weight, Tensor) else None, layer.bias
+    if (weight is not None and weight.requires_grad) or (bias is not None and bias.requires_grad):
+        raise UnprovenError("one of its weights or biases is trained")
+    tensors = [weight, bias]
+    for down, up, _, dropout in adapters:
+        if dropout:
+            raise UnprovenError("its adapters have dropout")
+        tensors += down, up
+    if not is_plain(*tensors):
+        raise UnprovenError("one of its weights is no ordinary tensor")
+    return layer
+
+
+def _needs_own_dtypes(layer: Linear) -> bool:
     return any(needs_own_dtype(layer.dtype, adapter.down) for adapter in layer.adapters)
 
 
-def _result_dtype(x: Tensor, layer: Layer4bit) -> torch.dtype:
+def _result_dtype(x: Tensor, layer: Linear) -> torch.dtype:
     """bitsandbytes returns the input's dtype. Under autocast, PEFT adds terms of autocast's dtype to that."""
     return torch.promote_types(x.dtype, layer.dtype) if layer.adapters and autocast.is_on(x) else x.dtype
 
@@ -197,17 +248,14 @@ def _gated_block(x: Tensor, modules: Sequence[Any], activation: str) -> Tensor |
         return None
     layers = []
     for module in modules:
-        is_ours = type(module).forward in _fused_4bit_forwards and "forward" not in vars(module)
+        is_ours = type(module).forward in _fused_forwards and "forward" not in vars(module)
         layer = is_ours and not has_hooks(module) and _is_fusable(module) and _layer_4bit(module, x)
         if not layer or layer.bias is not None or not is_mergeable(x, layer) or _needs_own_dtypes(layer):
             return None
         layers.append(layer)
-    first, *others, last = layers
-    factor_width = first.weight.height if others else first.weight.height / 2
-    fits = last.weight.depth == factor_width and all(each.weight.shape == first.weight.shape for each in others)
-    if not fits or any(each.dtype != first.dtype for each in layers):
+    if not Block.fits(layers) or any(each.dtype != layers[0].dtype for each in layers):
         return None
-    return feed_forward_4bit(x, layers, activation).to(_result_dtype(x, first))
+    return feed_forward_4bit(x, layers, activation).to(_result_dtype(x, layers[0]))
 
 
 def layer_in_use(head: Any) -> Any:

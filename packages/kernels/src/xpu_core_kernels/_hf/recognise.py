@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from xpu_core_kernels._hf import experts, generation, head, packing, peft, quantized, substitution, trl
+from xpu_core_kernels._hf import experts, generation, head, layers, packing, peft, quantized, substitution, trl
 from xpu_core_kernels._hf.classes import Change, stock_class
 from xpu_core_kernels._hf.labels import track_labels, with_label_tracking
 from xpu_core_kernels._hf.loss import is_replaceable, is_usual
@@ -18,7 +18,7 @@ from xpu_core_kernels._hf.wrappers import reaches_class_forward
 
 HEAD, LOSS, LORA = "linear_cross_entropy", "cross_entropy", "lora"
 LOGPROBS, DIVERGENCE, MASK = "linear_logprobs", "linear_jsd", "causal_mask"
-GENERATE, ATTENTION, LINEAR_4BIT = "generate", "attention", "linear_4bit"
+GENERATE, ATTENTION, LINEAR_4BIT, LORA_LAYER = "generate", "attention", "linear_4bit", "lora_layer"
 _LOSS_NAMES = {"loss_function", "CrossEntropyLoss", "cross_entropy"}
 _USUAL_KINDS = {
     r"Norm(Gated|1P)?$": {"rms_norm", "layer_norm", "gated_rms_norm"},
@@ -79,6 +79,9 @@ def _for_forward(module: nn.Module, ops: frozenset[str], low_memory: bool) -> Ve
             return _verdict("forward", Proof(quantized.forward_4bit(module), (LINEAR_4BIT,)))
         if hasattr(type(module), "get_output_embeddings"):
             return _model(module, ops, low_memory)
+        if LORA_LAYER in ops and layers.is_adapted_layer(module):
+            with contextlib.suppress(UnprovenError):
+                return Verdict((LORA_LAYER,), layers.change_for(module, LORA_LAYER))
         return _experts(module, ops) if experts.is_experts(module) else _layer(module, ops - {LOSS, LORA})
     except UnprovenError as error:
         return Verdict(obstacle=str(error) if _is_expected(module, ops) else None)

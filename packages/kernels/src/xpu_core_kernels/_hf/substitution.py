@@ -114,7 +114,7 @@ def _substitutes(forward: Forward, ops: frozenset[str], assumed: list[Binding]) 
         elif name == "eager_attention_forward":
             if "attention" in ops and is_transformers_own(value):
                 yield name, Proof(with_lazy_mask(value), ("attention",))
-        elif function := _plain_function(value):
+        elif function := plain_function(value):
             try:
                 proof = prove(function, None, ops)
             except UnprovenError:
@@ -126,7 +126,7 @@ def names_a_rope(forward: Forward) -> bool:
     return any(map(_ROPE_NAME.fullmatch, names_in(forward)))
 
 
-def _plain_function(value: object) -> FunctionType | None:
+def plain_function(value: object) -> FunctionType | None:
     """The Python function behind a global. Hugging Face's `kernels` package wraps some in a module."""
     if isinstance(value, nn.Module) and type(value).__qualname__.startswith("_create_func_module."):
         value = inspect.getclosurevars(type(value).forward).nonlocals.get("func")

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from xpu_core_kernels._lib.modules import has_global_hooks
+from xpu_core_kernels._lib.modules import has_global_hooks, has_own_hooks
 from xpu_core_kernels._lib.origins import home_of
 
 Swap = Callable[[FunctionType], Any]
@@ -59,6 +59,8 @@ def has_users_hooks(module: nn.Module) -> bool:
     """Transformers has hooks of its own, which collect outputs on request or make the embeddings need gradients."""
     if has_global_hooks():
         return True
+    if not has_own_hooks(module):
+        return False
     tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
     return not all(home_of(hook).startswith("transformers.") for table in tables for hook in table.values())
 
@@ -73,8 +75,11 @@ def wrappers_of(module: nn.Module) -> Iterator[Any]:
 
 def is_compiled(module: nn.Module) -> bool:
     """Whether `module.compile()` was called, or its `forward` replaced by a compiled one."""
-    has_compiled_forward = any(hasattr(each, "_torchdynamo_orig_callable") for each in wrappers_of(module))
-    return has_compiled_forward or module._compiled_call_impl is not None
+    if module._compiled_call_impl is not None:
+        return True
+    return "forward" in vars(module) and any(
+        hasattr(each, "_torchdynamo_orig_callable") for each in wrappers_of(module)
+    )
 
 
 def has_users_forward(module: nn.Module) -> bool:

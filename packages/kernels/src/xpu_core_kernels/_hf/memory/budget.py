@@ -1,7 +1,8 @@
-"""Keeps the layers' activations while they fit in a budget, and drops the oldest when they do not.
+"""Keeps the layers' activations while they fit in a budget, and drops the cheapest when they do not.
 
-The oldest are the cheapest to drop: by the time that they are computed again, all later ones have been freed. What
-fits follows from this batch's own tensors and the allocator's count, so nothing is calibrated beforehand.
+First go the tensors that ops can do without, kind by kind, and then whole layers. Each time the oldest go first: when
+they are computed again, all later ones have been freed. What fits follows from this batch's own tensors and the
+allocator's count, so nothing is calibrated beforehand.
 """
 
 import re
@@ -12,13 +13,15 @@ from typing import Any, Literal
 
 import pydantic
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from xpu_core_kernels._hf.memory.activations import Activations
 from xpu_core_kernels._hf.memory.offload import Parked, can_park
+from xpu_core_kernels._hf.walk import modules_in, parameters_of
 from xpu_core_kernels._hf.warn import warn_once
 from xpu_core_kernels._lib import autocast
 from xpu_core_kernels._lib.errors import InputError, InputTypeError
+from xpu_core_kernels._ops.linears.spares import Cost
 from xpu_core_kernels._ops.losses.chunks import CHUNK_CLASSES, KEPT_BYTES
 
 Limit = int | Literal["auto"]
@@ -112,7 +115,7 @@ class Budget:
         self._gpu: Any = None if x.is_cpu else torch.get_device_module(x.device)
         self._calls = [call for call in self._calls if call()]
         with torch._C.DisableTorchFunctionSubclass():  # It would run Python for each use of a 4-bit weight.
-            parameters = _parameters_of(model)
+            parameters = parameters_of(modules_in(model))
             self._gradient_bytes = sum(each.nbytes for each in parameters if each.requires_grad and each.grad is None)
             # A byte holds two 4-bit weights, and bitsandbytes may dequantize them to float32.
             self._dequantized_bytes = 8 * max((each.nbytes for each in parameters if _is_packed(each)), default=0)
@@ -150,28 +153,19 @@ class Budget:
         """
         work = max(self._head_bytes, 2 * self._layer_bytes + self._dequantized_bytes)
         room = self._bytes - work - self._gradient_bytes - self._unforeseen
-        while self._in_use() > room:
-            if not self._calls:
-                return False
-            if activations := self._calls.pop(0)():
-                activations.drop()
-        return True
+        if self._in_use() <= room:
+            return True
+        for cost in (*Cost, None):
+            for call in self._calls:
+                if (activations := call()) and activations.drop(cost) and self._in_use() <= room:
+                    return True
+        return False
 
     def _in_use(self) -> int:
         """The CPU has no allocator that counts, so there it is the model and what its layers have saved."""
         if self._gpu is not None:
             return self._allocated("current")
         return int(self._weight_bytes + sum(each.nbytes for call in self._calls if (each := call())))
-
-
-def _parameters_of(model: nn.Module) -> list[Tensor]:
-    """`model.parameters()`, without the names that make it five times as slow."""
-    modules, parameters = [model], {}
-    for module in modules:
-        modules += [child for child in module._modules.values() if child is not None]
-        for parameter in module._parameters.values():
-            parameters[id(parameter)] = parameter
-    return [each for each in parameters.values() if each is not None]
 
 
 def _is_packed(parameter: Tensor) -> bool:

@@ -21,6 +21,7 @@ from torch.compiler import is_compiling
 from xpu_core_kernels._hf.packing import masks
 from xpu_core_kernels._hf.packing.shortening import run_shortened
 from xpu_core_kernels._hf.substitution import Forward, mask_bindings, names_in, shared_copy
+from xpu_core_kernels._hf.walk import modules_in
 from xpu_core_kernels._hf.wrappers import is_compiled, replaces
 from xpu_core_kernels._lib.capture import is_capturing
 from xpu_core_kernels._lib.origins import home_of
@@ -94,7 +95,7 @@ def _decoder_forward(original: Forward, otherwise: Forward, lazy: Any) -> Forwar
         is_long = isinstance(tokens, Tensor) and tokens.ndim > 1 and tokens.shape[1] > masks.LONGEST_MASKED
         if not ((request or is_long) and _can_be_lazy(self.config, given) and lazy.is_current()):
             return otherwise(self, *args, **kwargs)
-        if any(map(is_compiled, modules := list(self.modules()))):  # A graph cannot take a lazy mask.
+        if any(map(is_compiled, modules := modules_in(self))):  # A graph cannot take a lazy mask.
             return otherwise(self, *args, **kwargs)
         if request:
             output, how = run_shortened(functools.partial(lazy, self), request.model, modules, given, request.labels)

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from xpu_core_kernels._hf.substitution import names_in
+from xpu_core_kernels._hf.walk import parameters_of
 from xpu_core_kernels._hf.wrappers import has_users_forward, has_users_hooks, stock_function, wrappers_of
 from xpu_core_kernels._lib.origins import home_of
 from xpu_core_kernels._lib.sharding import has_dtensor
@@ -31,13 +32,14 @@ def to_packing(model: nn.Module, modules: Sequence[nn.Module], options: dict[str
         own = vars(module)
         if has_users_hooks(module) or ("forward" in own and not all(map(_is_tokenwise_wrapper, wrappers_of(module)))):
             return "a module has a hook or a wrapper, which would see other shapes"
-        weights = module._parameters.values()
-        if own.get("_is_fsdp_managed_module") or any(has_dtensor(each) or hasattr(each, "ds_id") for each in weights):
+        if own.get("_is_fsdp_managed_module"):
             return "it is sharded"
         if "neftune_noise_alpha" in own:
             return "NEFTune's noise depends on the batch's length"
         if "rope_type" in own and any(kind in str(own["rope_type"]) for kind in ("dynamic", "longrope")):
             return "its rotary frequencies depend on the batch's length"
+    if has_dtensor(*(weights := parameters_of(modules))) or any("ds_id" in vars(each) for each in weights):
+        return "it is sharded"
     for cls in dict.fromkeys(map(type, modules[1:])):
         if _may_mix_tokens(cls):
             return f"its {cls.__name__} may mix tokens outside attention"

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from xpu_core_kernels._hf.proof.bindings import Binding, checker
 from xpu_core_kernels._hf.proof.guards import Guard, all_hold
@@ -127,4 +127,25 @@ def _dispatcher(
             warn_once(original, f"{change}; call patch again.")
         return original(*args, **kwargs)
 
+    def sole_call(module: nn.Module) -> tuple[Callable[..., Any], list[Any]] | None:
+        """If the method is now just one op on its input: that op, and its other arguments."""
+        for program, call in sole_calls if are_bound() else ():
+            if all_hold(program.guards, module):
+                return call[0], [getattr(module, each.args[1]) if type(each) is fx.Node else each for each in call[1]]
+        return None
+
+    sole_calls = [(each, call) for each in programs if is_method and (call := _sole_call(each.run))]
+    vars(choose)["sole_call"] = sole_call
     return choose
+
+
+def _sole_call(run: Any) -> tuple[Any, tuple[Any, ...]] | None:
+    """The graph's one call, if that takes the input, and after it only constants and the module's attributes."""
+    if run is None or len(nodes := run.__self__.graph.nodes) < 4:
+        return None
+    module, x, *reads, call, output = nodes
+    if output.args != (call,) or call.kwargs or call.args[:1] != (x,) or x in call.args[1:]:
+        return None
+    if not all(node.target is getattr and node.args[0] is module for node in reads):
+        return None
+    return inspect.unwrap(call.target), call.args[1:]

@@ -26,8 +26,6 @@ def merge_4bit(
     down_ptr,
     up_ptr,
     y_ptr,
-    down_copy_ptr,
-    up_copy_ptr,
     scale,
     DEPTH: tl.constexpr,
     RANK: tl.constexpr,
@@ -36,7 +34,7 @@ def merge_4bit(
     STEP: tl.constexpr,
     LANES: tl.constexpr,
 ):
-    """`matrix + (scale * up) @ down`, for an aligned matrix. The copies get the two factors in the dtype of y."""
+    """`matrix + scale * up @ down`, for an aligned matrix. The two factors have the dtype of y."""
     STEPS: tl.constexpr = (DEPTH + STEP - 1) // STEP
     dtype: tl.constexpr = y_ptr.dtype.element_ty
     tile, start = tl.program_id(0) // STEPS, tl.program_id(0) % STEPS * STEP
@@ -47,15 +45,10 @@ def merge_4bit(
         ranks = first + tl.arange(0, 16)
         in_up, has_up = outs * RANK + ranks[None, :], inside & (ranks[None, :] < RANK)
         in_down, has_down = ranks[:, None] * DEPTH + columns, (ranks[:, None] < RANK) & (columns < DEPTH)
-        up = (tl.load(up_ptr + in_up, mask=has_up, other=0.0).to(tl.float32) * scale).to(dtype)
-        down = tl.load(down_ptr + in_down, mask=has_down, other=0.0).to(dtype)
-        if down_copy_ptr is not None:
-            if start == 0:
-                tl.store(up_copy_ptr + in_up, up, mask=has_up)
-            if tile == 0:
-                tl.store(down_copy_ptr + in_down, down, mask=has_down)
+        up = tl.load(up_ptr + in_up, mask=has_up, other=0.0)
+        down = tl.load(down_ptr + in_down, mask=has_down, other=0.0)
         term = tl.dot(up, down, term)
     # Rounded first, so that an adapter of zeros gives exactly the layer without it.
     weights = load_weights(matrix, outs, start, DEPTH, STEP, True, LANES).to(dtype).to(tl.float32)
-    merged = _dithered_sum(weights, term, outs, columns, DROPPED).to(dtype)
+    merged = _dithered_sum(weights, term * scale, outs, columns, DROPPED).to(dtype)
     tl.store(y_ptr + outs.to(tl.int64) * DEPTH + columns, merged, mask=inside & (columns < DEPTH))

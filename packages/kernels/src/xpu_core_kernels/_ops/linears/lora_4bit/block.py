@@ -1,0 +1,101 @@
+"""The products of a gated feed-forward block, outside of autograd. It never keeps its gated product."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from xpu_core_kernels._lib.layout import ceil_div
+from xpu_core_kernels._lib.operator import saved_tensor_hooks
+from xpu_core_kernels._ops.activations.glu import launch as glu
+from xpu_core_kernels._ops.linears.lora_4bit.products import Factors, Group, Linear
+from xpu_core_kernels._ops.linears.spares import Cost, if_kept, spare
+
+CHUNK_TOKENS = 4096
+"""The backward pass takes at most so many at a time. That many still hide the cost of dequantizing."""
+
+Projections = Sequence[Tensor | None]
+"""The outputs of gate and up, or of one layer whose halves are both, and None. Both are None if they were not kept."""
+
+
+class Block(NamedTuple):
+    """`last(unit(*first(x)))`. Its methods take the factors of those two groups, and matrices."""
+
+    first: Group
+    last: Group
+    unit: glu.Unit
+
+    @classmethod
+    def of(cls, layers: Sequence[Linear], activation: str, like: Tensor) -> "Block":
+        return cls(Group(layers[:-1], like), Group(layers[-1:], like), glu.Unit(activation))
+
+    @staticmethod
+    def fits(layers: Sequence[Linear]) -> bool:
+        """Whether gate, up and down, or only two if the first one's halves are both factors, make a block."""
+        (height, depth), *others, (_, width) = (layer.weight.shape for layer in layers)
+        return others == [(height, depth)] * len(others) and width * (1 if others else 2) == height
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return self.first.parameters + self.last.parameters
+
+    def begin(self, factors: Sequence[Factors], x: Tensor, has_backward: bool) -> Projections:
+        """What to save, and to give to `finish` after that."""
+        if x.shape[0] > 2 * CHUNK_TOKENS and (not has_backward or saved_tensor_hooks()):
+            # Such hooks are a checkpoint's, which would compute the projections again. We do so chunk by chunk instead.
+            return None, None
+        return [spare(each, Cost.PRODUCT) for each in self._projections(factors, x)]
+
+    def finish(self, factors: Sequence[Factors], x: Tensor, projections: Projections, out: Tensor) -> None:
+        if projections[0] is not None:
+            self.last.forward(factors[1], glu.forward(projections[0], projections[1], x.dtype, self.unit), out)
+        else:
+            for x_chunk, out_chunk in _chunks(x, out):
+                self.finish(factors, x_chunk, self._projections(factors, x_chunk), out_chunk)
+
+    def backward(
+        self, factors: Sequence[Factors], dy: Tensor, x: Tensor, projections: Projections, wants_dx: bool
+    ) -> tuple[Tensor | None, list[Tensor]]:
+        """The gradients of `x` and of `parameters`."""
+        a, b = map(if_kept, projections)
+        if x.shape[0] <= CHUNK_TOKENS:
+            return self._gradients(factors, wants_dx, dy, x, a, b, None)
+        dx = x.new_empty(x.shape) if wants_dx else None
+        totals = [torch.zeros_like(each, dtype=torch.float32) for each in self.parameters]
+        for chunk in _chunks(dy, x, a, b, dx):
+            for total, part in zip(totals, self._gradients(factors, wants_dx, *chunk)[1], strict=True):
+                total.add_(part)
+        return dx, totals
+
+    def _projections(self, factors: Sequence[Factors], x: Tensor) -> tuple[Tensor, Tensor | None]:
+        a, *b = self.first.forward(factors[0], x)
+        return a, b[0] if b else None
+
+    def _gradients(
+        self,
+        factors: Sequence[Factors],
+        wants_dx: bool,
+        dy: Tensor,
+        x: Tensor,
+        a: Tensor | None,
+        b: Tensor | None,
+        out: Tensor | None,
+    ) -> tuple[Tensor | None, list[Tensor]]:
+        if a is None:
+            a, b = self._projections(factors, x)
+        dlows = self.last.low_gradients(factors[1], [dy])
+        product = glu.empty_product(a, b, a.dtype)
+        dprojections = glu.gradients(self.last.input_gradient(factors[1], [dy], dlows), a, b, product, self.unit)
+        last = self.last.adapter_gradients(factors[1], [dy], dlows, product)
+        del product, a, b
+        dx, first = self.first.backward(factors[0], dprojections[: len(self.first.heights)], x, wants_dx, out)
+        return dx, first + last
+
+
+def _chunks(*matrices: Tensor | None) -> Iterator[list[Any]]:
+    """The same rows of each matrix, in chunks of about equal size. The first matrix is not None."""
+    height = len(matrices[0])  # type: ignore[arg-type]
+    step = 128 * ceil_div(height, 128 * ceil_div(height, CHUNK_TOKENS))
+    for start in range(0, height, step):
+        yield [None if each is None else each[start : start + step] for each in matrices]
