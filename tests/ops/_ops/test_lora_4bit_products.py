@@ -10,7 +10,7 @@ from ops.spills import assert_lean
 from xpu_core._model.chips import KNOWN_TARGETS
 from xpu_core_kernels._ops.linears.lora import Adapter
 from xpu_core_kernels._ops.linears.lora_4bit import lora_linear_4bit
-from xpu_core_kernels._ops.linears.lora_4bit.products import Group, Linear, copy_parameters, factors_in
+from xpu_core_kernels._ops.linears.lora_4bit.products import Group, Linear, copy_parameters
 from xpu_core_kernels._ops.linears.weights import Weight4bit
 
 on_the_cpu_device = pytest.mark.skipif(DEVICE != "cpu", reason="the targets are built for from the CPU device")
@@ -32,7 +32,7 @@ def check_layer(outputs, inputs, rank, dtype, **options):
 
 def merged(weight, down, up):
     group = Group([Linear(weight, None, [Adapter(down, up, 1.0, 0.0)], down.dtype)], down)
-    return group._matrix(group._members[0], factors_in(copy_parameters([group]), [group])[0])
+    return group._matrix(group._members[0], copy_parameters(group.parameters, down, down.dtype))
 
 
 def test_sizes_that_fill_no_tile():

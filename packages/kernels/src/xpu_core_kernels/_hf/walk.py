@@ -1,7 +1,7 @@
 """Walks over a model that are cheap enough for each step. With adapters it has thousands of modules."""
 
 from collections.abc import Iterable
-from itertools import chain
+from itertools import chain, islice
 from operator import attrgetter
 from typing import Any
 
@@ -10,10 +10,12 @@ from torch import Tensor, nn
 
 def modules_in(*roots: nn.Module) -> list[nn.Module]:
     """As `modules()` gives them, but level by level."""
-    found, level = dict.fromkeys(roots), roots
-    while level := tuple(each for each in _values("_modules", level) if each is not None and each not in found):
-        found.update(dict.fromkeys(level))
-    return list(found)
+    found: dict[Any, None] = dict.fromkeys((None, *roots))
+    done = 1
+    while level := list(islice(found, done, None)):
+        done = len(found)
+        found.update(dict.fromkeys(_values("_modules", level)))
+    return list(found)[1:]
 
 
 def parameters_of(modules: Iterable[nn.Module]) -> list[Tensor]:

@@ -139,7 +139,9 @@ def _groups_of(modules: list[Any], x: Tensor, dtype: torch.dtype, size: int, act
     linears = [peft.linear_of(each, x, dtype) for each in modules]
     if not _fit_together(linears, x.shape[2], size):
         raise UnprovenError("its weights do not have the usual shapes")
-    projections, output, block = Group(linears[:3], x), Group(linears[3:4], x), Block.of(linears[4:], activation, x)
+    projections = Group(linears[:3], x)
+    output = Group(linears[3:4], x, projections.end)
+    block = Block.of(linears[4:], activation, x, output.end)
     weights = [each.weight for each in linears if isinstance(each.weight, Tensor)]
     # Several adapters are joined by operators that autograd records, and so must be in each call.
     are_leaves = all(type(each) is nn.Parameter for part in (projections, output, block) for each in part.parameters)

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from xpu_core_kernels._hf.memory.budget import Budget, Limit, head, parse_limit
 from xpu_core_kernels._hf.memory.offload import Held, Parked, is_worth_parking
+from xpu_core_kernels._hf.walk import modules_in
 from xpu_core_kernels._lib.errors import UnsupportedError
 from xpu_core_kernels._lib.operator import saved_tensor_hooks
 
@@ -136,7 +137,7 @@ def follow_setter(model: nn.Module) -> None:
 
 
 def _wrap_layers(model: nn.Module, policy: Budget | _Offloader) -> None:
-    for attributes in map(vars, model.modules()):
+    for attributes in map(vars, modules_in(model)):
         if _FUNCTION in attributes and not isinstance(attributes[_FUNCTION], _Checkpoint):
             attributes[_FUNCTION] = _Checkpoint(attributes[_FUNCTION], policy)
 

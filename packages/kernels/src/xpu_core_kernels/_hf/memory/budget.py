@@ -74,7 +74,7 @@ class Budget:
         #: What an earlier step took beyond all that is foreseen here, such as the temporaries of a user's own loss.
         self._unforeseen = 0
         self._known_peak: int | None = None
-        self._has_kept = False
+        self._has_kept = self._has_room = False
         self._layer_bytes: int = 0
         self._largest_layer: int = 0
         self._logits_bytes: int = 0
@@ -83,11 +83,11 @@ class Budget:
     def run(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         """Call a layer, whose first argument is the hidden states."""
         x: Tensor = args[0]
-        if x.device != self._device or self._last_output is None or self._last_output() is not x:
+        if is_first := x.device != self._device or self._last_output is None or self._last_output() is not x:
             self._begin_pass(x)
         self._layer_bytes = max(self._layer_bytes, int(self._layer_inputs * x.nbytes))
         parked = None
-        if not self._make_room() and can_park(x):
+        if (is_first or not self._has_room) and not self._make_room() and can_park(x):
             parked = Parked(x, self._last_parked)
             self._last_parked = weakref.ref(parked)
         activations = Activations(function, args, parked)
@@ -97,7 +97,7 @@ class Budget:
         self._calls.append(weakref.ref(activations))
         self._layer_inputs = activations.nbytes / max(x.nbytes, 1)
         self._layer_bytes = self._largest_layer = max(self._largest_layer, activations.nbytes)
-        self._make_room()
+        self._has_room = self._make_room()
         self._has_kept = not activations.is_dropped
         y = output[0] if isinstance(output, tuple) and output else output
         self._last_output = weakref.ref(y) if isinstance(y, Tensor) else None

@@ -8,11 +8,14 @@ from torch import Tensor, nn
 from xpu_core_kernels._hf.substitution import names_in
 from xpu_core_kernels._hf.walk import parameters_of
 from xpu_core_kernels._hf.wrappers import has_users_forward, has_users_hooks, stock_function, wrappers_of
+from xpu_core_kernels._lib.modules import has_own_hooks
 from xpu_core_kernels._lib.origins import home_of
 from xpu_core_kernels._lib.sharding import has_dtensor
 
 #: Code that names one of these may use a token's column or its neighbours, which packing changes.
 _ACROSS_TOKENS = frozenset({"arange", "cumsum", "roll", "cache_position"})
+#: The attributes of a module that may rule packing out.
+_TELLING = {"forward", "_is_fsdp_managed_module", "neftune_noise_alpha", "rope_type"}
 _TOKENWISE_WRAPPERS = ("transformers.", "accelerate.", "torch.nn.")
 
 
@@ -29,7 +32,8 @@ def to_packing(model: nn.Module, modules: Sequence[nn.Module], options: dict[str
         if options.get(name) or (options.get(name) is None and getattr(decoder.config, name, False)):
             return "the call returns a value for every token of every layer"
     for module in modules:
-        own = vars(module)
+        if (own := vars(module)).keys().isdisjoint(_TELLING) and not has_own_hooks(module):
+            continue
         if has_users_hooks(module) or ("forward" in own and not all(map(_is_tokenwise_wrapper, wrappers_of(module)))):
             return "a module has a hook or a wrapper, which would see other shapes"
         if own.get("_is_fsdp_managed_module"):

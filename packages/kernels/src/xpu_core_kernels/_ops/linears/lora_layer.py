@@ -14,7 +14,7 @@ from xpu_core_kernels._lib.layout import as_matrix, empty_dense
 from xpu_core_kernels._lib.operator import direct_apply, refuse_second_derivative
 from xpu_core_kernels._ops.embeddings.rope import launch as rope
 from xpu_core_kernels._ops.linears.lora_4bit.block import Block
-from xpu_core_kernels._ops.linears.lora_4bit.products import Group, copy_parameters, factors_in
+from xpu_core_kernels._ops.linears.lora_4bit.products import Group, copy_parameters
 from xpu_core_kernels._ops.linears.spares import Cost, if_kept, spare
 from xpu_core_kernels._ops.norms import launch as norms
 from xpu_core_kernels._ops.norms.rms_norm import Norm
@@ -24,7 +24,7 @@ class Layer(NamedTuple):
     """`h = x + output(attention(projections(norm(x))))`, and then `h + block(norm(h))`."""
 
     projections: Group
-    """Those of the queries, the keys and the values."""
+    """Those of the queries, the keys and the values. The factors of the other groups follow its own."""
     output: Group
     block: Block
     norms: Sequence[Norm]
@@ -41,22 +41,25 @@ def lora_layer(x: Tensor, cos: Tensor, sin: Tensor, layer: Layer, attend: Callab
 
     `attend` takes queries, keys and values of (batch, heads, length, size), and gives (batch, length, heads, size).
     """
-    return _after_attention(*_before_attention(x, cos, sin, layer, attend), layer)
+    parameters = layer.projections.parameters + layer.output.parameters + layer.block.parameters
+    with torch.no_grad():
+        factors = copy_parameters(parameters, x, layer.output.dtype)
+    return _after_attention(*_before_attention(x, cos, sin, layer, factors, attend), layer, factors)
 
 
 def _before_attention(
-    x: Tensor, cos: Tensor, sin: Tensor, layer: Layer, attend: Callable[..., Tensor]
+    x: Tensor, cos: Tensor, sin: Tensor, layer: Layer, factors: Tensor, attend: Callable[..., Tensor]
 ) -> tuple[Tensor, Tensor]:
     """The attention's result, and `x` again. That way the residual's gradient is added in the norm's kernel."""
     group, heads = layer.projections, (*x.shape[:2], -1, layer.head_size)
     with torch.no_grad():
-        residual, copy = x.detach(), copy_parameters([group])
+        residual = x.detach()
         normed = _normalise(layer.norms[0], as_matrix(residual), group.dtype)
-        *raw, v = [each.view(heads) for each in group.forward(factors_in(copy, [group])[0], normed)]
+        *raw, v = [each.view(heads) for each in group.forward(factors, normed)]
         q, k = map(_normalise, layer.head_norms, raw, (group.dtype,) * 2) if layer.head_norms else raw
         q, k = rope.rotate(q.transpose(1, 2), k.transpose(1, 2), cos, sin, rope.Rotation(q.dtype, k.dtype, False))
         outputs = q, k, v.transpose(1, 2), residual
-    saved = x.detach(), spare(normed, Cost.NORM), copy, cos, sin, *(raw if layer.head_norms else ())
+    saved = x.detach(), spare(normed, Cost.NORM), factors, cos, sin, *(raw if layer.head_norms else ())
     q, k, v, residual = _before(layer, saved, outputs, x, *group.parameters)
     del saved, raw, normed
     return attend(q, k, v), residual
@@ -70,7 +73,7 @@ class _BeforeAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dq: Tensor, dk: Tensor, dv: Tensor, dresidual: Tensor) -> tuple[Tensor | None, ...]:
-        layer, (x, normed, copy, cos, sin, *raw) = _saved(ctx)
+        layer, (x, normed, factors, cos, sin, *raw) = _saved(ctx)
         group, tokens = layer.projections, x.shape[0] * x.shape[1]
         rotated = rope.rotate(dq, dk, cos, sin, rope.Rotation(dq.dtype, dk.dtype, False, inverse=True))
         dys = [each.transpose(1, 2) for each in (*rotated, dv)]
@@ -78,18 +81,17 @@ class _BeforeAttention(torch.autograd.Function):
         if (normed := if_kept(normed)) is None:
             normed = _normalise(layer.norms[0], as_matrix(x), group.dtype)
         dys = [each.reshape(tokens, -1) for each in dys]
-        dnormed, gradients = group.backward(factors_in(copy, [group])[0], dys, normed, ctx.needs_input_grad[3])
+        dnormed, gradients = group.backward(factors, dys, normed, ctx.needs_input_grad[3])
         dx = None if dnormed is None else _norm_gradient(layer.norms[0], dnormed, x, dresidual)
         return None, None, None, dx, *gradients
 
 
-def _after_attention(attended: Tensor, x: Tensor, layer: Layer) -> Tensor:
+def _after_attention(attended: Tensor, x: Tensor, layer: Layer, factors: Tensor) -> Tensor:
     output, block, outer, has_backward = layer.output, layer.block, layer.norms[2:], torch.is_grad_enabled()
-    groups, terms = (output, block.first, block.last), []
+    terms = []
     with torch.no_grad():
-        rows, copy = attended.detach().reshape(x.shape[0] * x.shape[1], -1), copy_parameters(groups)
-        output_factors, *factors = factors_in(copy, groups)
-        (term,), h = output.forward(output_factors, rows), empty_dense(x, x.dtype)
+        rows = attended.detach().reshape(x.shape[0] * x.shape[1], -1)
+        (term,), h = output.forward(factors, rows), empty_dense(x, x.dtype)
         if outer:
             terms, term = [term, torch.empty_like(term)], _normalise(outer[0], term, x.dtype)
         normed = _normalise(layer.norms[1], term, output.dtype, x, h)
@@ -97,7 +99,7 @@ def _after_attention(attended: Tensor, x: Tensor, layer: Layer) -> Tensor:
         if outer:
             block.finish(factors, normed, projections, terms[1])
     del term
-    saved = rows, h, spare(normed, Cost.NORM), copy, *projections, *terms
+    saved = rows, h, spare(normed, Cost.NORM), factors, *projections, *terms
     y: Tensor = _after(layer, saved, attended, x, *output.parameters, *block.parameters)
     with torch.no_grad():  # Checkpointing stops its second run before this.
         if outer:
@@ -118,9 +120,8 @@ class _AfterAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        layer, (attended, h, normed, copy, a, b, *terms) = _saved(ctx)
+        layer, (attended, h, normed, factors, a, b, *terms) = _saved(ctx)
         output, block, norms, dtype = layer.output, layer.block, layer.norms, layer.output.dtype
-        output_factors, *factors = factors_in(copy, (output, block.first, block.last))
         if (normed := if_kept(normed)) is None:
             normed = _normalise(norms[1], as_matrix(h), dtype)
         dterm = _norm_gradient(norms[3], dy, terms[1]) if terms else as_matrix(dy).to(dtype)
@@ -129,7 +130,7 @@ class _AfterAttention(torch.autograd.Function):
         dh = _norm_gradient(norms[1], dnormed, h, dy)
         del dnormed
         dterm = _norm_gradient(norms[2], dh, terms[0]) if terms else as_matrix(dh).to(dtype)
-        dattended, first = output.backward(output_factors, [dterm], attended, ctx.needs_input_grad[2])
+        dattended, first = output.backward(factors, [dterm], attended, ctx.needs_input_grad[2])
         return None, None, None if dattended is None else dattended.view(ctx.shape), dh, *first, *gradients
 
 

@@ -15,7 +15,7 @@ from xpu_core_kernels._lib.operator import direct_apply, is_plain, refuse_second
 from xpu_core_kernels._ops.linears.linear_4bit import product_4bit
 from xpu_core_kernels._ops.linears.lora import low_rank_terms
 from xpu_core_kernels._ops.linears.lora_4bit.block import Block, Projections
-from xpu_core_kernels._ops.linears.lora_4bit.products import Group, Linear, copy_parameters, factors_in
+from xpu_core_kernels._ops.linears.lora_4bit.products import Group, Linear, copy_parameters
 from xpu_core_kernels._ops.linears.weights import Weight4bit
 
 
@@ -40,25 +40,25 @@ def lora_linear_4bit(x: Tensor, layer: Linear) -> Tensor:
         return y.view(*x.shape[:-1], weight.height)
     group = Group([Linear(weight, bias, adapters, dtype)], x)
     with torch.no_grad():
-        copy = copy_parameters([group])
-    y = _linear(group, copy, x, bias, *group.parameters)
+        factors = copy_parameters(group.parameters, x, dtype)
+    y = _linear(group, factors, x, bias, *group.parameters)
     with torch.no_grad():
-        group.forward(factors_in(copy, [group])[0], as_matrix(x), as_matrix(y))
+        group.forward(factors, as_matrix(x), as_matrix(y))
     return y  # type: ignore[no-any-return]
 
 
 class _Lora4bit(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, group: Group, copy: Tensor, x: Tensor, bias: Tensor | None, *parameters: Tensor) -> Tensor:
-        ctx.save_for_backward(x, copy)
+    def forward(ctx: Any, group: Group, factors: Tensor, x: Tensor, bias: Tensor | None, *parameters: Tensor) -> Tensor:
+        ctx.save_for_backward(x, factors)
         ctx.group = group
         return x.new_empty((*x.shape[:-1], *group.heights))
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("A fused LoRA layer")
-        (x, copy), (_, _, want_x, want_bias, *_), dy = ctx.saved_tensors, ctx.needs_input_grad, as_matrix(dy)
-        dx, gradients = ctx.group.backward(factors_in(copy, [ctx.group])[0], [dy], as_matrix(x), want_x)
+        (x, factors), (_, _, want_x, want_bias, *_), dy = ctx.saved_tensors, ctx.needs_input_grad, as_matrix(dy)
+        dx, gradients = ctx.group.backward(factors, [dy], as_matrix(x), want_x)
         return None, None, dx.view(x.shape) if want_x else None, dy.sum(0) if want_bias else None, *gradients
 
 
@@ -66,10 +66,9 @@ def feed_forward_4bit(x: Tensor, layers: Sequence[Linear], activation: str) -> T
     """`down(activation(gate(x)) * up(x))`. The layers fit a `Block`, are mergeable, and have one dtype and no bias."""
     x, block, has_backward = x.to(layers[0].dtype), Block.of(layers, activation, x), torch.is_grad_enabled()
     with torch.no_grad():
-        rows, copy = as_matrix(x), copy_parameters(block[:2])
-        factors = factors_in(copy, block[:2])
+        rows, factors = as_matrix(x), copy_parameters(block.parameters, x, x.dtype)
         projections = block.begin(factors, rows, has_backward)
-    y: Tensor = _feed_forward(block, projections, copy, x, *block.parameters)
+    y: Tensor = _feed_forward(block, projections, factors, x, *block.parameters)
     with torch.no_grad():
         block.finish(factors, rows, projections, as_matrix(y))
     return y
@@ -78,17 +77,17 @@ def feed_forward_4bit(x: Tensor, layers: Sequence[Linear], activation: str) -> T
 class _FeedForward4bit(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, block: Block, projections: Projections, copy: Tensor, x: Tensor, *parameters: Tensor
+        ctx: Any, block: Block, projections: Projections, factors: Tensor, x: Tensor, *parameters: Tensor
     ) -> Tensor:
-        ctx.save_for_backward(x, copy, *projections)
+        ctx.save_for_backward(x, factors, *projections)
         ctx.block = block
         return x.new_empty((*x.shape[:-1], *block.last.heights))
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("A gated MLP")
-        (x, copy, *projections), block, want_x = ctx.saved_tensors, ctx.block, ctx.needs_input_grad[3]
-        dx, gradients = block.backward(factors_in(copy, block[:2]), as_matrix(dy), as_matrix(x), projections, want_x)
+        (x, factors, *projections), block, want_x = ctx.saved_tensors, ctx.block, ctx.needs_input_grad[3]
+        dx, gradients = block.backward(factors, as_matrix(dy), as_matrix(x), projections, want_x)
         return None, None, None, dx.view(x.shape) if want_x else None, *gradients
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from xpu_core_kernels._lib.layout import ceil_div
 from xpu_core_kernels._lib.operator import saved_tensor_hooks
 from xpu_core_kernels._ops.activations.glu import launch as glu
-from xpu_core_kernels._ops.linears.lora_4bit.products import Factors, Group, Linear
+from xpu_core_kernels._ops.linears.lora_4bit.products import Group, Linear
 from xpu_core_kernels._ops.linears.spares import Cost, if_kept, spare
 
 CHUNK_TOKENS = 4096
@@ -20,15 +20,16 @@ Projections = Sequence[Tensor | None]
 
 
 class Block(NamedTuple):
-    """`last(unit(*first(x)))`. Its methods take the factors of those two groups, and matrices."""
+    """`last(unit(*first(x)))`. Its methods take factors as those groups do, and matrices."""
 
     first: Group
     last: Group
     unit: glu.Unit
 
     @classmethod
-    def of(cls, layers: Sequence[Linear], activation: str, like: Tensor) -> "Block":
-        return cls(Group(layers[:-1], like), Group(layers[-1:], like), glu.Unit(activation))
+    def of(cls, layers: Sequence[Linear], activation: str, like: Tensor, start: int = 0) -> "Block":
+        first = Group(layers[:-1], like, start)
+        return cls(first, Group(layers[-1:], like, first.end), glu.Unit(activation))
 
     @staticmethod
     def fits(layers: Sequence[Linear]) -> bool:
@@ -40,22 +41,22 @@ class Block(NamedTuple):
     def parameters(self) -> list[Tensor]:
         return self.first.parameters + self.last.parameters
 
-    def begin(self, factors: Sequence[Factors], x: Tensor, has_backward: bool) -> Projections:
+    def begin(self, factors: Tensor, x: Tensor, has_backward: bool) -> Projections:
         """What to save, and to give to `finish` after that."""
         if x.shape[0] > 2 * CHUNK_TOKENS and (not has_backward or saved_tensor_hooks()):
             # Such hooks are a checkpoint's, which would compute the projections again. We do so chunk by chunk instead.
             return None, None
         return [spare(each, Cost.PRODUCT) for each in self._projections(factors, x)]
 
-    def finish(self, factors: Sequence[Factors], x: Tensor, projections: Projections, out: Tensor) -> None:
+    def finish(self, factors: Tensor, x: Tensor, projections: Projections, out: Tensor) -> None:
         if projections[0] is not None:
-            self.last.forward(factors[1], glu.forward(projections[0], projections[1], x.dtype, self.unit), out)
+            self.last.forward(factors, glu.forward(projections[0], projections[1], x.dtype, self.unit), out)
         else:
             for x_chunk, out_chunk in _chunks(x, out):
                 self.finish(factors, x_chunk, self._projections(factors, x_chunk), out_chunk)
 
     def backward(
-        self, factors: Sequence[Factors], dy: Tensor, x: Tensor, projections: Projections, wants_dx: bool
+        self, factors: Tensor, dy: Tensor, x: Tensor, projections: Projections, wants_dx: bool
     ) -> tuple[Tensor | None, list[Tensor]]:
         """The gradients of `x` and of `parameters`."""
         a, b = map(if_kept, projections)
@@ -68,13 +69,13 @@ class Block(NamedTuple):
                 total.add_(part)
         return dx, totals
 
-    def _projections(self, factors: Sequence[Factors], x: Tensor) -> tuple[Tensor, Tensor | None]:
-        a, *b = self.first.forward(factors[0], x)
+    def _projections(self, factors: Tensor, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        a, *b = self.first.forward(factors, x)
         return a, b[0] if b else None
 
     def _gradients(
         self,
-        factors: Sequence[Factors],
+        factors: Tensor,
         wants_dx: bool,
         dy: Tensor,
         x: Tensor,
@@ -84,12 +85,12 @@ class Block(NamedTuple):
     ) -> tuple[Tensor | None, list[Tensor]]:
         if a is None:
             a, b = self._projections(factors, x)
-        dlows = self.last.low_gradients(factors[1], [dy])
+        dlow = self.last.low_gradient(factors, [dy])
         product = glu.empty_product(a, b, a.dtype)
-        dprojections = glu.gradients(self.last.input_gradient(factors[1], [dy], dlows), a, b, product, self.unit)
-        last = self.last.adapter_gradients(factors[1], [dy], dlows, product)
+        dprojections = glu.gradients(self.last.input_gradient(factors, [dy], dlow), a, b, product, self.unit)
+        last = self.last.adapter_gradients(factors, [dy], dlow, product)
         del product, a, b
-        dx, first = self.first.backward(factors[0], dprojections[: len(self.first.heights)], x, wants_dx, out)
+        dx, first = self.first.backward(factors, dprojections[: len(self.first.heights)], x, wants_dx, out)
         return dx, first + last
 
 

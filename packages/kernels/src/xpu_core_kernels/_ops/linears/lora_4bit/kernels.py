@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from xpu_core_kernels._ops.linears.kernels import load_weights, weight_rows
+from xpu_core_kernels._ops.linears.weights import Matrix
 
 
 @triton.jit
@@ -22,10 +23,20 @@ def _dithered_sum(weights, term, outs, columns, DROPPED: tl.constexpr):
 
 @triton.jit
 def merge_4bit(
-    matrix,
-    down_ptr,
-    up_ptr,
     y_ptr,
+    factors_ptr,
+    ptr,
+    height,
+    stride,
+    table_ptr,
+    scales_ptr,
+    block_bits,
+    inner_ptr,
+    outer_ptr,
+    offset_ptr,
+    outer_bits,
+    down_start,
+    up_start,
     scale,
     DEPTH: tl.constexpr,
     RANK: tl.constexpr,
@@ -34,11 +45,15 @@ def merge_4bit(
     STEP: tl.constexpr,
     LANES: tl.constexpr,
 ):
-    """`matrix + scale * up @ down`, for an aligned matrix. The two factors have the dtype of y."""
+    """`matrix + scale * up @ down`, for an aligned matrix. Both factors lie in one vector of the dtype of y.
+
+    The members of the `Matrix` come one by one, as a launch with a tuple takes the host twice as long on CUDA.
+    """
+    down_ptr, up_ptr = factors_ptr + down_start, factors_ptr + up_start
     STEPS: tl.constexpr = (DEPTH + STEP - 1) // STEP
     dtype: tl.constexpr = y_ptr.dtype.element_ty
     tile, start = tl.program_id(0) // STEPS, tl.program_id(0) % STEPS * STEP
-    outs, inside = weight_rows(tile, matrix.height, OUTS)
+    outs, inside = weight_rows(tile, height, OUTS)
     columns = start + tl.arange(0, STEP)[None, :]
     term = tl.zeros((OUTS, STEP), tl.float32)
     for first in tl.range(0, RANK, 16, num_stages=1):
@@ -49,6 +64,20 @@ def merge_4bit(
         down = tl.load(down_ptr + in_down, mask=has_down, other=0.0)
         term = tl.dot(up, down, term)
     # Rounded first, so that an adapter of zeros gives exactly the layer without it.
-    weights = load_weights(matrix, outs, start, DEPTH, STEP, True, LANES).to(dtype).to(tl.float32)
+    weights = (
+        load_weights(
+            Matrix(
+                ptr, height, stride, table_ptr, scales_ptr, block_bits, inner_ptr, outer_ptr, offset_ptr, outer_bits
+            ),
+            outs,
+            start,
+            DEPTH,
+            STEP,
+            True,
+            LANES,
+        )
+        .to(dtype)
+        .to(tl.float32)
+    )
     merged = _dithered_sum(weights, term * scale, outs, columns, DROPPED).to(dtype)
     tl.store(y_ptr + outs.to(tl.int64) * DEPTH + columns, merged, mask=inside & (columns < DEPTH))
