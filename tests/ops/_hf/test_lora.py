@@ -20,15 +20,15 @@ def config(**settings):
 
 
 def pair(model_type="llama", dtype=F32, before=False, **settings):
-    """Ours and PEFT's."""
+    """Ours and PEFT's. The modules run one by one: test_lora_layer.py has whole layers."""
     models = [build(model_type, DEVICE, dtype) for _ in range(2)]
     if before:
-        patch(models[0])
+        patch(models[0], skip="lora_layer")
     for index, model in enumerate(models):
         torch.manual_seed(0)
         models[index] = peft.get_peft_model(model, config(**settings)).train()
     if not before:
-        patch(models[0])
+        patch(models[0], skip="lora_layer")
     return models
 
 

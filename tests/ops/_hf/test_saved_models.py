@@ -32,7 +32,7 @@ def test_they_load_and_compute_what_they_did(path):
         assert not has_made_logits(output)  # the head is still fused
         torch.testing.assert_close(output.loss.item(), stored["losses"][name], rtol=1e-6, atol=0)
     report = xpu_core_kernels.patch(stored["models"]["llama"], skip=("causal_mask", "attention"))
-    assert (report.replaced, report.skipped, {}, {}, {}) == dataclasses.astuple(stored["report"])
+    assert (report.replaced, report.skipped, {}, {}, {}, {}) == dataclasses.astuple(stored["report"])
     exported = [*map(type, stored["modules"]), *stored["functions"]]
     assert len(exported) == 19
     assert all(each is getattr(xpu_core_kernels, each.__name__) for each in exported)

@@ -50,7 +50,7 @@ def test_one_line_gives_the_same_metrics_and_weights(kind, lora, tmp_path):
     assert not report.skipped
     assert ("linear_jsd" if kind == "Distillation" else "linear_logprobs") in report.replaced.values()
     ran = assert_same_training(ours, theirs)
-    assert ran >= {"LinearDistribution", "RmsNorm", "Rope", "_LoraLinear" if lora else "_Recomputing"}
+    assert ran >= {"LinearDistribution", "RmsNorm", *(["_AfterAttention"] if lora else ["Rope", "_Recomputing"])}
 
 
 @pytest.mark.parametrize("kind", ["DPO", "GRPO"])
