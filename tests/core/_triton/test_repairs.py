@@ -1,5 +1,8 @@
 """Kernels that Intel's Triton, or LLVM behind it, gets wrong by itself. Each runs the target's code on the CPU."""
 
+import base64
+import zlib
+
 import pytest
 import torch
 import triton
@@ -196,3 +199,25 @@ def test_every_thread_sees_what_an_atomic_found(how, rows, dtype):
     spread_old_values[(1,)](counters, out, rows, how)
     assert torch.equal(out, before[:, None].expand_as(out))
     assert torch.equal(counters, before + 1)
+
+
+@triton.jit
+def bytes_beside_float64(a, b, out, wide):
+    at = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
+    tl.store(out + at, tl.dot(tl.load(a + at), tl.load(b + at), tl.load(out + at), out_dtype=tl.int32))
+    if wide is not None:  # a product of float64 keeps the other off the matrix engine too
+        square = tl.load(wide + at)
+        tl.store(wide + 1024 + at, tl.dot(square, square))
+
+
+def test_a_product_of_int8_without_dpas_is_exact_and_has_no_dp4a():
+    is_37 = hasattr(tl, "make_tensor_descriptor")  # before, there are no products of float64
+    target, wide = ("bmg", torch.zeros(2048, dtype=torch.float64)) if is_37 else ("mtl", None)
+    a, b = torch.randint(-128, 128, (2, 32, 32), dtype=torch.int8)
+    out = torch.full((32, 32), 2**30 + 1, dtype=torch.int32)
+    with xpu_core.activate(device="cpu", target=target, profile=True) as runtime:
+        bytes_beside_float64[(1,)](a, b, out, wide, num_warps=16)
+        listing = zlib.decompress(base64.b64decode(runtime.report().kernels[0].profile.listing)).decode()
+    assert torch.equal(out, a.int() @ b.int() + 2**30 + 1)
+    assert "dp4a" not in listing
+    assert "dpas" not in listing

@@ -24,6 +24,7 @@ from xpu_core._triton.ir.repairs import (
     division,
     flattened,
     float8,
+    int8,
     leading_axes,
     offsets,
 )
@@ -62,7 +63,7 @@ def extend(stages: dict[str, Stage], backend: Any, options: Any, *, is_early: bo
     def before_llvm(text: str, context: Any) -> str:
         if not backend.properties.get("has_predicated_io", True):  # a user's IR may be from a GPU that has it
             text = re.sub(r",\s*ttig\.support_predicated_io\b", "", text)
-        text = bfloat16.widen_exactly(float8.widen_rightly(text))
+        text = int8.multiply_in_float32(bfloat16.widen_exactly(float8.widen_rightly(text)))
         if not is_early:
             return block_pointers.keep_nan_padding(text)
         text = block_pointers.scatter_forbidden_stores(float8.narrow_rightly(text))
