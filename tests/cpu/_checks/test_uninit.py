@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 import triton
@@ -131,3 +133,21 @@ def test_new_memory_is_filled_only_while_the_check_is_on(runtime):
     assert filled.isnan().all()
     runtime.close()
     assert not torch.empty(2**24).isnan().all()
+
+
+@pytest.mark.parametrize("order", [("both",), ("check", "both"), ("emulate", "both")], ids="-".join)
+def test_the_check_changes_nothing_that_emulation_shows(order, runtime):
+    runtime.close()
+    settings = {"check": {"check": "uninit"}, "emulate": {"emulate_xpu": True}}
+    settings["both"] = settings["check"] | settings["emulate"]
+    with contextlib.ExitStack() as stack:
+        for name in order:
+            stack.enter_context(xpu_core.activate(device="cpu", target="bmg", **settings[name]))
+        library = stack.enter_context(torch.library._scoped_library("checked", "DEF"))
+        library.define("which(Tensor x) -> Tensor")
+        library.impl("which", lambda x: x + 1, "CPU")
+        library.impl("which", lambda x: x + 2, "XPU")
+        x = torch.zeros(4, device="xpu", requires_grad=True)
+        x[1:].sum().backward()  # C++ makes the zeros around this gradient
+        assert x.grad.is_xpu
+        assert torch.ops.checked.which(x.detach()).tolist() == [2] * 4

@@ -46,7 +46,10 @@ class _FollowWrites(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **kwargs or {})
+        # Emulation would take one of PyTorch's operators for the program's own call, and its `cpu` for the host.
+        is_aten = getattr(function, "namespace", "") == "aten"
+        with torch._C.DisableTorchFunction() if is_aten else contextlib.nullcontext():
+            result = function(*args, **kwargs or {})
         if schema := getattr(function, "_schema", None):
             with torch._C.DisableTorchFunction():
                 if schema.name in _ALLOCATING and _is_plain(result) and result.itemsize < 4:

@@ -29,6 +29,7 @@ from xpu_core_cpu._emulation.places import (
     XPU,
     Place,
     call,
+    has_foreign_modes,
     is_pinned,
     is_wrapper,
     names_xpu,
@@ -156,7 +157,7 @@ def _call(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
 
 def _is_plain_call(tensors: Sequence[Tensor]) -> bool:
     """Whether nothing else, such as a subclass, a dispatch mode or `vmap`, expects to see PyTorch's own operators."""
-    is_watched = torch._C._len_torch_dispatch_stack() > 1 or torch._C._are_functorch_transforms_active()
+    is_watched = has_foreign_modes() or torch._C._are_functorch_transforms_active()
     is_watched = is_watched or torch._C._is_tracing() or torch.autograd.forward_ad._current_level >= 0
     return not is_watched and all(type(each) in PLAIN_TYPES for each in tensors)
 

@@ -25,6 +25,7 @@ from xpu_core_cpu._emulation.places import (
     PRESUMED_GPU,
     Place,
     call,
+    has_foreign_modes,
     is_wrapper,
     place_of,
     put,
@@ -77,7 +78,7 @@ class EmulatedOperators(TorchDispatchMode):
             if not allocator.cards or (traits.is_view and not traits.is_composite):
                 return op(*args, **kwargs)
             # A subclass or a tracer that comes after us expects the operator as it is.
-            if types or torch._C._len_torch_dispatch_stack() or not isinstance(op, torch._ops.OpOverload):
+            if types or has_foreign_modes() or not isinstance(op, torch._ops.OpOverload):
                 return op(*args, **kwargs) if traits.is_view else _run_opaque(op, traits, args, kwargs)
             if traits.is_composite:
                 with seeing_operators():

@@ -125,6 +125,12 @@ def put_storage(storage: Any, place: Place, *, is_counted: bool = True) -> Any:
     return storage
 
 
+def has_foreign_modes() -> bool:
+    """Whether a dispatch mode is on that is neither the emulation's nor a check's."""
+    modes = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
+    return not all(type(mode).__module__.startswith("xpu_core_cpu.") for mode in modes)
+
+
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether it is of a subclass that handles operators itself, such as a `DTensor` or a fake tensor."""
     return type(tensor) not in PLAIN_TYPES and torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
