@@ -5,6 +5,7 @@ import copy
 import functools
 import weakref
 
+import bitsandbytes
 import peft
 import pytest
 import torch
@@ -15,6 +16,7 @@ from ops.helpers import BF16, DEVICE, F16, assert_accurate, assert_identical
 from ops.models import batch, build, fused_ops_in, gradients
 from ops.quantized_models import dense_twin, load_4bit, lora
 from xpu_core_kernels import unpatch
+from xpu_core_kernels._hf import quantized_experts
 from xpu_core_kernels._ops.linears.lora_4bit import block
 
 #: Here the modules run one by one. test_lora_layer.py has whole layers.
@@ -188,6 +190,24 @@ def test_packed_experts_are_dequantized_only_for_their_products(adapted, memory)
         assert any(each() is not None for each in copies) == is_kept
         del output
     assert_alike(*models)
+
+
+@pytest.mark.parametrize(("memory", "nested"), [(None, True), (1, False)])
+def test_large_frozen_experts_are_dequantized_a_few_at_a_time(monkeypatch, memory, nested):
+    models, shapes, stock = [], set(), bitsandbytes.functional.dequantize_4bit
+    for _ in range(2):
+        model = build("mixtral", DEVICE, num_hidden_layers=1, use_cache=False)
+        for name in ("gate_up_proj", "down_proj"):
+            replace_parameter_4bit(model.model.layers[0].mlp.experts, name, compress_statistics=nested)
+        models.append(peft.get_peft_model(model, lora(target_modules=["q_proj"])).train())
+    expected = seeded_gradients(models[1])
+    patch(models[0], memory=memory)
+    monkeypatch.setattr(quantized_experts, "_PART_BYTES", 3 * (3 * 128 * 64) * 4)
+    monkeypatch.setattr(
+        bitsandbytes.functional, "dequantize_4bit", lambda data, state: shapes.add(state.shape) or stock(data, state)
+    )
+    torch.testing.assert_close(seeded_gradients(models[0]), expected)
+    assert {shape[0] for shape in shapes} == {3, 1}
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ from xpu_core_kernels._hf.proof.guards import Guard, all_hold
 from xpu_core_kernels._hf.proof.purity import UnprovenError
 from xpu_core_kernels._hf.proof.terms import Terms, matches
 from xpu_core_kernels._hf.proof.trace import Tracer
-from xpu_core_kernels._hf.quantized_experts import transient_weights
+from xpu_core_kernels._hf.quantized_experts import in_parts, stack_of
 from xpu_core_kernels._hf.warn import warn_once
 from xpu_core_kernels._hf.wrappers import is_transformers_own, replaces
 from xpu_core_kernels._lib.checks import FLOATS
@@ -56,9 +56,12 @@ def with_moe(module: Any) -> Callable[..., Tensor]:
         if obstacle := obstacle_in(self):
             warn_once(original, f"a {type(self).__name__} keeps its own code, because {obstacle}.")
             return original(self, hidden_states, top_k_index, top_k_weights)  # type: ignore[no-any-return]
-        with transient_weights(self, ("gate_up_proj", "down_proj")) as weights:
-            gate_up, down = [each.mT for each in weights] if self.is_transposed else weights
-            return _moe(hidden_states, gate_up, down, top_k_index, top_k_weights, activation=activation)  # type: ignore[no-any-return]
+
+        def mix(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
+            gate_up, down = (gate_up.mT, down.mT) if self.is_transposed else (gate_up, down)
+            return _moe(x, gate_up, down, ids, shares, activation=activation)  # type: ignore[no-any-return]
+
+        return in_parts(self, ("gate_up_proj", "down_proj"), mix, hidden_states, top_k_index, top_k_weights)
 
     known.append((obstacle_in, forward))
     return forward
@@ -68,9 +71,13 @@ def _unfit_weights(module: Any) -> str | None:
     for name, needed in _NEEDED:
         if getattr(module, name, needed) != needed:
             return f"moe takes only experts with {name}={needed}"
-    if leaves_matrix_engine_idle(module.gate_up_proj.device):
+    if stack := stack_of(module, "gate_up_proj"):  # Reading it would dequantize it.
+        device, dtype = stack.packed.device, stack.state.dtype
+    else:
+        device, dtype = module.gate_up_proj.device, module.gate_up_proj.dtype
+    if leaves_matrix_engine_idle(device):
         return _IDLE_ENGINE
-    return None if module.gate_up_proj.dtype in FLOATS else f"its weights are {module.gate_up_proj.dtype}"
+    return None if dtype in FLOATS else f"its weights are {dtype}"
 
 
 def _activation(module: Any, tracer: Tracer) -> str:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointError
 
 from xpu_core import is_recording
+from xpu_core_kernels._hf.warn import warn_once
 from xpu_core_kernels._lib.capture import is_capturing
 
 _LEAST_BYTES = 4 * 2**20
@@ -17,6 +18,7 @@ _LEAST_BYTES = 4 * 2**20
 _LEAST_WIDTH = 1024
 """A layer's work grows with the square of its width. In a narrower one it would not hide the copy."""
 _HOST_SHARE = 0.25
+_TRIAL_TENSORS, _TRIAL_ELEMENTS = 3, 2**18
 _parked: "weakref.WeakSet[Parked]" = weakref.WeakSet()
 
 
@@ -27,7 +29,30 @@ def can_park(x: object) -> bool:
     if is_recording() or is_capturing(x) or _shares_host_memory(x.device):
         return False
     host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return _pinned_bytes(x) + sum(each.pinned_bytes for each in _parked) <= _HOST_SHARE * host_bytes
+    has_room = _pinned_bytes(x) + sum(each.pinned_bytes for each in _parked) <= _HOST_SHARE * host_bytes
+    return has_room and _comes_back_whole(x.device)
+
+
+@functools.cache
+def _comes_back_whole(device: torch.device) -> bool:
+    """The first use on each GPU parks tensors that are still being computed, and then overwrites them."""
+    try:
+        parked: list[Parked] = []
+        for number in range(_TRIAL_TENSORS):
+            x = torch.zeros(_TRIAL_ELEMENTS, dtype=torch.int32, device=device).add_(number + 1)
+            parked.append(Parked(x, weakref.ref(parked[-1]) if parked else None))
+            parked[-1].release()
+            x.zero_()
+        # All are compared before the host waits, so that it is the streams that must keep the order.
+        alike = [(parked.pop().get() == number).all() for number in range(_TRIAL_TENSORS, 0, -1)]
+        problem = None if all(alike) else "came back changed"
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        problem = f"failed ({error})"
+    if problem:
+        warn_once(_comes_back_whole, f"layers' inputs stay on {device}, because a trial copy to the host {problem}.")
+    return not problem
 
 
 def _shares_host_memory(device: torch.device) -> bool:
@@ -37,7 +62,13 @@ def _shares_host_memory(device: torch.device) -> bool:
 
 
 def is_worth_parking(x: Any) -> bool:
-    return can_park(x) and x.nbytes >= _LEAST_BYTES and x.shape[-1] >= _LEAST_WIDTH
+    return (
+        type(x) is Tensor
+        and not x.is_nested
+        and x.nbytes >= _LEAST_BYTES
+        and x.shape[-1] >= _LEAST_WIDTH
+        and can_park(x)
+    )
 
 
 def _pinned_bytes(x: Tensor) -> int:
