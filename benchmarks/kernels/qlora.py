@@ -25,6 +25,7 @@ JOBS = {
     "sft": ("8B", ("ours", "Unsloth")),
     "longest": ("8B", ("ours", "Unsloth")),
     "sizes": (None, ("ours",)),
+    "fits": (None, ("ours",)),
 }
 _COLUMNS = {"ms": ".0f", "device_ms": ".0f", "launches": ".0f", "peak_gib": ".2f", "tokens": ".0f", "loss": ".4f"}
 _COLUMNS |= {"fixed_gib": ".2f", "token_gib": ".3g"}

@@ -5,6 +5,7 @@ import fcntl
 import functools
 import gc
 import itertools
+import math
 import random
 import statistics
 import tempfile
@@ -39,9 +40,14 @@ class Contender:
     def load(self, name: str, checkpoints: bool = True) -> Any:
         self.wait_for(name)
         self.take_gpu(alone=False)
-        if self.gpu:
-            self.gpu.set_per_process_memory_fraction(BUDGET_GIB * 2**30 / self.gpu.get_device_properties().total_memory)
+        self.limit_to(BUDGET_GIB)
         return qlora_models.load(name, self.folder / name, self.side, self.device, checkpoints)
+
+    def limit_to(self, gib: float) -> None:
+        if self.gpu:
+            self.gpu.set_per_process_memory_fraction(
+                min(gib * 2**30 / self.gpu.get_device_properties().total_memory, 1.0)
+            )
 
     def patch(self, model: Any, memory: str | None) -> None:
         if self.side == "ours":
@@ -184,6 +190,35 @@ def sizes(who: Contender) -> Iterator[Row]:
             {"fixed_gib": peaks[32768] - 32768 * slope + others * layer_gib, "token_gib": slope},
         )
         del model, step, layer
+    who.leave_gpu()
+
+
+#: The tokens that docs/fine-tuning.md says fit in so many GiB, where the host's share of 128 GiB holds their inputs.
+_CLAIMS = {"3B": {12: 110_000, 16: 150_000}, "8B": {16: 90_000}, "14B": {12: 1024, 16: 36_000}}
+
+
+def fits(who: Contender) -> Iterator[Row]:
+    """One step of a whole model for each claim."""
+    who.take_gpu(alone=False)
+    for name, claims in _CLAIMS.items():
+        who.limit_to(math.inf)
+        with tempfile.TemporaryDirectory() as folder:
+            qlora_models.save(name, Path(folder), who.device)
+            who.free()
+            model = qlora_models.load(name, Path(folder), "ours", who.device)
+        who.patch(model, None)
+        step = _stepper(who, model)
+        step(1, 1024)  # From then on the optimizer has its state.
+        for gib, tokens in claims.items():
+            who.free()
+            who.limit_to(gib)
+            try:
+                step(1, tokens if who.gpu else 1024)
+                outcome = "fits"
+            except torch.OutOfMemoryError:
+                outcome = "does not fit"
+            yield f"{name} in {gib} GiB", outcome, {"tokens": tokens, "peak_gib": who.peak_gib()}
+        del model, step
     who.leave_gpu()
 
 

@@ -10,6 +10,8 @@ import peft
 import pytest
 import torch
 import transformers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from transformers.models.llama import modeling_llama
 
 import xpu_core
@@ -17,11 +19,15 @@ from ops.helpers import BF16, DEVICE, F16, assert_accurate, assert_identical
 from ops.models import batch, build, fused_ops_in, gradients
 from ops.quantized_models import dense_twin, load_4bit, lora
 from xpu_core_kernels import patch, unpatch
+from xpu_core_kernels._hf import layers
 from xpu_core_kernels._ops.linears import lora_layer
 from xpu_core_kernels._ops.linears.lora_4bit import block
 
 ONE_OP = "runs as one op"
 slow = pytest.mark.slow
+on_the_cpu_device = pytest.mark.skipif(
+    DEVICE != "cpu", reason="it needs the CPU device's checks, or its count of bytes"
+)
 
 
 def adapted(model_type="llama", dtype=torch.float32, config=(), **settings):
@@ -81,6 +87,20 @@ def test_a_layer_with_another_formula_is_left_alone(model_type):
     report = patch(model)
     assert "lora_layer" not in report.replaced.values()
     assert [way.startswith("runs module by module, because it") for way in ways_in(report)] == [True] * 2
+
+
+def test_switching_between_two_adapters_reads_the_modules_only_once_for_each(monkeypatch):
+    """As TRL's DPO does for its reference."""
+    models, readings, stock = twins()[:2], [], layers._groups_of
+    monkeypatch.setattr(layers, "_groups_of", lambda *args: readings.append(1) or stock(*args))
+    for model in models:
+        torch.manual_seed(2)
+        model.add_adapter("other", lora())
+    for name in ("default", "other") * 2:
+        for model in models:
+            model.base_model.set_adapter([name])
+        assert_alike(*models)
+    assert len(readings) == 2 * 2
 
 
 def test_adapters_may_come_after_patch_and_the_op_may_be_skipped():
@@ -262,6 +282,7 @@ def test_long_batches_go_through_the_block_in_chunks(monkeypatch, memory):
     assert_alike(ours, theirs, **batch(DEVICE, size=19))
 
 
+@on_the_cpu_device
 def test_a_budget_drops_the_cheapest_tensors_first(monkeypatch):
     """Norms are computed again before products are, and products before whole layers."""
     counts = collections.Counter()
@@ -269,7 +290,7 @@ def test_a_budget_drops_the_cheapest_tensors_first(monkeypatch):
         stock = getattr(holder, name)
         monkeypatch.setattr(holder, name, lambda *args, name=name, stock=stock: counts.update([name]) or stock(*args))
     ours, theirs, _ = twins(config={"use_cache": False, "num_hidden_layers": 3})
-    expected, stages = seeded_gradients(theirs), []
+    expected = seeded_gradients(theirs)
     weights = sum(each.nbytes * (1 + each.requires_grad) for each in ours.parameters())
 
     def counted(memory):
@@ -278,11 +299,8 @@ def test_a_budget_drops_the_cheapest_tensors_first(monkeypatch):
         torch.testing.assert_close(seeded_gradients(ours), expected)
         return counts["_normalise"] > 6, counts["_projections"] > 3, counts["_before"] > 3
 
-    with xpu_core.activate(device=DEVICE):
-        for extra in range(1_100_000, 400_000, -70_000) if DEVICE == "cpu" else ():
-            stages.append(counted(weights + extra))
-    if DEVICE == "cpu":
-        assert list(dict.fromkeys(stages)) == [(0, 0, 0), (1, 0, 0), (1, 1, 0), (1, 1, 1)]
+    stages = [counted(weights + extra) for extra in range(1_100_000, 400_000, -70_000)]
+    assert list(dict.fromkeys(stages)) == [(0, 0, 0), (1, 0, 0), (1, 1, 0), (1, 1, 1)]
 
 
 def test_a_frozen_weight_that_changes_before_the_backward_pass_is_noticed():
@@ -320,6 +338,30 @@ def test_weights_that_are_replaced_or_moved_are_freed_at_once(tmp_path):
 
 
 @slow
+def test_compiled():
+    ours, theirs, _ = twins()
+    ours.forward = torch.compile(ours.forward, backend="aot_eager", fullgraph=True)
+    assert_alike(ours, theirs, use_cache=False)
+
+
+@slow
+@pytest.mark.parametrize("is_sharded_first", [False, True])
+def test_sharded_layers_run_their_modules(tmp_path, is_sharded_first):
+    ours, expected = adapted(), seeded_gradients(adapted())
+    report = None if is_sharded_first else patch(ours)
+    torch.distributed.init_process_group("gloo" if DEVICE == "cpu" else None, f"file://{tmp_path}/s", None, 1, 0)
+    try:
+        for module in (*ours.base_model.model.model.layers, ours):
+            fully_shard(module, mesh=init_device_mesh(DEVICE, (1,)))
+        report, results = report or patch(ours), seeded_gradients(ours)
+        for name in filter(lambda name: "lora_" in name, expected):
+            torch.testing.assert_close(results[name].full_tensor(), expected[name])
+    finally:
+        torch.distributed.destroy_process_group()
+    assert ONE_OP not in ways_in(report)
+
+
+@slow
 def test_under_ddp(tmp_path):
     ours, theirs, report = twins()
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
@@ -333,7 +375,7 @@ def test_under_ddp(tmp_path):
 
 
 @slow
-@pytest.mark.skipif(DEVICE != "cpu", reason="checks run on the CPU device")
+@on_the_cpu_device
 def test_under_all_checks(tmp_path):
     with xpu_core.activate(device="cpu", target="bmg", check="all") as runtime:
         report = patch(model := load_4bit(tmp_path, "qwen3", BF16))

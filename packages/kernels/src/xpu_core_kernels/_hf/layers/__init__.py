@@ -60,7 +60,7 @@ def _report(layer: nn.Module, obstacle: object = None) -> None:
         listener(f"runs module by module, because {obstacle}" if obstacle else "runs as one op")
 
 
-def change_for(layer: nn.Module, op: str) -> Change:
+def change_for(layer: Any, op: str) -> Change:
     try:
         forward = _fused(type(layer), structure_of(layer))
     except UnprovenError as error:
@@ -114,7 +114,13 @@ def _operands(layer: nn.Module, structure: Structure, x: Tensor, given: dict[str
         raise UnprovenError("its code, or that of its attention, has been exchanged")
     if any(map(_is_watched, (attention, *structure.functions))) or "_is_fsdp_managed_module" in vars(layer):
         raise UnprovenError("it is sharded, or its attention has a hook or a wrapper")
-    if cos is None or not is_plain(x, cos, sin) or forward_ad._current_level >= 0 or x.dtype not in FLOATS:
+    if (
+        cos is None
+        or sin is None
+        or not is_plain(x, cos, sin)
+        or forward_ad._current_level >= 0
+        or x.dtype not in FLOATS
+    ):
         raise UnprovenError("something watches PyTorch's operators, or its inputs are no ordinary tensors of floats")
     dtype = torch.get_autocast_dtype(x.device.type) if autocast.is_on(x) else x.dtype
     function, (*mlp, activation) = _call_of(parts["mlp"])
@@ -123,7 +129,9 @@ def _operands(layer: nn.Module, structure: Structure, x: Tensor, given: dict[str
     modules = [attention._modules[name] for name in PROJECTIONS] + [each for each in mlp if each is not None]
     width, size = x.shape[2], attention.head_dim
     key = x.dtype, dtype, autocast.is_on(x), device_of(x), width, size, activation
-    *groups, weights = memo_of(layer).get(modules, key, lambda: _groups_of(modules, x, dtype, size, activation))
+    projections, output, block, weights = memo_of(layer).get(
+        modules, key, lambda: _groups_of(modules, x, dtype, size, activation)
+    )
     norms = [_norm_of(parts[name], x, width) for name in structure.norms]
     head_norms = [_norm_of(attention._modules[name], x, size) for name in structure.head_norms]
     is_table = cos.shape == sin.shape and cos.shape in ((1, x.shape[1], size), (*x.shape[:2], size))
@@ -131,7 +139,7 @@ def _operands(layer: nn.Module, structure: Structure, x: Tensor, given: dict[str
         raise UnprovenError("its rotary tables are trained, or do not cover whole heads")
     frozen = weights + [each.weight for each in (*norms, *head_norms)]
     attend = _attention_of(attention, given, dtype == x.dtype)
-    return x.contiguous(), cos, sin, Layer(*groups, norms, size, head_norms, frozen), attend
+    return x.contiguous(), cos, sin, Layer(projections, output, block, norms, size, head_norms, frozen), attend
 
 
 def _groups_of(modules: list[Any], x: Tensor, dtype: torch.dtype, size: int, activation: str) -> tuple[Any, bool]:

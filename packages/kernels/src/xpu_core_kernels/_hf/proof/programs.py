@@ -131,7 +131,9 @@ def _dispatcher(
         """If the method is now just one op on its input: that op, and its other arguments."""
         for program, call in sole_calls if are_bound() else ():
             if all_hold(program.guards, module):
-                return call[0], [getattr(module, each.args[1]) if type(each) is fx.Node else each for each in call[1]]
+                return call[0], [
+                    getattr(module, str(each.args[1])) if type(each) is fx.Node else each for each in call[1]
+                ]
         return None
 
     sole_calls = [(each, call) for each in programs if is_method and (call := _sole_call(each.run))]

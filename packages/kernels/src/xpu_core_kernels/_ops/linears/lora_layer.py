@@ -126,6 +126,7 @@ class _AfterAttention(torch.autograd.Function):
             normed = _normalise(norms[1], as_matrix(h), dtype)
         dterm = _norm_gradient(norms[3], dy, terms[1]) if terms else as_matrix(dy).to(dtype)
         dnormed, gradients = block.backward(factors, dterm, normed, (a, b), True)
+        assert dnormed is not None
         del normed, a, b, dterm
         dh = _norm_gradient(norms[1], dnormed, h, dy)
         del dnormed

@@ -168,7 +168,7 @@ class Group:
 
 def copy_parameters(parameters: Sequence[Tensor], like: Tensor, dtype: torch.dtype) -> Tensor:
     """The `parameters` of groups that follow each other, end to end in a new vector. Call this without gradients."""
-    return _flatten_dense_tensors(parameters).to(dtype) if parameters else like.new_empty(0, dtype=dtype)  # type: ignore[no-untyped-call,no-any-return]
+    return _flatten_dense_tensors(parameters).to(dtype) if parameters else like.new_empty(0, dtype=dtype)
 
 
 def _linear(x: Tensor, matrix: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
