@@ -11,6 +11,7 @@ import xpu_core
 from support.kernels import norm, run_norm
 from support.programs import BUILDER, python, write_program
 from support.stand_ins import StandInCompiler
+from xpu_core._triton import lowering
 
 
 def test_a_kernel_that_does_not_spill_stays_at_128_after_one_build(decide, tmp_path):
@@ -128,6 +129,13 @@ def test_several_targets_share_a_report_and_the_first_decides_what_runs():
     report = runtime.report()
     assert (report.target, [(k.target, k.grf) for k in report.kernels]) == ("pvc", [("pvc", 128), ("dg2", 256)])
     assert kernel.n_regs == 128
+
+
+def test_a_kernel_with_no_product_goes_through_triton_once_for_both_modes(decide, tmp_path, monkeypatch):
+    runs, run_stages = [], lowering.run_stages
+    monkeypatch.setattr(lowering, "run_stages", lambda *args: runs.append(args) or run_stages(*args))
+    record = decide(1024, cache_dir=tmp_path, plugins=[StandInCompiler({"128": 4096, "256": 0})])
+    assert (record.grf, len(record.trials), len(runs)) == (256, 2, 1)
 
 
 def test_a_kernel_that_is_sure_to_spill_has_both_modes_built_at_once(decide):

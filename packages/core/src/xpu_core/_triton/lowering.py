@@ -129,7 +129,16 @@ def lower(
     if not spirv_depends_on_mode() or not target.is_gpu:
         variant = variant._replace(mode="default")
     code = code_of(__package__), code_of(read_spirv.__module__)
-    key = key_of(*code, source.key, describe_arch(target), variant, aliasing, fills_masked_lanes)
+
+    def key_for(variant: Variant) -> str:
+        return key_of(*code, source.key, describe_arch(target), variant, aliasing, fills_masked_lanes)
+
+    def make_or_share() -> Entry:
+        """Triton's passes ask for the mode only to place the operands of matrix products."""
+        first = variant._replace(mode=target.grf_modes[0])
+        if variant.mode in ("default", first.mode) or "tt.dot" in source.front_end(target, variant):
+            return make()
+        return cache.fetch("program", key_for(first), make)
 
     def make() -> Entry:
         if with_stock_features(target) == target:
@@ -170,7 +179,7 @@ def lower(
     if source.ir_override:
         facts, data = make() if fills_masked_lanes else make_in_process()
     else:
-        facts, data = cache.fetch("program", key, make)
+        facts, data = cache.fetch("program", key_for(variant), make_or_share)
     metadata, params = facts["metadata"], [Param(*param) for param in facts["params"]]
     if fills_masked_lanes:
         own = len(source.signature.expressions())
@@ -187,7 +196,7 @@ def lower(
     plain = ("metadata", "has_asserts", "uses_fp64", "file")
     return Lowered(
         program=program,
-        key=key,
+        key=key_for(variant),
         aliasing=aliasing,
         analysis=Analysis(**facts["analysis"]),
         packed_texts=data[facts["spirv_bytes"] :],
