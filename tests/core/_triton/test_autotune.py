@@ -60,3 +60,19 @@ def test_best_passes_over_a_first_config_that_spills_and_its_times_are_not_inven
     (kernel,), (table,) = runtime.report().kernels, runtime.report().autotuned
     assert (kernel.num_warps, kernel.spill_bytes) == (16, 0)
     assert [(row.spill_bytes, row.time_ms) for row in table.configs] == [(0, None), (None, None), (None, None)]
+
+
+@triton.jit
+def sum_products(a, out, turns):
+    at = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    total = tl.zeros((16, 16), tl.float32)
+    for turn in range(turns):
+        total += tl.dot(tl.load(a + turn * 256 + at), tl.load(a + at))
+    tl.store(out + at, total)
+
+
+def test_best_takes_a_config_that_fetches_ahead_for_a_loop_of_products():
+    with xpu_core.activate(target="bmg", autotune="best", build_only=True):
+        tuned = triton.autotune([triton.Config({}, 1, num_stages=stages) for stages in (1, 3, 2)], [])(sum_products)
+        tuned[(1,)](torch.ones(8, 256).half(), torch.empty(256), 8)
+    assert tuned.best_config.num_stages == 3

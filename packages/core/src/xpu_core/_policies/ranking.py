@@ -39,10 +39,14 @@ class _Estimate:
         self.need = needed_bytes(workload, candidate.num_warps)
         self.is_built = self.has_failed = False
 
-    def order(self) -> tuple[bool, bool, bool, float]:
-        """Lowest first. A build ranks before a prediction, and a spill in a loop is paid in every turn."""
+    def order(self) -> tuple[bool, bool, bool, float, bool]:
+        """Lowest first. A build ranks before a prediction, and a spill in a loop is paid in every turn.
+
+        Of configs that are otherwise equal, one with a single stage comes last: it fetches no operand ahead.
+        """
+        waits = bool(self._workload.products and self._workload.turns) and self.candidate.values.get("num_stages") == 1
         total = cost(self._workload, self.candidate.programs, self.machine, self._target)
-        return self.has_failed, not self.is_built, self.machine.spills_in_loop, total
+        return self.has_failed, not self.is_built, self.machine.spills_in_loop, total, waits
 
     def build(self) -> None:
         """Put what the build shows in the place of the prediction."""
