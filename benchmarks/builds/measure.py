@@ -36,10 +36,11 @@ def activate(side, **settings):
 
 
 def timed(runtime, call):
-    began = time.perf_counter()
+    """`thread_seconds` is the processor time of the calling thread, which no number of workers can take off a call."""
+    began, used = time.perf_counter(), time.thread_time()
     call()
-    seconds = time.perf_counter() - began
-    return {"seconds": seconds, "builds": runtime and sum(kernel.builds for kernel in runtime.report().kernels)}
+    times = {"seconds": time.perf_counter() - began, "thread_seconds": time.thread_time() - used}
+    return times | {"builds": runtime and sum(kernel.builds for kernel in runtime.report().kernels)}
 
 
 def tuned_matmul(runtime, tensors, do_bench):

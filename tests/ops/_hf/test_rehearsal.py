@@ -65,6 +65,25 @@ def test_the_steps_own_kernels_and_no_others_are_started_before_its_first_launch
 
 
 @pytest.mark.slow
+def test_a_mixtures_kernels_are_among_them_and_its_weights_are_left_alone(monkeypatch):
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 48, "vocab_size": 200, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.Qwen3MoeConfig(**sizes, **heads, num_experts=16, num_experts_per_tok=4)
+    model, loads, tokens = transformers.Qwen3MoeForCausalLM(config), Loads(monkeypatch), torch.arange(80).view(2, 40)
+    before = [each.detach().clone() for each in model.parameters()]
+    patch(model)
+    with xpu_core.activate(plugins=[loads], workers=2) as runtime:
+        loss = model(tokens, labels=tokens).loss
+        assert all(each.grad is None for each in model.parameters())
+        loss.backward()
+    launched = {(kernel.name, kernel.signature) for kernel in runtime.report().kernels}
+    assert {name for name, _ in launched} >= {"moe_matmul", "moe_weight_gradient"}
+    assert loads.loaded == launched
+    assert loads.at_first >= len(launched)
+    assert all(map(torch.equal, before, model.parameters()))
+
+
+@pytest.mark.slow
 def test_an_emulated_gpu_rehearses_too(monkeypatch):
     loads = Loads(monkeypatch)
     with xpu_core.activate(target="bmg", emulate_xpu=True, plugins=[loads], workers=2) as runtime:

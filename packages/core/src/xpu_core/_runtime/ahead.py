@@ -10,12 +10,12 @@ from xpu_core._runtime.pipeline import Pipeline
 
 class BuildsAhead:
     def __init__(self, workers: int) -> None:
-        self._workers = workers
+        self._threads = 4 * workers  # so that no worker idles while threads run the front end, or load a build
         #: By process, as a forked child has none of its parent's threads.
         self._pools: dict[int, ThreadPoolExecutor] = {}
 
     def start(self, pipeline: Pipeline) -> None:
-        pool = self._pools.setdefault(os.getpid(), ThreadPoolExecutor(self._workers, "xpu-core-ahead"))
+        pool = self._pools.setdefault(os.getpid(), ThreadPoolExecutor(self._threads, "xpu-core-ahead"))
         pool.submit(pipeline.prepare)
 
     def close(self) -> None:

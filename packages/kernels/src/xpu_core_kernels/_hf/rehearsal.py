@@ -11,6 +11,7 @@ from xpu_core_kernels._hf.recognise import HEAD
 from xpu_core_kernels._lib.rehearsal import Step
 from xpu_core_kernels._ops.activations.glu.mlp import feed_forward
 from xpu_core_kernels._ops.embeddings.rope import rope
+from xpu_core_kernels._ops.experts.moe import moe
 from xpu_core_kernels._ops.losses.linear_cross_entropy import linear_cross_entropy_with
 from xpu_core_kernels._ops.losses.options import LossOptions
 from xpu_core_kernels._ops.norms.layer_norm import layer_norm
@@ -25,8 +26,13 @@ def likely_calls(
 ) -> Iterator[Callable[[], Any]]:
     """One call for each kind of patched module. `ops` has the ops of each module by its name."""
     stand_ins, seen = _StandIns(step, low_memory), set()
-    # A model's head runs last, and its name comes first.
-    for name, module in sorted(model.named_modules(), key=lambda pair: HEAD in ops.get(pair[0], ())):
+
+    def place(named: tuple[str, nn.Module]) -> tuple[bool, bool]:
+        """The order of need, which is not that of the names: the step is waiting for a norm, and the head runs last."""
+        own = ops.get(named[0], ())
+        return HEAD in own, not any(op.endswith("_norm") for op in own)
+
+    for name, module in sorted(model.named_modules(), key=place):
         for op in ops.get(name, ()):
             kind = (op, *((each.shape, each.dtype, each.requires_grad) for each in module.parameters()))
             if hasattr(stand_ins, op) and kind not in seen:
@@ -66,6 +72,17 @@ class _StandIns:
 
     def geglu(self, module: Any) -> Callable[[], Any] | None:
         return self.swiglu(module, "gelu_tanh")
+
+    def moe(self, module: Any) -> Callable[[], Any] | None:
+        """Views of two of the experts stand in, as tensors of that size would be costly. No kernel runs on them."""
+        owns = [module._parameters.get(name) for name in ("gate_up_proj", "down_proj")]
+        if any(type(own) is not nn.Parameter or own.device != self._step.device for own in owns):
+            return None
+        views = [own.detach()[:2].requires_grad_(own.requires_grad) for own in owns]
+        gate_up, down = [each.mT for each in views] if module.is_transposed else views
+        shape = _TOKENS, getattr(module.config, "num_experts_per_tok", 2)
+        experts = torch.zeros(shape, dtype=torch.int64, device=self._step.device)
+        return partial(moe, self._tensor(_TOKENS, down.shape[1]), gate_up, down, experts, self._tensor(*shape))
 
     def rope(self, module: Any) -> Callable[[], Any] | None:
         size, heads = getattr(module, "head_dim", 0), getattr(getattr(module, "config", None), "num_attention_heads", 0)

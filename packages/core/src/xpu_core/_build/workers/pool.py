@@ -133,9 +133,10 @@ class Workers:
                 pool.give_back(kind, worker)
 
     def warm(self, function: str, *, env: Mapping[str, str | None] | None = None, python: Sequence[str] = ()) -> None:
-        """Start a process for `function` if none is idle, without waiting for it."""
+        """Start processes for `function` until two are idle, for builds that run side by side. It does not wait."""
         kind, pool = _kind(function, env, python), _shared_pool()
-        pool.give_back(kind, pool.take(kind))
+        for worker in [pool.take(kind) for _ in range(min(self._count, 2))]:
+            pool.give_back(kind, worker)
 
     @property
     def idle(self) -> int:
