@@ -86,7 +86,7 @@ def _run_around_faults(request: dict[str, Any], text: bytes, workers: Workers) -
     try:
         return run_stages(request, text, workers)
     except BuildError as error:
-        if error.stopped or not error.stage.endswith("ttgir") or b'"tt.scan"' not in text:
+        if error.stopped or error.stage != "Triton, stage ttgir" or b'"tt.scan"' not in text:
             raise
     return run_stages(request, scans.shield_scans(text.decode()).encode(), workers)
 

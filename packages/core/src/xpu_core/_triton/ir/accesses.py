@@ -41,7 +41,7 @@ _INTEGER = re.compile(r" (?:dense<)?(-?\d+)>? : (?:tensor<[\dx]+)?i\d+")
 
 def _trips(operands: Sequence[Value]) -> int | None:
     """Of an `scf.for`, if its bounds are constants."""
-    start, end, step = (each.offset and each.offset.constant for each in operands[:3])
+    start, end, step = (each.offset.constant if each.offset else None for each in operands[:3])
     return None if start is None or end is None or not step or start < 0 or step < 0 else len(range(start, end, step))
 
 

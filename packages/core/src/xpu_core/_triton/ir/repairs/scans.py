@@ -22,7 +22,8 @@ def shield_scans(ttir: str) -> str:
     """
 
     def shield(scan: re.Match[str]) -> str:
-        lines, names = [], []
+        lines: list[str] = []
+        names: list[str] = []
         for value, (shape, element) in zip(
             re.findall(VALUE, scan["operands"]), _TENSOR.findall(scan["types"]), strict=True
         ):
