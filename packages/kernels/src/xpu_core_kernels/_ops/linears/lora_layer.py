@@ -13,7 +13,7 @@ from torch import Tensor
 from xpu_core_kernels._lib.layout import as_matrix, empty_dense
 from xpu_core_kernels._lib.operator import direct_apply, refuse_second_derivative
 from xpu_core_kernels._ops.embeddings.rope import launch as rope
-from xpu_core_kernels._ops.linears.lora_4bit.block import Block
+from xpu_core_kernels._ops.linears.lora_4bit.block import Block, keeps_little
 from xpu_core_kernels._ops.linears.lora_4bit.products import Group, copy_parameters
 from xpu_core_kernels._ops.linears.spares import Cost, if_kept, spare
 from xpu_core_kernels._ops.norms import launch as norms
@@ -59,9 +59,10 @@ def _before_attention(
         q, k = map(_normalise, layer.head_norms, raw, (group.dtype,) * 2) if layer.head_norms else raw
         q, k = rope.rotate(q.transpose(1, 2), k.transpose(1, 2), cos, sin, rope.Rotation(q.dtype, k.dtype, False))
         outputs = q, k, v.transpose(1, 2), residual
-    saved = x.detach(), spare(normed, Cost.NORM), factors, cos, sin, *(raw if layer.head_norms else ())
+    kept = None if keeps_little(normed, torch.is_grad_enabled()) else spare(normed, Cost.NORM)
+    saved = x.detach(), kept, factors, cos, sin, *(raw if layer.head_norms else ())
     q, k, v, residual = _before(layer, saved, outputs, x, *group.parameters)
-    del saved, raw, normed
+    del saved, raw, normed, kept
     return attend(q, k, v), residual
 
 

@@ -19,6 +19,14 @@ Projections = Sequence[Tensor | None]
 """The outputs of gate and up, or of one layer whose halves are both, and None. Both are None if they were not kept."""
 
 
+def keeps_little(x: Tensor, has_backward: bool) -> bool:
+    """Whether the matrix is that of a long batch, of which no spare tensor is to be saved.
+
+    Hooks for saved tensors are a checkpoint's, which would compute them again all at once. Ops do so as they need them.
+    """
+    return x.shape[0] > 2 * CHUNK_TOKENS and (not has_backward or bool(saved_tensor_hooks()))
+
+
 class Block(NamedTuple):
     """`last(unit(*first(x)))`. Its methods take factors as those groups do, and matrices."""
 
@@ -43,8 +51,7 @@ class Block(NamedTuple):
 
     def begin(self, factors: Tensor, x: Tensor, has_backward: bool) -> Projections:
         """What to save, and to give to `finish` after that."""
-        if x.shape[0] > 2 * CHUNK_TOKENS and (not has_backward or saved_tensor_hooks()):
-            # Such hooks are a checkpoint's, which would compute the projections again. We do so chunk by chunk instead.
+        if keeps_little(x, has_backward):
             return None, None
         return [spare(each, Cost.PRODUCT) for each in self._projections(factors, x)]
 
