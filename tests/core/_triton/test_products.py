@@ -12,17 +12,19 @@ from support.stand_ins import without_native_builds
 from xpu_core_l0._build.disassembler import disassemble
 from xpu_core_l0._settings import Settings
 
+pytestmark = pytest.mark.filterwarnings("ignore:tl.make_block_ptr is deprecated")
+
 
 @triton.jit
 def two_products(a, b, out, rows, M: tl.constexpr, N: tl.constexpr):
-    row, inner, column = tl.arange(0, M)[:, None], tl.arange(0, 64), tl.arange(0, N)
+    inner, column = tl.arange(0, 64), tl.arange(0, N)
     total = tl.zeros((M, N), tl.float32)
     for turn in range(2):
-        left = tl.load(a + (turn * M + row) * 64 + inner[None, :], mask=row < rows, other=0)
+        left = tl.load(tl.make_block_ptr(a, (2 * M, 64), (64, 1), (turn * M, 0), (M, 64), (1, 0)))
         right = tl.load(b + turn * 4096 + inner[:, None] * 64 + column[None, :], mask=inner[:, None] < rows, other=0)
         first = tl.dot(left, right).to(left.dtype)
         total += tl.dot(tl.dot(first, tl.trans(right)).to(left.dtype), right)
-    tl.store(out + row * N + column[None, :], total)
+    tl.store(tl.make_block_ptr(out, (M, N), (N, 1), (0, 0), (M, N), (1, 0)), total)
 
 
 def launch(rows, columns):

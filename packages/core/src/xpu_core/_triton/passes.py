@@ -57,8 +57,10 @@ def extend(stages: dict[str, Stage], backend: Any, options: Any, *, is_early: bo
         return atomics.share_atomic_results(text, threads) if is_early else text
 
     def to_ttgir(stage: Stage, module: Any, metadata: dict[str, Any]) -> Any:
-        spreading = functools.partial(_with_products_spread, stage) if has_other_warps else stage
-        return _after(before_layouts, spreading, module, metadata)
+        run = functools.partial(_after, before_layouts, stage, module, metadata)
+        if has_other_warps and str(module).count("= tt.dot ") > 1:
+            return steering.after_laying_out_products(functools.partial(_edited, products.spread_over_columns), run)
+        return run()
 
     def before_llvm(text: str, context: Any) -> str:
         if not backend.properties.get("has_predicated_io", True):  # a user's IR may be from a GPU that has it
@@ -143,17 +145,6 @@ def _edited(rewrite: Callable[[str], str], module: Any) -> Any:
     text = str(module)
     rewritten = rewrite(text)
     return module if rewritten == text else parse_module(rewritten, module.context)
-
-
-def _with_products_spread(stage: Stage, module: Any, metadata: dict[str, Any]) -> Any:
-    """Run the stage until it has laid out the matrix products, edit those layouts, and run it whole on the result."""
-    if (text := str(module)).count("= tt.dot ") < 2:
-        return stage(module, metadata)
-    trial = parse_module(text, module.context)
-    with steering.until_products_are_laid_out(trial):
-        stage(trial, dict(metadata))
-    spread = _edited(products.spread_over_columns, trial)
-    return stage(module if spread is trial else spread, metadata)
 
 
 def _rewritten(how: Mapping[str, Any], text: str, context: Any) -> str:

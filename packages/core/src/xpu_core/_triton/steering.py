@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -68,21 +69,29 @@ def before_leaving_mlir(edit: Callable[[Any], Any]) -> Iterator[None]:
         yield
 
 
-class _StageEndedError(Exception):
-    """Leaves one of Triton's stages early."""
+def after_laying_out_products(edit: Callable[[Any], Any], stage: Callable[[], Any]) -> Any:
+    """Run the stage that gives layouts, and `edit` its module straight after the pass that gives products theirs."""
+    deferred: list[Callable[[Any], None]] = []
+    is_past = False
 
+    def add_or_defer(name: str, add: Callable[..., None], manager: Any, *arguments: Any) -> None:
+        nonlocal is_past
+        if is_past:
+            deferred.append(lambda later: add(later, *arguments))
+        else:
+            add(manager, *arguments)
+            is_past = name == "add_accelerate_matmul"
 
-@contextlib.contextmanager
-def until_products_are_laid_out(module: Any) -> Iterator[None]:
-    """For the stage that lays out `module`. It ends after the pass that gives matrix products their layouts."""
-
-    def end(add: Callable[[Any], None], manager: Any) -> None:
-        add(manager)
-        _run(manager, module)
-        raise _StageEndedError
-
-    with _steered(libtriton.intel.passes.ttgpuir, add_accelerate_matmul=end), contextlib.suppress(_StageEndedError):
-        yield
+    with contextlib.ExitStack() as undo:
+        for owner in filter(
+            inspect.ismodule, [*vars(libtriton.passes).values(), *vars(libtriton.intel.passes).values()]
+        ):
+            steps = {name: functools.partial(add_or_defer, name) for name in dir(owner) if name.startswith("add_")}
+            undo.enter_context(_steered(owner, **steps))
+        module = stage()
+    if deferred:
+        run_passes(module := edit(module), deferred)
+    return module
 
 
 @contextlib.contextmanager
@@ -103,8 +112,4 @@ def run_passes(module: Any, passes: Iterable[Callable[[Any], None]]) -> None:
     manager = ir.pass_manager(module.context)
     for add in passes:
         add(manager)
-    _run(manager, module)
-
-
-def _run(manager: Any, module: Any) -> None:
     manager.run(module, *["xpu-core"] * ("str" in manager.run.__doc__))  # later versions want a name for the run
