@@ -47,7 +47,7 @@ def losses(name: str, device: str, steps: int, is_patched: bool) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("xpu", "cuda", "cpu"), default="cpu")
-    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=100)
     options = parser.parse_args()
     ours, theirs = (losses(options.model, options.device, options.steps, is_patched) for is_patched in (True, False))

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import gc
 import io
 import weakref
@@ -197,6 +198,23 @@ def test_exchanged_code_runs(holder, name, monkeypatch):
     assert seeded_gradients(ours)["loss"] != before
 
 
+@pytest.mark.filterwarnings("ignore:patch")
+def test_a_wrapper_around_a_patched_method_runs(monkeypatch):
+    ours, _, _ = twins()
+    cls, calls = type(layer_of(ours).input_layernorm), []
+    patched = cls.forward
+    monkeypatch.setattr(cls, "forward", functools.wraps(patched)(lambda *args: calls.append(1) or patched(*args)))
+    seeded_gradients(ours)
+    assert len(calls) == 5
+
+
+def test_a_model_made_in_inference_mode():
+    with torch.inference_mode():
+        ours, theirs, report = twins()
+        torch.testing.assert_close(*(model.eval()(batch(DEVICE)["input_ids"]).logits for model in (ours, theirs)))
+    assert ways_in(report) == [ONE_OP] * 2
+
+
 def test_dropout_is_left_to_the_modules_but_only_in_training():
     ours, _, report = twins(lora_dropout=0.1)
     ours(**batch(DEVICE))
@@ -251,6 +269,18 @@ def test_a_4bit_base_is_as_accurate_as_in_the_libraries(tmp_path, dtype, is_prep
     for model in (ours, theirs):
         model.forward = torch.autocast(DEVICE, dtype, enabled=is_prepared)(model.forward)
     results = [seeded_gradients(model, use_cache=False) for model in (ours, theirs)]
+    assert ways_in(report) == [ONE_OP]
+    for name in filter(lambda name: "lora_" in name, exact):
+        assert_accurate(results[0][name], results[1][name], exact[name], name)
+
+
+@slow
+def test_a_4bit_base_with_two_adapters_on_some_layers(tmp_path):
+    ours, theirs = (load_4bit(tmp_path, dtype=BF16, target_modules=["q_proj", "k_proj"]) for _ in range(2))
+    for model in (ours, theirs):
+        with_second_adapter(model)
+    report, exact = patch(ours), seeded_gradients(dense_twin(theirs))
+    results = [seeded_gradients(model) for model in (ours, theirs)]
     assert ways_in(report) == [ONE_OP]
     for name in filter(lambda name: "lora_" in name, exact):
         assert_accurate(results[0][name], results[1][name], exact[name], name)

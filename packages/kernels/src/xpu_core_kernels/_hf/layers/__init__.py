@@ -30,6 +30,7 @@ from xpu_core_kernels._lib.checks import FLOATS
 from xpu_core_kernels._lib.device import device_of
 from xpu_core_kernels._lib.modules import has_hooks
 from xpu_core_kernels._lib.operator import is_plain
+from xpu_core_kernels._lib.origins import home_of
 from xpu_core_kernels._ops.linears.few_rows import MAX_ROWS
 from xpu_core_kernels._ops.linears.lora_4bit.block import Block
 from xpu_core_kernels._ops.linears.lora_4bit.products import Group, Linear
@@ -123,6 +124,8 @@ def _operands(layer: nn.Module, structure: Structure, x: Tensor, given: dict[str
     ):
         raise UnprovenError("something watches PyTorch's operators, or its inputs are no ordinary tensors of floats")
     dtype = torch.get_autocast_dtype(x.device.type) if autocast.is_on(x) else x.dtype
+    if x.dtype not in (dtype, torch.float32):
+        raise UnprovenError("its input and autocast have different 16-bit dtypes")
     function, (*mlp, activation) = _call_of(parts["mlp"])
     if function is not calls.feed_forward:
         raise UnprovenError("its MLP is not a gated one")
@@ -163,7 +166,9 @@ def _is_watched(module: nn.Module) -> bool:
 
 def _call_of(module: nn.Module) -> tuple[Any, list[Any]]:
     """The op that a patched module is one call of, and its arguments after the input."""
-    find = None if _is_watched(module) else getattr(type(module).forward, "sole_call", None)
+    forward = type(module).forward  # A program's wrapper of ours may have copied its attributes.
+    is_ours = home_of(forward).startswith("xpu_core_kernels.") and not _is_watched(module)
+    find = getattr(forward, "sole_call", None) if is_ours else None
     if not (call := find and find(module)):
         raise UnprovenError(f"its {type(module).__name__} is not one fused op, or has a hook or a wrapper")
     return call  # type: ignore[no-any-return]

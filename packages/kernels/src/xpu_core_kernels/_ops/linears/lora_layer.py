@@ -138,12 +138,16 @@ class _AfterAttention(torch.autograd.Function):
 
 def _save(ctx: Any, layer: Layer, saved: Sequence[Any]) -> None:
     ctx.save_for_backward(*saved)
-    ctx.layer, ctx.versions = layer, [each._version for each in layer.frozen]
+    ctx.layer, ctx.versions = layer, _versions(layer)
+
+
+def _versions(layer: Layer) -> list[int]:
+    return [each._version for each in layer.frozen if not each.is_inference()]
 
 
 def _saved(ctx: Any) -> tuple[Layer, Sequence[Any]]:
     refuse_second_derivative("A fused decoder layer")
-    if ctx.versions != [each._version for each in ctx.layer.frozen]:
+    if ctx.versions != _versions(ctx.layer):
         raise RuntimeError(
             "A weight that is needed for gradient computation has been modified by an inplace operation; "
             "change it after the backward pass."
