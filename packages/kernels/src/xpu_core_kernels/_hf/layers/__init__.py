@@ -61,13 +61,14 @@ def _report(layer: nn.Module, obstacle: object = None) -> None:
         listener(f"runs module by module, because {obstacle}" if obstacle else "runs as one op")
 
 
-def change_for(layer: Any, op: str) -> Change:
+def change_for(layer: nn.Module, op: str) -> Change:
+    base: Any = type(layer)
     try:
-        forward = _fused(type(layer), structure_of(layer))
+        forward = _fused(base, structure_of(layer))
     except UnprovenError as error:
         _report(layer, error)
         raise
-    return Change(op, forward, other_methods=(("_apply", _forgetting(type(layer)._apply)),))
+    return Change(op, forward, other_methods=(("_apply", _forgetting(base._apply)),))
 
 
 @functools.cache
