@@ -100,8 +100,8 @@ def test_a_dispatch_mode_still_sees_the_operator():
     x, seen = randn(6, 64), []
     warm(softmax, x)
     with Seen():
-        softmax(x)
-    assert seen[0] == "xpu_core_kernels.softmax.default"
+        results(softmax, [x])
+    assert [name.split(".")[1] for name in seen if name.startswith("xpu_core")] == ["softmax", "softmax_backward"]
 
 
 def test_a_checkpoint_may_take_it_in_one_of_its_two_runs():

@@ -41,7 +41,9 @@ def with_shortcuts(tensors: int) -> Callable[[_Function], _Function]:
             if is_compiling() or type(first := inputs[0]) not in PLAIN_TENSORS:
                 return function(*inputs)
             device, given = ready_device(first), inputs[:tensors]
-            if device is None or profiler._is_profiler_enabled or forward_ad._current_level >= 0:
+            # A dispatch mode must see each operator, and the guards overlook one on autograd's threads.
+            is_watched = _len_torch_dispatch_stack() or profiler._is_profiler_enabled
+            if device is None or is_watched or forward_ad._current_level >= 0:
                 return function(*inputs)
             try:
                 key = function, first.shape, torch.is_grad_enabled(), inputs[tensors:], *map(type, given)
@@ -62,10 +64,10 @@ def with_shortcuts(tensors: int) -> Callable[[_Function], _Function]:
 
 
 def _can_record(given: Sequence[Any], options: Sequence[Any]) -> bool:
-    """A dispatch mode must see each allocation. Of one tensor that is two arguments, we cannot tell which is meant."""
+    """If one tensor is two of the arguments, a recording could not tell which of them a kernel is to get."""
     present = [id(tensor) for tensor in given if tensor is not None]
     is_distinct = len(set(present)) == len(present)
-    return is_distinct and not _len_torch_dispatch_stack() and is_plain(*given) and _is_constant(options)
+    return is_distinct and is_plain(*given) and _is_constant(options)
 
 
 def _is_constant(value: object) -> bool:
@@ -83,7 +85,7 @@ def _record(
         this_thread.recording = None
     pick = _picker([place for place, tensor in enumerate(given) if tensor is not None])
     # It compares types, devices, dtypes, shapes, strides, `requires_grad` and dispatch keys in one native call. The
-    # keys include the thread's, so it also fails under a mode or a transform, or if autocast has been switched.
+    # keys include the thread's, so it also fails under a transform, or if autocast has been switched.
     guards = _NATIVE.TensorGuards(*pick(given), dynamic_dims_sizes=None, dynamic_dims_strides=None)
     if len(device.shortcuts) >= REMEMBERED:
         device.shortcuts.clear()
