@@ -110,4 +110,5 @@ def fused_ops_in(loss):
             seen.add(node)
             pending += [parent for parent, _ in node.next_functions]
     ours = [node for node in seen if isinstance(node, torch.autograd.function.BackwardCFunction)]
-    return Counter(type(node).__name__.removesuffix("Backward") for node in ours)
+    names = [type(node).__name__.removesuffix("Backward") for node in ours]
+    return Counter(name for name in names if name not in ("_Tie", "_Head"))  # the nodes of lazy logits are no ops

@@ -169,6 +169,49 @@ def test_so_is_a_gradient_that_ends_at_them():
         torch.autograd.grad(total, logits)
 
 
+TOTALS = {
+    "loss": lambda loss, logits: 2 * loss,
+    "both": lambda loss, logits: loss + logits.square().mean(),
+    "sum": lambda loss, logits: loss + logits.sum() / logits.numel(),  # whose gradient is one expanded element
+}
+
+
+def total_and_tensors(model, total, is_dict):
+    """A total, the logits, and tensors that come before them."""
+    output = model(**batch(DEVICE), output_hidden_states=True, return_dict=is_dict)
+    return total(output[0], output[1]), output[1], [output[2][0], model.lm_head.weight]
+
+
+@pytest.mark.parametrize("is_dict", [False, True])
+@pytest.mark.parametrize("earlier", [slice(0), slice(1), slice(1, 2)], ids=["alone", "hidden", "weight"])
+@pytest.mark.parametrize("total", TOTALS)
+def test_so_is_one_for_them_beside_earlier_tensors(total, earlier, is_dict):
+    total, logits, tensors = total_and_tensors(pair()[0], TOTALS[total], is_dict)
+    with pytest.raises(UnsupportedError, match="skip_logits=False"):
+        torch.autograd.grad(total, [logits, *tensors[earlier]], allow_unused=True)
+
+
+@pytest.mark.parametrize("total", TOTALS)
+def test_the_earlier_tensors_alone_get_their_whole_gradient(total):
+    found = [total_and_tensors(model, TOTALS[total], True) for model in pair()]
+    torch.testing.assert_close(*(torch.autograd.grad(total, tensors) for total, _, tensors in found))
+
+
+def test_so_do_the_logits_where_the_fused_loss_plays_no_part():
+    found = [total_and_tensors(model, lambda loss, logits: logits.square().mean(), True) for model in pair()]
+    torch.testing.assert_close(*(torch.autograd.grad(total, [logits, *tensors]) for total, logits, tensors in found))
+
+
+def test_a_second_backward_pass_needs_the_graph_retained():
+    model, _ = pair()
+    output = model(**batch(DEVICE))
+    output.loss.backward(retain_graph=True)
+    output.logits.sum().backward(retain_graph=True)
+    output.loss.backward()
+    with pytest.raises(RuntimeError, match="retain_graph=True"):
+        output.logits.sum().backward()
+
+
 @pytest.mark.parametrize("is_inside", [False, True])
 @pytest.mark.parametrize("reader", ["widened", pytest.param("tuple", marks=pytest.mark.slow)])
 def test_a_compiled_model_gives_them_too_from_one_graph(reader, is_inside):

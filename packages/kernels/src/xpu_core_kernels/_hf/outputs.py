@@ -41,16 +41,25 @@ def finalize_output(output: Any, *, drops_logits: bool, makes_on_access: bool) -
         # A graph cannot return a tensor that it has not computed, but Dynamo builds other objects after it has run.
         return Logits(logits.deferral, logits.form, Form.value, ()) if is_compiling() else _LazyLogits.of(logits)
     if type(output) in (tuple, list):
-        return type(output)([finalize_output(each, **options) for each in output])
+        return type(output)(_tied([finalize_output(each, **options) for each in output]))
     if not isinstance(output, dict):
         return output
-    entries = {key: finalize_output(value, **options) for key, value in output.items()}
+    values = _tied([finalize_output(value, **options) for value in output.values()])
+    entries = dict(zip(output.keys(), values, strict=True))
     names = tuple([key for key, value in output.items() if isinstance(unwrap_logits(value), Logits)])
     names = tuple([key for key in names if entries[key] is None or type(entries[key]) in (Logits, _LazyLogits)])
     if not (names and hasattr(output, "to_tuple") and (makes_on_access or drops_logits)):
         return type(output)(**entries)
     entries = {key: _Dropped() if drops_logits and key in names else value for key, value in entries.items()}
     return getattr(_CLASSES, _add_reading_class(type(output), names))(entries)
+
+
+def _tied(values: list[Any]) -> list[Any]:
+    """An output's values, with the loss tied to any lazy logits. Transformers puts the loss first."""
+    for each in values[1:]:
+        if type(each) is _LazyLogits and each.requires_grad and type(values[0]) is Tensor and values[0].requires_grad:
+            values[0] = _Tie.apply(values[0], each)  # type: ignore[no-untyped-call]
+    return values
 
 
 def _read(value: Any) -> Any:
@@ -137,8 +146,10 @@ class _LazyLogits(Tensor):
         name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
         if args and type(self := args[0]) is _LazyLogits:
             with torch._C.DisableTorchFunctionSubclass():
-                if name in _METADATA or (name == "register_hook" and _is_framework_hook(*args[1:], **kwargs)):
+                if name in _METADATA:
                     return function(*args, **kwargs)
+                if name == "register_hook" and _is_framework_hook(hook := (*args, *kwargs.values())[1]):
+                    return function(self, lambda gradient: gradient if gradient is None else hook(gradient))
                 # Stay lazy when Accelerate casts or moves each output, or DDP clones it in an autograd function.
                 if name in ("float", "to") or (name == "clone" and is_in_autograd_function()):
                     empty = self.new_empty(0)
@@ -185,6 +196,7 @@ def _forbid_gradient_hooks(logits: Any, losses: list[Tensor]) -> None:
         ):
             raise UnsupportedError(_UNWATCHABLE)
 
+    logits.grad_fn.refuse_hooks = check
     for loss in losses:
         if loss.requires_grad:
             loss.register_hook(check)
@@ -195,26 +207,70 @@ def _placeholder(shape: torch.Size, like: Tensor, dtype: torch.dtype) -> Tensor:
     return like.new_full((), torch.nan, dtype=dtype).expand(shape).detach()
 
 
+class _Tie(torch.autograd.Function):
+    """A copy of the loss that depends on the lazy logits, as it does in the unpatched model.
+
+    Autograd does not tell which tensors `torch.autograd.grad` asks for, but it holds their gradients to the end. So in
+    such a pass the logits get a gradient of zeros from here, and `_Head` watches whether that is held.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, logits: Tensor) -> Tensor:
+        ctx.logits = logits.shape, logits.dtype, logits.device
+        ctx.set_materialize_grads(False)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, dloss: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+        (shape, dtype, device), (head, _) = ctx.logits, ctx.next_functions[1]
+        if refuse_hooks := getattr(head, "refuse_hooks", None):
+            refuse_hooks(dloss)  # now, or they would be called with None
+        if dloss is None or torch.autograd._is_checkpoint_valid():  # which holds in a `backward()` without `inputs`
+            return dloss, None
+        head.watched_pass = torch._C._current_graph_task_id()
+        return dloss, torch.zeros((), dtype=dtype, device=device).expand(shape)
+
+
+def _refuse_if_held(gradient: Tensor) -> None:
+    """Raise at the end of this backward pass, if `gradient` is then still alive."""
+    weak = torch._C._WeakTensorRef(gradient)  # type: ignore[attr-defined]
+
+    def check() -> None:
+        if not weak.expired():
+            raise UnsupportedError(_UNWATCHABLE)
+
+    torch.autograd.Variable._execution_engine.queue_callback(check)
+
+
 class _Head(torch.autograd.Function):
     """The autograd node of lazy logits. It saves no new tensor, and computes the logits in its backward pass."""
 
     @staticmethod
     def forward(ctx: Any, deferral: Deferral, rest: Any, shape: torch.Size, *tensors: Any) -> Tensor:
-        ctx.deferral, ctx.rest, ctx.tensors = deferral, rest, tensors
+        ctx.kept, ctx.watched_pass = (deferral, rest, tensors), None
         ctx.set_materialize_grads(False)
         return _placeholder(shape, tensors[0], rest[0])
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
+        kept = ctx.kept
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.kept = None  # A loss that outlives its step must not keep the hidden states alive.
+        if dy is not None and ctx.watched_pass == torch._C._current_graph_task_id():
+            _refuse_if_held(dy)
+            dy = dy if any(dy.stride()) else None  # Nothing was added to the zeros of `_Tie`.
         if dy is None:
             return (None,) * len(ctx.needs_input_grad)
+        if kept is None:
+            raise UnsupportedError(
+                "patch: an earlier backward pass freed the head's inputs; give it retain_graph=True."
+            )
+        deferral, rest, tensors = kept
         refuse_second_derivative("A fused head")
         wanted = ctx.needs_input_grad[3:]
-        leaves = [
-            each.detach().requires_grad_() if want else each for each, want in zip(ctx.tensors, wanted, strict=True)
-        ]
+        leaves = [each.detach().requires_grad_() if want else each for each, want in zip(tensors, wanted, strict=True)]
         with torch.enable_grad():
-            logits = ctx.deferral.current_value(Form(*leaves, *ctx.rest))
+            logits = deferral.current_value(Form(*leaves, *rest))
         grads = iter(torch.autograd.grad(logits, [each for each, want in zip(leaves, wanted, strict=True) if want], dy))
         return None, None, None, *(next(grads) if want else None for want in wanted)
 
