@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 from xpu_core import Target
@@ -11,6 +12,17 @@ LANES = 32
 """Lanes in a warp: fixed on CUDA, and Triton's default sub-group size on Intel."""
 LONG_ROW = 1 << 30
 """A width that no tile holds. A kernel that asks for it gets one tile, and so one build, for all widths."""
+
+
+class Registers(IntEnum):
+    """How much room a tile leaves a kernel that needs its rows again after a reduction."""
+
+    SPARE = 0
+    """It can keep them in float32."""
+    ENOUGH = 1
+    """It keeps them in their own dtype."""
+    SHORT = 2
+    """It should also load again what it can."""
 
 
 class Tile(NamedTuple):
@@ -25,8 +37,7 @@ class Tile(NamedTuple):
     """Depth of the load pipeline, in kernels that loop. On an Intel GPU, 1 leaves out all prefetches."""
     programs_per_core: int = 1
     """How many programs share a core, in kernels that loop over rows."""
-    register_bound: bool = False
-    """Whether registers are so short that a kernel should load again what it can."""
+    registers: Registers = Registers.ENOUGH
     lanes: int = LANES
     blocks: int = 1
     """How many blocks of `columns` lie side by side."""
@@ -50,7 +61,7 @@ class Budget(NamedTuple):
     lanes: int = LANES
     max_blocks: int = 1
     """Blocks that a whole row may be held as. They are made as narrow as this allows."""
-    register_bound: bool = False
+    registers: Registers = Registers.ENOUGH
     max_stages: int = 4
 
 
@@ -72,7 +83,7 @@ def _tile(budget: Budget, columns: int, blocks: int, whole_rows: bool, item_byte
     # A stage holds a tile of up to three inputs. With room for only one, loading ahead overlaps nothing.
     ahead = min(budget.prefetch_bytes // (programs * 3 * blocks * elements * item_bytes), budget.max_stages - 1)
     rows, stages = elements // columns, ahead + 1 if ahead > 1 else 1
-    return Tile(rows, columns, warps, whole_rows, stages, programs, budget.register_bound, budget.lanes, blocks)
+    return Tile(rows, columns, warps, whole_rows, stages, programs, budget.registers, budget.lanes, blocks)
 
 
 class CudaLimits(NamedTuple):

@@ -78,11 +78,11 @@ def _sums(x, squares, CENTER: tl.constexpr):
 
 
 @triton.jit
-def _moments(total, square_total, count, eps, CENTER: tl.constexpr):
+def _moments(total, square_total, count, eps, dtype_ptr, CENTER: tl.constexpr):
     """What is left of the mean in a row that was centred on an estimate, and the reciprocal of its deviation."""
     if CENTER:
-        drift = divide(total, count)
-        variance = divide(square_total, count) - drift * drift
+        drift = _average(total, count, dtype_ptr)
+        variance = _average(square_total, count, dtype_ptr) - drift * drift
         return drift, rsqrt(tl.where(variance < 0.0, 0.0, variance) + eps)
     else:
         return total, rsqrt(divide(square_total, count) + eps)
@@ -201,7 +201,7 @@ def norm_forward(
         ends = tl.where(in_ends, ends - mean, 0.0)
         end_total, end_square_total = _sums(ends, ends * ends, CENTER)
         total, square_total = total + end_total, square_total + end_square_total
-    drift, rstd = _moments(total, square_total, width.to(tl.float32), eps, CENTER)
+    drift, rstd = _moments(total, square_total, width.to(tl.float32), eps, y_ptr, CENTER)
     if BLOCKS > 0:
         for index in tl.static_range(BLOCKS):
             start, mask = index * COLUMNS, live & block_inside(bulk, index, BLOCKS, COLUMNS, VEC)
@@ -349,13 +349,15 @@ def norm_backward(
     BLOCKS: tl.constexpr,
     STAGES: tl.constexpr,
     RELOAD: tl.constexpr,
+    WIDEN_ONCE: tl.constexpr,
     VEC: tl.constexpr,
     ENDS: tl.constexpr,
 ):
     """Each program takes BLOCKS blocks of columns of every `shares`-th tile of rows.
 
     It leaves one row of partial weight and bias gradients for `column_sums`: atomics would not repeat from run to run.
-    RELOAD reads the weight again for each row, which frees registers.
+    RELOAD reads the weight again for each row, which frees registers. WIDEN_ONCE keeps a row in float32 across its
+    sums, which takes registers and saves instructions.
 
     With ENDS, `shares` is a multiple of 8 and a tile is every eighth row, so that all of a program's rows have their
     bulk in the same columns. The first block's programs take the ends, and load them a turn ahead.
@@ -432,8 +434,11 @@ def norm_backward(
         if dsum_ptr is not None:
             dsums = load_row(dsum_ptr, rows, dsum_stride, start, live, left, BLOCKS, COLUMNS, VEC)
         for index in tl.static_range(BLOCKS):
-            normed, dy = (widen_again(xs[index]) - mean) * rstd, widen_again(dys[index])
-            g = dy
+            if WIDEN_ONCE:
+                x, dy = xs[index].to(tl.float32), dys[index].to(tl.float32)
+            else:
+                x, dy = widen_again(xs[index]), widen_again(dys[index])
+            normed, g = (x - mean) * rstd, dy
             if weight_ptr is not None:
                 g = _weighted(dy, widen_again(weights[index]) if RELOAD else weights[index], offset)
             if not CENTER:

@@ -9,27 +9,34 @@ from xpu_core_kernels._lib.device import device_of
 from xpu_core_kernels._lib.layout import as_rows, bulk_width, ceil_div, dense, empty, empty_dense, padded_width
 from xpu_core_kernels._lib.operator import define, is_plain
 from xpu_core_kernels._lib.shortcuts import with_shortcuts
-from xpu_core_kernels._lib.tiles import Budget, CudaLimits, IntelLimits, Tiling
+from xpu_core_kernels._lib.tiles import Budget, CudaLimits, IntelLimits, Registers, Tiling
 from xpu_core_kernels._ops.norms.kernels import column_sums, norm_backward, norm_forward, norm_row_sums
 from xpu_core_kernels._ops.norms.planning import aligned_parameter, row_shares
 
 
-def _backward_on_cuda(gpu: CudaLimits, ragged_blocks: int, wide_blocks: int, widest: Budget) -> list[Budget]:
-    """A lane holds a sum or two for each of its elements, so few warps fit a core, and they load ahead."""
+def _backward_on_cuda(
+    gpu: CudaLimits, ragged_blocks: int, wide_blocks: int, widest: Budget, registers: Registers
+) -> list[Budget]:
+    """A lane holds a sum or two for each of its elements, so few warps fit a core, and they load ahead.
+
+    `registers` is what a lane has left while it holds up to five blocks.
+    """
     if gpu.access == 1:
-        whole = [*gpu.short_rows(4, warps_per_core=16), gpu.blocks(10, 4, 16, warps_per_core=24)]
+        whole = [*gpu.short_rows(4), gpu.blocks(10, 4, 16, warps_per_core=24)]
         return [*whole, Budget(16, 4, 4, warps_per_core=16)]
     if gpu.ragged:
         one_warp = gpu.blocks(ragged_blocks, 1, 1, min_columns=8 * gpu.access)
         narrow = [one_warp, gpu.blocks(4, 1, 4, min_columns=64 * gpu.access)]
     else:
         narrow = [gpu.blocks(4, 4, 4, min_columns=4 * gpu.access, max_columns=16 * gpu.access)]
-    whole = [*gpu.short_rows(4), *narrow, gpu.blocks(5, 1, 8), gpu.blocks(wide_blocks, 1, 8)]
-    whole.append((gpu.blocks(7, 1, 16) if gpu.access == 4 else widest)._replace(register_bound=True))
+    whole = [budget._replace(registers=registers) for budget in (*gpu.short_rows(4), *narrow, gpu.blocks(5, 1, 8))]
+    whole.append(gpu.blocks(wide_blocks, 1, 8))
+    whole.append((gpu.blocks(7, 1, 16) if gpu.access == 4 else widest)._replace(registers=Registers.SHORT))
     ahead: dict[str, Any] = {"prefetch_bytes": gpu.room, "warps_per_core": 8}
+    cut = Budget(16, 4, 4, **ahead)
     return [
         *(budget._replace(max_stages=min(budget.max_stages, 3), **ahead) for budget in whole),
-        Budget(16, 4, 4, **ahead),
+        cut._replace(warps_per_core=16, max_stages=3) if gpu.ragged else cut,
     ]
 
 
@@ -45,14 +52,16 @@ _NORM_FORWARD = Tiling(
     ],
     intel=lambda gpu: gpu.whole_rows(),
 )
+_LAYER_NORM_FORWARD = Tiling(
+    cuda=_NORM_FORWARD.cuda, intel=lambda gpu: gpu.single_rows(2, 64) if gpu.has_costly_ends else gpu.whole_rows()
+)
 _RMS_NORM_BACKWARD = Tiling(
-    cuda=lambda gpu: _backward_on_cuda(gpu, 4, 8, gpu.blocks(5, 1, 16)),
+    cuda=lambda gpu: _backward_on_cuda(gpu, 4, 8, gpu.blocks(5, 1, 16), Registers.ENOUGH),
     intel=_backward_on_intel,
     narrowest_cut_on_cuda=128,
 )
 _LAYER_NORM_BACKWARD = Tiling(
-    # With ends, the widest rows leave no registers for loading ahead.
-    cuda=lambda gpu: _backward_on_cuda(gpu, 3, 6, gpu.blocks(8, 1, 8, max_stages=1 if gpu.ragged else 3)),
+    cuda=lambda gpu: _backward_on_cuda(gpu, 3, 6, gpu.blocks(8, 1, 8), Registers.SPARE),
     intel=_backward_on_intel,
     narrowest_cut_on_cuda=256,
 )
@@ -85,8 +94,9 @@ def forward(
     device, width = device_of(x), x.shape[-1]
     x, x_stride = as_rows(x, width)
     residual, residual_stride = (None, width) if residual is None else as_rows(residual, width)
+    tiling = _NORM_FORWARD if moments is None else _LAYER_NORM_FORWARD
     height, programs, tile, ends, constants = device.grid(
-        _NORM_FORWARD, elements, width, x.itemsize, x_stride, residual_stride
+        tiling, elements, width, x.itemsize, x_stride, residual_stride
     )
     device.launch(
         norm_forward,
@@ -191,13 +201,14 @@ def _fill(
     partials = [
         empty(x, (shares, padded_width(width)), torch.float32) if out.numel() else None for out in (dweight, dbias)
     ]
+    reload, widen_once = tile.registers is Registers.SHORT and dsum is None, tile.registers is Registers.SPARE
     device.launch(
         norm_backward,
         shares * blocks,
         tile,
         (dy, x, weight, dsum, moments, sums, dx, *partials),
         (height, width, dy_stride, x_stride, dsum_stride, shares, eps, offset),
-        (tile.rows, tile.columns, tile.blocks, tile.stages, tile.register_bound and dsum is None, vector, ends),
+        (tile.rows, tile.columns, tile.blocks, tile.stages, reload, widen_once, vector, ends),
     )
     pairs = [(partial, out) for partial, out in zip(partials, (dweight, dbias), strict=True) if partial is not None]
     if pairs:
