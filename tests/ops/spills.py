@@ -74,4 +74,7 @@ def check_options(target, dtype):
         ):
             heads = [torch.zeros(1, 2, 2, size, dtype=dtype, requires_grad=True) for _ in range(2)]
             results(xpu_core_kernels.rope, [*heads, *torch.zeros(2, *table, dtype=dtype)], options)
+        for size, rotated, in_place in ((59, 59, False), (243, 60, False), (36, 36, False), (256, 64, True)):
+            heads = [torch.zeros(1, 2, 8, size, dtype=dtype).transpose(1, 2) for _ in range(2)]
+            xpu_core_kernels.rope(*heads, *torch.zeros(2, 1, 2, rotated, dtype=dtype), in_place=in_place)
         assert_lean(runtime.report().kernels)

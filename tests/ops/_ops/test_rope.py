@@ -74,6 +74,19 @@ def test_unaligned_heads_side_by_side(size, counts):
     check("rope", *heads(size, 7, counts))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [1, 3, 6, 33, 36, 43, 243, 483])
+def test_other_unaligned_heads(size):
+    check("rope", *heads(size, size, (16, 8), BF16))
+
+
+def test_unaligned_heads_keep_what_is_not_finite_to_itself():
+    q, k, cos, sin = heads(59, 7, (8, 8))
+    q.detach()[..., 7:] = q.detach()[:, 3] = torch.nan
+    finite = rope(q, k, cos, sin)[0].isfinite()
+    assert_identical(finite, q.isfinite())
+
+
 @pytest.mark.parametrize("learnt", [False, True])
 @pytest.mark.parametrize(("size", "sections"), [(128, [16, 24, 24]), (128, (8, 12, 12)), (20, (3, 0, 4))])
 def test_each_section_takes_its_own_plane(size, sections, learnt):

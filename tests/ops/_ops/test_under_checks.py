@@ -7,7 +7,7 @@ from ops import decoding
 from ops.helpers import BF16, DEVICE, F32, OPS, arguments, check, compare, randn
 from ops.mixtures import mixture, transposed
 from support.stand_ins import without_native_builds
-from xpu_core_kernels import attention, linear_4bit, moe
+from xpu_core_kernels import attention, linear_4bit, moe, rope
 from xpu_core_kernels._lib.public import FORMULAS
 from xpu_core_kernels._ops.attention.append import append_formula, append_to_cache
 from xpu_core_kernels._ops.linears.few_rows import (
@@ -34,6 +34,21 @@ def _checked(request):
 @pytest.mark.parametrize("op", OPS)
 def test_ops_of_training(op):
     check(op, *arguments(op, rows=5, width=200, dtype=BF16))
+
+
+@pytest.mark.parametrize(("size", "rotated", "in_place"), [(59, 59, False), (66, 20, False), (96, 24, True)])
+def test_rope_of_unaligned_heads_and_in_place(size, rotated, in_place):
+    heads = [randn(2, 3, count, size, dtype=BF16).transpose(1, 2) for count in (16, 8)]
+    tables = [randn(1, 3, rotated, dtype=BF16, grad=False) for _ in range(2)]
+
+    def rotate(q, k, cos, sin):
+        return rope(q.clone(), k.clone(), cos, sin, in_place=in_place)
+
+    compare(rotate, FORMULAS["rope"], heads + tables)
+
+
+def test_layer_norm_at_an_odd_width():
+    check("layer_norm", *arguments("layer_norm", rows=11, width=203, dtype=BF16))
 
 
 @pytest.mark.parametrize(

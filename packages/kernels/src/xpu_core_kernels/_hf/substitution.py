@@ -3,6 +3,7 @@
 The function keeps its code. We run a copy whose globals name our ops in place of helper functions that it calls.
 """
 
+import contextlib
 import functools
 import inspect
 import re
@@ -21,9 +22,11 @@ from xpu_core_kernels._hf.leaves import leaf
 from xpu_core_kernels._hf.loss import CheckedLoss
 from xpu_core_kernels._hf.proof import calls
 from xpu_core_kernels._hf.proof.bindings import Binding, bind, bind_all_globals, bind_global, checker, instructions
+from xpu_core_kernels._hf.proof.consumption import consumes_arguments, overwriting_if_private
 from xpu_core_kernels._hf.proof.guards import has_own_forward
 from xpu_core_kernels._hf.proof.programs import Proof, prove
 from xpu_core_kernels._hf.proof.purity import UnprovenError
+from xpu_core_kernels._hf.proof.rewrite import OVERWRITE
 from xpu_core_kernels._hf.warn import warn_of_exchange, warn_of_float64, warn_once
 from xpu_core_kernels._hf.wrappers import copy_of, exchanged, is_transformers_own, replaces
 from xpu_core_kernels._lib.modules import has_hooks
@@ -119,7 +122,20 @@ def _substitutes(forward: Forward, ops: frozenset[str], assumed: list[Binding]) 
                 proof = prove(function, None, ops)
             except UnprovenError:
                 continue
-            yield name, proof if value is function else proof._replace(function=_unless_hooked(value, proof.function))
+            yield name, proof._replace(function=_helper(forward, name, value, proof, ops))
+
+
+def _helper(forward: Forward, name: str, value: Any, proof: Proof, ops: frozenset[str]) -> Forward:
+    """What `forward` gets in place of its global `name`, which has this value and this proof."""
+    function, versions = plain_function(value), [proof.function]
+    caller = inspect.unwrap(forward, stop=lambda each: not _is_decorator(each, [name]))
+    is_sole_caller = caller is inspect.unwrap(forward)  # A wrapper that names it too would get the same replacement.
+    if function and proof.ops == ("rope",) and is_sole_caller and consumes_arguments(caller.__code__, name):
+        with contextlib.suppress(UnprovenError):
+            versions.append(prove(function, None, ops | {OVERWRITE}).function)
+    if value is not function:
+        versions = [_unless_hooked(value, each) for each in versions]
+    return overwriting_if_private(*versions) if len(versions) > 1 else versions[0]
 
 
 def names_a_rope(forward: Forward) -> bool:

@@ -53,14 +53,14 @@ def bind_all_globals(function: Any) -> list[Binding]:
 
 def instructions(code: CodeType) -> Iterator[dis.Instruction]:
     """The instructions of `code`, and of the functions and comprehensions nested in it."""
-    yield from _own_instructions(code)
+    yield from own_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from instructions(constant)
 
 
 @functools.cache
-def _own_instructions(code: CodeType) -> list[dis.Instruction]:
+def own_instructions(code: CodeType) -> list[dis.Instruction]:
     return [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
 
 

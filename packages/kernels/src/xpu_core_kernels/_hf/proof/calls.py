@@ -13,6 +13,7 @@ from xpu_core_kernels._hf.leaves import leaf, tracing
 from xpu_core_kernels._lib.errors import InputError
 from xpu_core_kernels._ops.activations.glu import geglu, mlp, swiglu
 from xpu_core_kernels._ops.embeddings.rope import rope as fused_rope
+from xpu_core_kernels._ops.embeddings.rope import rope_of_private
 from xpu_core_kernels._ops.norms.layer_norm import layer_norm as fused_layer_norm
 from xpu_core_kernels._ops.norms.rms_norm import rms_norm as fused_rms_norm
 
@@ -84,12 +85,18 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, *, size: int | None, interleaved: 
     return rotated.transpose(1, heads)[(0,) * extra]
 
 
-def rope_both(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
-    """Rotate queries and keys in one launch if they are (batch, heads, tokens, size), or else in two."""
+def rope_both(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, is_private: bool = False, **options: Any
+) -> tuple[Tensor, Tensor]:
+    """Rotate queries and keys in one launch if they are (batch, heads, tokens, size), or else in two.
+
+    `is_private` says that nothing else can see their memory.
+    """
     size = options["size"] or q.shape[-1]
     is_usual = q.ndim == k.ndim == cos.ndim == sin.ndim == 4 and cos.shape[1] == sin.shape[1] == 1
     if is_usual and cos.shape[3] == sin.shape[3] == size and q.shape[3] == k.shape[3]:
-        return fused_rope(q, k, cos.squeeze(1), sin.squeeze(1), interleaved=options["interleaved"])
+        rotate = rope_of_private if is_private else fused_rope
+        return rotate(q, k, cos.squeeze(1), sin.squeeze(1), interleaved=options["interleaved"])
     return rope(q, cos, sin, **options), rope(k, cos, sin, **options)
 
 

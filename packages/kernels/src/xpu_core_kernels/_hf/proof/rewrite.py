@@ -15,6 +15,8 @@ from xpu_core_kernels._hf.proof.trace import call_module
 
 _Plan = dict[fx.Node, tuple[Call, frozenset[Any]] | None]
 """The nodes that are needed: None to keep one, or the call that replaces it, and the sources of its dtype."""
+OVERWRITE = "overwrite"
+"""Among the ops, this asks for a function that may overwrite its first two arguments, if only a rope reads them."""
 
 
 def rewrite(graph: fx.Graph, ops: Collection[str]) -> tuple[Callable[..., Any], tuple[str, ...]]:
@@ -28,7 +30,25 @@ def rewrite(graph: fx.Graph, ops: Collection[str]) -> tuple[Callable[..., Any], 
     for node in graph.nodes:
         if node.target is call_module and node not in replaced and (node in plan) == (node in absorbed):
             raise UnprovenError("it has another use for one of its layers")
-    return fx.GraphModule(nn.Module(), _emit(graph, plan)).forward, tuple(dict.fromkeys(call.op for call in chosen))
+    result = _emit(graph, plan)
+    if OVERWRITE in ops:
+        _rope_of_arguments(result).update_kwarg("is_private", True)
+    return fx.GraphModule(nn.Module(), result).forward, tuple(dict.fromkeys(call.op for call in chosen))
+
+
+def _rope_of_arguments(graph: fx.Graph) -> fx.Node:
+    """The call that rotates the first two arguments. Nothing else may use more of them than their shape and dtype."""
+    pair = tuple(node for node in graph.nodes if node.op == "placeholder")[:2]
+    readers: list[fx.Node] = [
+        user
+        for node in pair
+        for user in node.users
+        if not (user.target is calls.cast and user.args[0] is not node)
+        and not (user.target is getattr and user.args[1] in ("shape", "dtype"))
+    ]
+    if len(readers) != 2 or readers[0].target is not leaf(calls.rope_both) or readers[0].args[:2] != pair:
+        raise UnprovenError("it has another use for what it rotates")
+    return readers[0]
 
 
 def _plan(graph: fx.Graph, ops: Collection[str]) -> _Plan:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from xpu_core_kernels._lib.checks import check_float, common_shape
 from xpu_core_kernels._lib.errors import InputError, InputTypeError
+from xpu_core_kernels._lib.holders import is_private_gradient
 from xpu_core_kernels._lib.operator import define, is_plain, refuse_second_derivative
 from xpu_core_kernels._lib.public import formula_of, public
 from xpu_core_kernels._lib.sharding import has_dtensor, on_shards
@@ -41,13 +42,23 @@ def rope(
         in_place: Let it overwrite `q` and `k`, and the backward pass their incoming gradients, which nothing else may
             then need. With narrow tables, that saves copying the rest of each head.
     """
-    return _rope(q, k, cos, sin, interleaved, sections, in_place)
+    return _rope(q, k, cos, sin, interleaved, sections, _RopeInPlace if in_place else None)
+
+
+def rope_of_private(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> tuple[Tensor, Tensor]:
+    """`rope` for `q` and `k` that nothing else can see. Their gradients are overwritten only if that holds of them too.
+
+    The results are laid out as `rope`'s are, since a checkpoint may get one from each in its two runs.
+    """
+    is_alike = launch.has_layout_of_result(q) and launch.has_layout_of_result(k)
+    return _rope(q, k, cos, sin, interleaved, None, _RopeOfPrivate if is_alike else None)
 
 
 @with_shortcuts(tensors=4)
 def _rope(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, sections: Sequence[int] | None, in_place: bool
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, sections: Sequence[int] | None, in_place: Any
 ) -> tuple[Tensor, Tensor]:
+    """`in_place` is None, or the autograd function that overwrites `q` and `k`."""
     if has_dtensor(q, k, cos, sin):
         return _rotate_shards(q, cos, sin, interleaved, sections), _rotate_shards(k, cos, sin, interleaved, sections)
     check_float("rope", "q", q)
@@ -75,7 +86,7 @@ def _rope(
         q_dtype, k_dtype = _result_dtype(q, cos, sin), _result_dtype(k, cos, sin)
         rotation = Rotation(q_dtype, k_dtype, bool(interleaved), second, third)
         if in_place and _can_overwrite(q, k, cos, sin, rotation):
-            return _RopeInPlace.apply(q, k, cos, sin, rotation)  # type: ignore[no-any-return, no-untyped-call]
+            return in_place.apply(q, k, cos, sin, rotation)[:2]  # type: ignore[no-any-return]
         return _rope_op(q, k, cos, sin, rotation)
     if sections is not None:
         cos, sin = _one_plane(cos, sections), _one_plane(sin, sections)
@@ -222,11 +233,28 @@ class _RopeInPlace(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("rope")
-        cos, sin = ctx.saved_tensors
-        arguments = dq, dk, cos, sin, ctx.rotation._replace(inverse=True)
-        rotate = launch.rotate_in_place if _can_overwrite(*arguments) else _rope_op
-        return *rotate(*arguments), None, None, None
+        return _gradients_in_place(ctx, dq, dk, may_overwrite=True)
+
+
+class _RopeOfPrivate(torch.autograd.Function):
+    """Its third output is never used, and serves `is_private_gradient`."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation) -> tuple[Tensor, ...]:
+        return *_RopeInPlace.forward(ctx, q, k, cos, sin, rotation), q.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, dq: Tensor, dk: Tensor, control: Tensor) -> tuple[Tensor | None, ...]:
+        is_private = is_plain(dq, dk) and is_private_gradient(dq, control) and is_private_gradient(dk, control)
+        return _gradients_in_place(ctx, dq, dk, is_private)
+
+
+def _gradients_in_place(ctx: Any, dq: Tensor, dk: Tensor, may_overwrite: bool) -> tuple[Tensor | None, ...]:
+    refuse_second_derivative("rope")
+    cos, sin = ctx.saved_tensors
+    arguments = dq, dk, cos, sin, ctx.rotation._replace(inverse=True)
+    rotate = launch.rotate_in_place if may_overwrite and _can_overwrite(*arguments) else _gradient_op
+    return *rotate(*arguments), None, None, None
 
 
 _rope_op = define("rope", launch.rotate, _allocate, _save, _backward)

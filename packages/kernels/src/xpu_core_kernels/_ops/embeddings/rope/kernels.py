@@ -2,7 +2,7 @@
 
 Each element becomes itself times a cosine, plus its partner times a signed sine. A program reads its block twice, the
 second time from the cache and in the order of the partners. So it reads and writes whole stretches of memory, however
-a head divides. Heads that are not aligned are taken several to a row, as many as make the row aligned.
+a head divides. Heads that are not aligned are taken several to a row, which makes the row aligned.
 """
 
 import triton
@@ -26,7 +26,7 @@ def _swap_neighbours(x):
 @triton.jit
 def _in_planes(columns, half, second, third, plane_stride, PART: tl.constexpr):
     """Where `columns` are in a table of three planes, through which each half of a head goes in turn."""
-    half, second = _whole(half.to(tl.int32), PART), _whole(second.to(tl.int32), PART)
+    half, second = _whole(half, PART), _whole(second.to(tl.int32), PART)
     place, stride = columns - tl.where(columns < half, 0, half), _whole(plane_stride, PART)
     return columns + tl.where(place < second, 0, tl.where(place < _whole(third.to(tl.int32), PART), stride, 2 * stride))
 
@@ -66,6 +66,8 @@ def rope_rotate(
     INTERLEAVED: tl.constexpr,
     SECTIONS: tl.constexpr,
     IN_PLACE: tl.constexpr,
+    SIZE: tl.constexpr,
+    ROTATED: tl.constexpr,
     VEC: tl.constexpr,
     PART: tl.constexpr,
     ROWS: tl.constexpr,
@@ -77,17 +79,29 @@ def rope_rotate(
     and the parts of a head and of a table to PART. With SECTIONS, the table's later planes take over at the columns
     `second` and `third`. `inverse` is 1 for the transpose of the rotation, which is its gradient, and else 0. With
     IN_PLACE the results overwrite the inputs, and one block holds a whole row.
+
+    A row of several heads also has `size` and `rotated` as the constants SIZE and ROTATED, which are otherwise 0.
+    Finding each column's place in its head would else take more instructions than rotating it.
     """
     SWAP: tl.constexpr = INTERLEAVED and PART > 1
     width, size = _whole(width.to(tl.int32), VEC), _whole(size.to(tl.int32), PART)
     rotated, inverse = _whole(rotated.to(tl.int32), PART), inverse.to(tl.int32)
+    if SIZE > 0:
+        size, rotated = SIZE, ROTATED
     blocks = tl.cdiv(width, COLUMNS)
     token = tl.program_id(0) // blocks
     batch, position = (token % batches.to(tl.int32)).to(tl.int64), (token // batches.to(tl.int32)).to(tl.int64)
     columns = tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    own = columns if PART == VEC and VEC == 8 else columns % size
     inside = columns < width
-    turning = inside & (own < rotated)
+    if SIZE > 0 and PART == 1:  # An unsigned remainder is cheaper, but hides from Triton which columns are neighbours.
+        own = (columns.to(tl.uint32) % SIZE).to(tl.int32)
+    else:
+        own = columns if PART == VEC and VEC == 8 else columns % size
+    if SIZE > 0 and SIZE == ROTATED:
+        turning, in_table = inside, tl.full((1, COLUMNS), True, tl.int1)
+    else:
+        turning = inside & (own < rotated)
+        in_table = turning
     if INTERLEAVED:
         leading = own % 2 == 0
         shift = tl.where(leading, 1, -1)
@@ -102,8 +116,8 @@ def rope_rotate(
         cos_at = _in_planes(cos_at, rotated // 2, second, third, plane_stride, PART)
         sin_at = _in_planes(sin_at, rotated // 2, second, third, plane_stride, PART)
     table = _whole(batch * table_batch_stride + position * table_position_stride, PART)
-    cos = tl.load(cos_ptr + table + cos_at, mask=turning, other=1.0).to(tl.float32)
-    sin = tl.load(sin_ptr + table + sin_at, mask=turning, other=0.0).to(tl.float32)
+    cos = tl.load(cos_ptr + table + cos_at, mask=in_table, other=1.0).to(tl.float32)
+    sin = tl.load(sin_ptr + table + sin_at, mask=in_table, other=0.0).to(tl.float32)
     if SWAP:
         sin = tl.where(inverse == 1, _swap_neighbours(sin), sin)
     sin = tl.where(leading == (inverse == 1), sin, -sin)
@@ -142,11 +156,11 @@ def _rotate(
     for first in range(0, height, ROWS):
         rows = first + tl.arange(0, ROWS)[:, None]
         live, starts = rows < height, x_ptr + rows * x_stride
+        if not SWAP:  # These go first: `x` may have to change its layout, which waits for its load.
+            partner = tl.load(starts + (columns + shift), mask=live & turning, other=0.0).to(tl.float32)
         x = tl.load(starts + columns, mask=live & inside, other=0.0).to(tl.float32)
         if SWAP:
             partner = tl.where(turning, _swap_neighbours(x), 0.0)
-        else:
-            partner = tl.load(starts + (columns + shift), mask=live & turning, other=0.0).to(tl.float32)
         y = tl.fma(x, cos, partner * sin)
         if IN_PLACE:  # Every lane must have read its partner before any overwrites it.
             tl.debug_barrier()

@@ -1,5 +1,6 @@
 """The launch behind rope: the layout of its results, and how heads become rows."""
 
+import dataclasses
 import functools
 import math
 import operator
@@ -24,6 +25,7 @@ _ROPE = Tiling(
     intel=lambda gpu: gpu.stacked_rows(2),
     cpu=Budget(8, 1, 1, min_columns=128),
 )
+_ROPE_OF_GROUPS = dataclasses.replace(_ROPE, cuda=lambda gpu: [Budget(8, 1, 1)])
 _WIDEST_IN_PLACE = 256
 """Every tile holds a row of this width whole."""
 
@@ -44,6 +46,7 @@ class Rotation(NamedTuple):
 class _Geometry(NamedTuple):
     q_strides: tuple[int, ...]
     k_strides: tuple[int, ...]
+    tiling: Tiling
     tokens: int
     width: int
     part: int
@@ -73,6 +76,12 @@ def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation) -
     return q_out, k_out
 
 
+def has_layout_of_result(x: Tensor) -> bool:
+    """Whether `rotate` would give its result the strides of `x`, in the dimensions where they matter."""
+    triples = zip(x.shape, x.stride(), _result_strides(x.shape, x.stride()), strict=True)
+    return all(size == 1 or own == other for size, own, other in triples)
+
+
 def can_overwrite(x: Tensor, dtype: torch.dtype, rotated: int) -> bool:
     """Whether `rotate_in_place` takes `x`, for a result of `dtype`. No two of its elements may share an address."""
     extent = 1
@@ -85,12 +94,17 @@ def can_overwrite(x: Tensor, dtype: torch.dtype, rotated: int) -> bool:
 
 def rotate_in_place(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
     """Only the elements that turn are moved. Whatever else saved `q` or `k` then fails in its backward pass."""
+    _overwrite(q, k, cos, sin, rotation)
+    torch.autograd.graph.increment_version((q, k))
+    return q.detach(), k.detach()
+
+
+@with_shortcuts(tensors=4)
+def _overwrite(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation) -> None:
     cos, sin = _laid_out_alike(cos, sin)
     q_shape, k_shape = ((*each.shape[:3], cos.shape[-1]) for each in (q, k))
     geometry = _geometry(q_shape, k_shape, cos.shape, q.stride(), k.stride(), cos.stride(), rotation, True)
     _launch((q, k, cos, sin, q, k), geometry)
-    torch.autograd.graph.increment_version((q, k))
-    return q.detach(), k.detach()
 
 
 def _laid_out_alike(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -101,9 +115,9 @@ def _laid_out_alike(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _launch(tensors: tuple[Tensor, ...], geometry: _Geometry) -> None:
-    q, (_, _, tokens, width, part, scalars, constants) = tensors[0], geometry
+    q, (_, _, tiling, tokens, width, part, scalars, constants) = tensors[0], geometry
     device = device_of(q)
-    tile = device.tile(_ROPE, width, q.itemsize, part)
+    tile = device.tile(tiling, width, q.itemsize, part)
     programs = tokens * ceil_div(width, tile.columns)
     device.launch(rope_rotate, programs, tile, tensors, scalars, (*constants, tile.rows, tile.columns))
 
@@ -132,8 +146,9 @@ def _geometry(
     (batch, q_heads, length, size), k_heads, rotated = q_shape, k_shape[1], table_shape[-1]
     q_out, k_out = (q_in, k_in) if in_place else (_result_strides(q_shape, q_in), _result_strides(k_shape, k_in))
     layouts = [(q_heads, q_in), (k_heads, k_in), (q_heads, q_out), (k_heads, k_out)]
-    group = 8 // math.gcd(size, 8)
-    if in_place or any(heads and (heads % group or strides[1] != size) for heads, strides in layouts):
+    # As many heads to a row as align it, and more if they fill its blocks better.
+    group = math.gcd(8, q_heads, k_heads)
+    if in_place or not size % 8 or size * group % 8 or any(heads and each[1] != size for heads, each in layouts):
         group = 1
     rows = [stride if heads else 0 for heads, each in layouts for stride in (each[0], each[1] * group, each[2])]
     tables = (table[0] if len(table) == 4 else 0, table[-3] if table_shape[-3] > 1 else 0, table[-2], second, third)
@@ -141,5 +156,6 @@ def _geometry(
     half = 0 if interleaved and len(table) == 3 else rotated // 2
     part = vector_size(functools.reduce(operator.or_, tables, vector | size | rotated | half))
     scalars = (batch, size * group, size, rotated, q_heads // group, k_heads // group, *rows, *tables, int(inverse))
-    constants = interleaved, len(table) == 4, in_place, vector, part
-    return _Geometry(q_out, k_out, batch * length, size * group, part, scalars, constants)
+    constants = interleaved, len(table) == 4, in_place, *((size, rotated) if group > 1 else (0, 0)), vector, part
+    tiling = _ROPE_OF_GROUPS if group > 1 else _ROPE
+    return _Geometry(q_out, k_out, tiling, batch * length, size * group, part, scalars, constants)
