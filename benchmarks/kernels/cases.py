@@ -193,12 +193,12 @@ def sweep(seed: int, drawn: int) -> list[Case]:
             dtype = torch.float32 if turn % 5 == 0 else torch.bfloat16
             shapes.append((width | 1 if turn % 3 == 0 else width // 8 * 8, dtype))
         for width, dtype in sorted(dict.fromkeys(shapes), key=lambda each: each[0]):
-            cases.append(_case(op, width, dtype))
+            cases.append(sized(op, width, dtype))
     variants = [(name, variant.op, width) for name, variant in VARIANTS.items() for width in variant.widths]
-    return cases + [_case(op, width, torch.bfloat16, name) for name, op, width in variants]
+    return cases + [sized(op, width, torch.bfloat16, name) for name, op, width in variants]
 
 
-def _case(op: str, width: int, dtype: torch.dtype, variant: str = "") -> Case:
+def sized(op: str, width: int, dtype: torch.dtype, variant: str = "") -> Case:
     rows = math.ceil(TENSOR_BYTES / dtype.itemsize / width)
     shape = (4, math.ceil(rows / 4 / HEADS), width) if op == "rope" else (rows, width)
     return Case(op, shape, dtype, variant=variant)

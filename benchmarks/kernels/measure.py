@@ -18,8 +18,8 @@ def find_gpu() -> str:
     raise SystemExit("This benchmark needs a GPU, and PyTorch sees none. Use --check to verify results without one.")
 
 
-def device_ms(step: Step, device: str, repeats: int = 10, rounds: int = 3) -> float:
-    """The summed time of a step's kernels: the median over rounds of the mean over repeats."""
+def device_ms(step: Step, device: str, repeats: int = 10, rounds: int = 3, named: str = "") -> float:
+    """The summed time of a step's kernels whose names hold `named`: the median over rounds of the repeats' mean."""
     gpu = torch.get_device_module(device)
     for _ in range(3):
         step()
@@ -31,6 +31,7 @@ def device_ms(step: Step, device: str, repeats: int = 10, rounds: int = 3) -> fl
                 step()
             gpu.synchronize()
         events = [event for event in profiler.events() if event.device_type.name == device.upper()]
+        events = [event for event in events if named in event.name]
         if not events:
             raise RuntimeError("PyTorch's profiler recorded no kernels on this device.")
         means.append(sum(event.time_range.elapsed_us() for event in events) / repeats / 1e3)

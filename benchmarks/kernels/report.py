@@ -73,6 +73,12 @@ def tables(results: Results) -> str:
     if "small" in results:
         rows = [[case, *(f"{row['ms'][name] * 1e3:.0f}" for name in NAMES)] for case, row in results["small"].items()]
         parts.append(table(["Forward call, µs", *NAMES], rows))
+    if "rope" in results:
+        rows = [
+            [case, *(f"{ms[name] * 1e3:.0f}" for name in ms), f"{ms['Liger'] / ms['patched']:.2f}x"]
+            for case, ms in results["rope"].items()
+        ]
+        parts.append(table(["Rope's kernels, µs", "Liger", "rope", "patched", "Speed / Liger's"], rows))
     parts += [steps_table(*each) for each in results.get("models", {}).items()]
     return "\n\n".join(parts)
 

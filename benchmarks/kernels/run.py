@@ -15,7 +15,7 @@ import triton
 import verify
 from report import Results
 
-PARTS = ("sweep", "linear", "small", "models")
+PARTS = ("sweep", "linear", "small", "rope", "models")
 
 
 def _linear(device: str) -> Results:
@@ -46,6 +46,12 @@ def _small(device: str) -> Results:
     return results
 
 
+def _rope(device: str) -> Results:
+    import partial_rope
+
+    return partial_rope.run(device)
+
+
 def _models(device: str) -> Results:
     import models
 
@@ -65,12 +71,13 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="the parts to run")
     parser.add_argument("--seed", type=int, default=1, help="of the sweep's widths")
     parser.add_argument("--widths", type=int, default=12, help="how many the sweep draws for each op")
+    parser.add_argument("--ops", nargs="+", choices=cases.PASSES, help="sweep only these")
     parser.add_argument("--json", type=Path, help="write all results here")
     parser.add_argument("--plot", type=Path, help="write a plot of the sweep here (needs matplotlib)")
     parser.add_argument("--check", action="store_true", help="only verify the small cases, on the CPU device")
     args = parser.parse_args()
-    if args.plot and "sweep" not in args.only:
-        parser.error("--plot needs the sweep")
+    if args.plot and (args.ops or "sweep" not in args.only):
+        parser.error("--plot needs the whole sweep")
     if args.check:
         _check()
         return
@@ -78,8 +85,8 @@ def main() -> None:
     device = measure.find_gpu()
     setup = {"gpu": torch.get_device_module(device).get_device_name(), "triton": triton.__version__}
     results: Results = {"setup": setup | {name: version(name) for name in ("torch", "liger-kernel", "transformers")}}
-    swept = functools.partial(sweep.run, seed=args.seed, drawn=args.widths)
-    for part, run in zip(PARTS, (swept, _linear, _small, _models), strict=True):
+    swept = functools.partial(sweep.run, seed=args.seed, drawn=args.widths, ops=args.ops)
+    for part, run in zip(PARTS, (swept, _linear, _small, _rope, _models), strict=True):
         if part in args.only:
             results[part] = run(device)
             if args.json:

@@ -16,8 +16,8 @@ from report import Results
 _BYTES_FOR_A_PROCESS = 4 * 2**30
 
 
-def run(device: str, seed: int, drawn: int) -> Results:
-    everything = cases.sweep(seed, drawn)
+def run(device: str, seed: int, drawn: int, ops: list[str] | None) -> Results:
+    everything = [case for case in cases.sweep(seed, drawn) if ops is None or case.op in ops]
     memory = torch.get_device_module(device).get_device_properties().total_memory
     count = max(min(len(os.sched_getaffinity(0)), memory // _BYTES_FOR_A_PROCESS - 2), 1)
     context = multiprocessing.get_context("spawn")
