@@ -210,6 +210,22 @@ def test_one_matrix_of_a_descriptor_of_many(which, height, gap, multiplies):
 
 
 @triton.jit
+def store_transposed(a, out, which):
+    rows, depth = tl.arange(0, 64)[:, None], tl.arange(0, 32)[None, :]
+    product = times_identity(tl.load(a + rows * 32 + depth)).to(tl.float16)
+    matrices = tl.make_tensor_descriptor(out, [3, 32, 64], [2048, 64, 1], [1, 32, 64])
+    matrices.store([which, 0, 0], tl.trans(product).reshape(1, 32, 64))
+
+
+@needs_descriptors
+def test_a_transposed_product_into_one_matrix_of_many():
+    a, out, expected = numbers(2048), torch.zeros(3, 32, 64).half(), torch.zeros(3, 32, 64).half()
+    run(store_transposed, a, out, 2, num_warps=16)
+    expected[2] = a.view(64, 32).t()
+    assert torch.equal(out, expected)
+
+
+@triton.jit
 def shifted(a, out, shift, STORES: tl.constexpr, CLAMPS: tl.constexpr):
     column = 16 * (tl.maximum(shift, 0) if CLAMPS else shift)
     place = tl.make_block_ptr(out if STORES else a, [32, 64], [128, 1], [0, column], [32, 32], [1, 0])

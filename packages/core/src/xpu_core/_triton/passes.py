@@ -67,7 +67,7 @@ def extend(stages: dict[str, Stage], backend: Any, options: Any, *, is_early: bo
             text = re.sub(r",\s*ttig\.support_predicated_io\b", "", text)
         text = int8.multiply_in_float32(bfloat16.widen_exactly(float8.widen_rightly(text)))
         if not is_early:
-            return block_pointers.keep_nan_padding(text)
+            return block_pointers.keep_nan_padding(block_pointers.scatter_stacks(text))
         text = block_pointers.scatter_forbidden_stores(float8.narrow_rightly(text))
         return conversions.fence_layout_conversions(text, barrier_in(context))
 

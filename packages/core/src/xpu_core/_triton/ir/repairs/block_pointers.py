@@ -20,6 +20,7 @@ _MAKER = re.compile(
     rf"\[(?P<strides>.*?)\](?P<tail>.*?){PLACE}",
     re.MULTILINE,
 )
+_STACK_STORE = re.compile(r'(\btt\.descriptor_store .*)ttig\.block_io = "\w+"(?:, )?(?=.*, tensor<(?:\d+x){3})')
 
 
 def limit_accesses(ttir: str, *, has_block_io: bool) -> str:
@@ -65,6 +66,11 @@ def keep_nan_padding(ttgir: str) -> str:
                 )
                 lines[use.line] = lines[use.line].replace(old, new, 1)
     return "\n".join(lines)
+
+
+def scatter_stacks(ttgir: str) -> str:
+    """Triton 3.7's 2D store takes a block's second axis for its columns, even where it has three axes or more."""
+    return _STACK_STORE.sub(r"\1", ttgir)
 
 
 def scatter_forbidden_stores(ttgir: str) -> str:
