@@ -42,11 +42,14 @@ class Baseline:
         for name, functions in _functions_by_name(kernels).items():
             earlier = _match_functions(functions, self._functions.get(name, {}))
             for location, own in functions.items():
+                olds = earlier.get(location, [])
+                built, profiled = _Index(olds), _Index(old for old in olds if old.profile)
                 for kernel in own:
-                    olds = earlier.get(location, [])
-                    for text in _spill_regressions(kernel, _most_comparable(kernel, olds)):
+                    for text in _spill_regressions(kernel, built.most_comparable(kernel)):
                         yield kernel, text
-                    yield from ((kernel, text) for text in _profile_regressions(kernel, olds))
+                    yield from (
+                        (kernel, text) for text in _profile_regressions(kernel, profiled.most_comparable(kernel))
+                    )
 
     def compiler_changes(self, kernels: Iterable[KernelReport]) -> Iterator[str]:
         """A warning for each target whose baseline was built only by other compilers than this run's."""
@@ -92,11 +95,26 @@ def _similarity(new: Sequence[KernelReport], old: Sequence[KernelReport]) -> _Si
     return _Similarity(common, shares_code, line == old_line) if common or shares_code else None
 
 
-def _most_comparable(kernel: KernelReport, olds: Sequence[KernelReport]) -> Sequence[KernelReport]:
-    """Narrow `olds` to the same compiler, then signature, then code, skipping any step that would leave none."""
-    olds = [old for old in olds if compiler_name(old.compiler) == compiler_name(kernel.compiler)] or olds
-    same = [old for old in olds if old.signature == kernel.signature]
-    return [old for old in same if old.code == kernel.code] or same or olds
+class _Index:
+    """One function's kernels in the baseline, which may be thousands of specialisations."""
+
+    def __init__(self, olds: Iterable[KernelReport]) -> None:
+        #: By compiler, or None for any, and then also by signature, and by signature and code.
+        self._olds: dict[tuple[str | None, ...], list[KernelReport]] = {}
+        for old in olds:
+            for compiler in (compiler_name(old.compiler), None):
+                for key in self._keys(compiler, old):
+                    self._olds.setdefault(key, []).append(old)
+
+    def most_comparable(self, kernel: KernelReport) -> Sequence[KernelReport]:
+        """Narrow them to the same compiler, then signature, then code, skipping any step that would leave none."""
+        compiler = compiler_name(kernel.compiler)
+        keys = self._keys(compiler if (compiler,) in self._olds else None, kernel)
+        return next((self._olds[key] for key in keys if key in self._olds), [])
+
+    @staticmethod
+    def _keys(compiler: str | None, kernel: KernelReport) -> list[tuple[str | None, ...]]:
+        return [(compiler, kernel.signature, kernel.code), (compiler, kernel.signature), (compiler,)]
 
 
 def _spill_regressions(kernel: KernelReport, olds: Sequence[KernelReport]) -> Iterator[str]:
@@ -111,7 +129,7 @@ def _spill_regressions(kernel: KernelReport, olds: Sequence[KernelReport]) -> It
 
 def _profile_regressions(kernel: KernelReport, olds: Sequence[KernelReport]) -> Iterator[str]:
     """DPAS, 2D block loads or load width that the baseline's profiles had and this one has lost."""
-    profiles = [old.profile for old in _most_comparable(kernel, [old for old in olds if old.profile]) if old.profile]
+    profiles = [old.profile for old in olds if old.profile]
     if not (now := kernel.profile) or not profiles:
         return
     for count, what in (("dpas", "the matrix engine (DPAS)"), ("block_load", "2D block loads")):
