@@ -143,6 +143,12 @@ def test_a_compiler_is_blamed_only_once_the_other_checks_have_passed(check, verd
         scale[(2,)](torch.ones(64), torch.zeros(64), 2.0, 1)
 
 
+def test_and_not_where_the_lanes_of_a_warp_could_race():
+    x = torch.ones(64)
+    with xpu_core.activate(check="all", plugins=[AddsForMultiplies()]), pytest.raises(CheckError, match="one warp"):
+        scale[(2,)](x, x, 2.0, 1)
+
+
 @triton.jit
 def later(left, right):
     return right + left * 0

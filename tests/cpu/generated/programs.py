@@ -31,7 +31,8 @@ def store(pointer, value, mask=None):
 def check(seed, folder, *, fenced=False, **fixed):
     """Under the active runtime. With several warps, the statements may race unless their stores are `fenced`.
 
-    A wrong answer then passes only if the race check finds that race, and the fenced kernel is right.
+    A wrong answer then passes only if the race check finds that race, and the fenced kernel is right. The check is
+    not asked where LLVM has split a loop by lane, as the lanes of one warp may then race too.
     """
     rng, values = random.Random(seed), numpy.random.default_rng(seed)
     (writer := Writer(rng)).write()
@@ -57,6 +58,8 @@ def check(seed, folder, *, fenced=False, **fixed):
             with numpy.errstate(over="ignore", divide="ignore"):
                 twin["kernel"](*map(Pointer, arrays), Pointer(arrays[-1], shift), rows, width)
         is_right = all((ours.long().numpy() == theirs).all() for ours, theirs in zip(tensors, arrays, strict=True))
+        if not (is_right or fenced or fixed) and ".split.us" in compiled.asm["llir"]:
+            return check(seed, folder, fenced=True)
         if not (is_right or fenced or fixed) and compiled.metadata.num_warps == options["num_warps"] > 1:
             with xpu_core.activate(check="races"), pytest.raises(xpu_core.CheckError, match="no barrier between"):
                 check(seed, folder, **options)

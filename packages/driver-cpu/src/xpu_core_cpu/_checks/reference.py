@@ -6,6 +6,7 @@ with random errors in each float operation, and the spread of those runs is the 
 
 from __future__ import annotations
 
+import itertools
 import mmap
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -53,7 +54,7 @@ def check(launch: Launch, before: Snapshot, after: Snapshot, passed: Collection[
     elif racers := _racing_atomics(launch, watched.freedoms):
         return f"it differs, and its atomics let the order of {racers} decide its results"
     else:
-        verdict = _verdict(watched.freedoms, passed)
+        verdict = _verdict(launch, watched.freedoms, passed)
     restore(before)
     operand, values = next(iter(excess.items()))
     raise _error(launch, operand, values, exact.results[operand], after[operand], verdict)
@@ -113,11 +114,18 @@ def _racing_atomics(launch: Launch, freedoms: Freedoms) -> str | None:
     return "programs" if freedoms.programs_contend else "elements" if freedoms.elements_contend else None
 
 
-def _verdict(freedoms: Freedoms, passed: Collection[str]) -> str:
+def _verdict(launch: Launch, freedoms: Freedoms, passed: Collection[str]) -> str:
     if freedoms.undefined:
         return f"The kernel {' and '.join(sorted(freedoms.undefined))}, so its result is not defined. Mend that first"
     if missing := [name for name in _OTHER_CAUSES if name not in passed]:
         return f"A fault of the kernel's own may be the cause: it has not passed the checks {', '.join(missing)}"
+    for loaded, written in itertools.product(launch.reached_by(Access.LOAD), launch.reached_by(Access.STORE)):
+        if numpy.may_share_memory(loaded.memory, written.memory):
+            return (
+                f"The other checks pass, but the kernel loads {loaded.name} where it also stores, and races does not "
+                "see the lanes of one warp. Put tl.debug_barrier() around those stores. If the difference stays, "
+                "please report it to xpu-core, with the kernel"
+            )
     return (
         "The other checks pass, the kernel's hints are true, and it does nothing undefined. So the fault is in the "
         "compiler or in the CPU device: please report it to xpu-core, with the kernel"

@@ -113,7 +113,7 @@ def block_load(op: Operation, kind: str, *shape: object) -> None:
             _copy_row(rows + offset, address, length, block)
         with when(answer & watching.Answer.CORRUPTED):
             for byte in count(rows + offset, rows + offset + length):
-                store(byte, load(byte, I8) ^ watching.CORRUPTION)
+                store(byte, load(byte, I8) ^ watching.CORRUPTIONS[0] % 256)
     from_array(op, rows if block.arrangement == "rows" else _rearranged(rows, block, size), kind)
 
 

@@ -114,11 +114,12 @@ def _load_wrongly(op: Operation, kind: str, lanes: Value, corrupted: Value) -> N
     element, size = element_of(kind), bytes_of(kind)
     for output in op.outputs:
         output.write(constant(vector(element, op.lanes), 0))
+    even, odd = (pattern >> 64 - 8 * size | 1 for pattern in watching.CORRUPTIONS)
     for lane in set_bits(lanes):
-        error = where((corrupted >> lane).to(I1), int.from_bytes(bytes([watching.CORRUPTION] * size), "little"), 0)
         for at, output in enumerate(op.outputs):
-            value = staging.load(op.inputs[1].lane("i64", lane) + at * size, element)
-            output.set_lane(lane, value ^ error.to(element))
+            address = op.inputs[1].lane("i64", lane) + at * size
+            error = where((corrupted >> lane).to(I1), where((address & size).equals(0), even, odd), 0)
+            output.set_lane(lane, staging.load(address, element) ^ error.to(element))
 
 
 def store(op: Operation, kind: str) -> None:

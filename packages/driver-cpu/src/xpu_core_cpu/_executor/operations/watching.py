@@ -22,8 +22,9 @@ from xpu_core_cpu._executor.staging import (
 from xpu_core_cpu._executor.state import Watch, integers
 
 MAX_GAP_LEVELS = 4
-#: What a corrupted load XORs each byte with.
-CORRUPTION = 0x55
+#: A corrupted load XORs an element with the top bytes of one of these, and flips its lowest bit. The first makes a
+#: float huge, which a kernel may clamp away. So every other element gets the second, which swaps 0 and about 1.
+CORRUPTIONS = 0x5555_5555_5555_5555, 0x3F80_0000_0000_0000
 
 
 class Answer(enum.IntEnum):
