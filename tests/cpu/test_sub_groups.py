@@ -81,8 +81,9 @@ def test_under_branches_and_loops(seed, check, tmp_path):
     except xpu_core.BuildError as error:
         if "type mismatch for bb argument" in error.log:
             pytest.xfail("Triton cannot lay out a tensor that lives across this early return")
-        if error.crashed and error.stage == "Triton, stage llir" and "dot(" in next(tmp_path.glob("*.py")).read_text():
-            pytest.xfail("Triton crashes on what this kernel does with a tensor in the matrix engine's layout")
+        gave_up = error.crashed or "unrealized_conversion_cast" in error.log
+        if gave_up and error.stage == "Triton, stage llir" and "dot(" in next(tmp_path.glob("*.py")).read_text():
+            pytest.xfail("Triton fails on what this kernel does with a tensor in the matrix engine's layout")
         raise
 
 
