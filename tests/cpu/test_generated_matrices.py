@@ -9,7 +9,7 @@ from support.sweeps import seeds
 pytestmark = pytest.mark.filterwarnings("ignore:tl.make_block_ptr is deprecated")
 
 
-@pytest.mark.parametrize("seed", seeds((2, 3, 5, 8), 2000))
+@pytest.mark.parametrize("seed", seeds((2, 3, 5, 8, 74, 175), 2000))
 def test_right_and_within_the_hardwares_rules(seed, tmp_path):
     try:
         matrices.check(seed, tmp_path, check="bounds,block_io")

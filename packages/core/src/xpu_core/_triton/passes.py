@@ -69,6 +69,7 @@ def extend(stages: dict[str, Stage], backend: Any, options: Any, *, is_early: bo
         if not is_early:
             return block_pointers.keep_nan_padding(block_pointers.scatter_stacks(text))
         text = block_pointers.scatter_forbidden_stores(float8.narrow_rightly(text))
+        text = block_pointers.fence_repeated_stores(text, barrier_in(context))
         return conversions.fence_layout_conversions(text, barrier_in(context))
 
     def to_llvm(stage: Stage, module: Any, metadata: dict[str, Any]) -> Any:
@@ -81,6 +82,9 @@ def extend(stages: dict[str, Stage], backend: Any, options: Any, *, is_early: bo
             code = _after(before_llvm, stage, module, metadata)
         if block_operands.has_straddling_rows(code) and (plain := block_operands.without_pointer_blocks(text)) != text:
             return to_llvm(stage, parse_module(plain, module.context), metadata)
+        is_overrun = is_early and conversions.transposes_within_warps(code)
+        if is_overrun and (buffered := conversions.through_own_buffers(text)) != text:
+            return to_llvm(stage, parse_module(buffered, module.context), metadata)
         code = block_operands.fit_invented_surfaces(block_operands.align_bases(code) if is_early else code)
         if has_other_warps and ".dpas<" in text and not is_early:  # an early Triton writes the `or` itself
             code = products.hide_local_alignment(code)

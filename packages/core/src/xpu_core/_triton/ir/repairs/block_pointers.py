@@ -21,6 +21,8 @@ _MAKER = re.compile(
     re.MULTILINE,
 )
 _STACK_STORE = re.compile(r'(\btt\.descriptor_store .*)ttig\.block_io = "\w+"(?:, )?(?=.*, tensor<(?:\d+x){3})')
+_PRODUCT_LAYOUT = re.compile(r"^(#\w+) = .*dpas<.*warpsPerCTA = \[(.*?)\].*C = \[(.*?)\]", re.MULTILINE)
+_BLOCK_STORE = re.compile(r"^ *tt\.store .* : !tt\.ptr<tensor<(?P<shape>\w+), (?P<layout>#\w+)>>.*", re.MULTILINE)
 
 
 def limit_accesses(ttir: str, *, has_block_io: bool) -> str:
@@ -85,6 +87,24 @@ def scatter_forbidden_stores(ttgir: str) -> str:
     for tile in sorted(set(re.findall(r"!tt\.ptr<(tensor<\w+, #mma\d*>)>", "\n".join(stores)))):
         ttgir = _with_plain_layout(ttgir, tile)
     return ttgir
+
+
+def fence_repeated_stores(ttgir: str, barrier: str) -> str:
+    """Where a product has more warps than tiles, Triton 3.3 lets all that hold a tile store it.
+
+    One of them may then load what another has already updated.
+    """
+    spans = {
+        alias: [int(warps) * int(size) for warps, size in zip(*(each.split(",") for each in lists), strict=True)]
+        for alias, *lists in _PRODUCT_LAYOUT.findall(ttgir)
+    }
+
+    def fence(store: re.Match[str]) -> str:
+        sizes = map(int, store["shape"].split("x")[:-1])
+        is_repeated = any(span > size for span, size in zip(spans.get(store["layout"], ()), sizes, strict=False))
+        return f"{barrier}\n{store[0]}\n{barrier}" if is_repeated else store[0]
+
+    return _BLOCK_STORE.sub(fence, ttgir)
 
 
 def _with_plain_layout(ttgir: str, tile: str) -> str:
