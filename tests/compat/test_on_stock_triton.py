@@ -31,9 +31,22 @@ def test_scratch_pointers_and_local_memory_are_hidden_and_half_scalars_are_two_b
     assert recorder.launches[0][1][1:] == [b"\x00\x3e", b"\xc0\x3f", b"\x01"]
 
 
-def test_each_mode_gets_its_own_spirv_in_the_numeric_dialect(recorder):
-    for mode in ("small", "large", "auto", 512):
+@triton.jit
+def square(x):
+    place = x + tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    tl.store(place, tl.dot(tl.load(place), tl.load(place)))
+
+
+def test_the_modes_of_a_kernel_with_no_product_share_their_spirv(recorder):
+    for mode in ("small", "large"):
         halves[(1,)](X, 1.5, 1.5, True, grf_mode=mode)
+    assert [build.registers for build in recorder.builds] == [128, 256]
+    assert len({build.program.spirv for build in recorder.builds}) == 1
+
+
+def test_each_mode_of_a_product_gets_its_own_spirv_in_the_numeric_dialect(recorder):
+    for mode in ("small", "large", "auto", 512):
+        square[(1,)](X, grf_mode=mode)
     seen = [xpu_core.read_spirv(build.program.spirv).extensions[0] for build in recorder.builds]
     assert seen == ["grf_mode 128", "grf_mode 256", "grf_mode auto", "grf_mode 256"]  # this backend has no 512
     assert recorder.builds[-1].registers == 512
