@@ -185,7 +185,7 @@ def test_a_full_disk_costs_only_time(tmp_path, monkeypatch):
     with xpu_core.activate(target="pvc", cache_dir=tmp_path) as runtime:
         run_norm(1024)
     assert os.strerror(errno.ENOSPC) in runtime.report().notes[0]
-    assert [path.suffix for path in entries(tmp_path)] == [".stage"]  # from a worker, whose disk is not full
+    assert {path.suffix for path in entries(tmp_path)} == {".library", ".stage"}  # a worker's, whose disk is not full
 
 
 def test_a_process_killed_while_it_writes_leaves_no_damage_and_no_lock(tmp_path):

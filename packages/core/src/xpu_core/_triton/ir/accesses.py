@@ -41,8 +41,6 @@ _INTEGER = re.compile(r" (?:dense<)?(-?\d+)>? : (?:tensor<[\dx]+)?i\d+")
 
 def _trips(operands: Sequence[Value]) -> int | None:
     """Of an `scf.for`, if its bounds are constants."""
-    if len(operands) < 3:
-        raise UnreadableError("a loop without its bounds")
     start, end, step = (each.offset.constant if each.offset else None for each in operands[:3])
     return None if start is None or end is None or not step or start < 0 or step < 0 else len(range(start, end, step))
 

@@ -54,7 +54,7 @@ def why_warp_bound(ttir: str, num_warps: int) -> str | None:
         return str(hazard)
     except UnreadableError as error:
         return _not_understood(error)
-    except LookupError:
+    except (LookupError, ValueError):
         return _not_understood("an operation that lacks an operand, a region or an attribute")
     return None
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from xpu_core._triton.ir.accesses import ACCESSES, Values
 from xpu_core._triton.ir.addresses import ANYWHERE, Value, may_overlap
-from xpu_core._triton.ir.parser import Operation, UnreadableError, functions_of, insert_before, parse
+from xpu_core._triton.ir.parser import Operation, functions_of, insert_before, parse
 from xpu_core._triton.ir.paths import Earlier, Fences
 
 _ACCESS_LINE = re.compile(rf'^(?= *(?:%[^=\n]* = )?"?(?:{"|".join(map(re.escape, ACCESSES))})\b)', re.MULTILINE)
@@ -42,7 +42,7 @@ def with_barriers(ttir: str, aliasing: Aliasing, threads: int, barrier: str) -> 
     """
     try:
         orders = [_Order(function, aliasing, threads) for function in functions_of(parse(ttir))]
-    except (UnreadableError, LookupError):
+    except (LookupError, ValueError):
         return _ACCESS_LINE.sub(f"{barrier}\n", ttir)
     return insert_before(ttir, (operation for order in orders for operation in order.fenced), barrier)
 
