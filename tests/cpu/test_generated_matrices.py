@@ -16,4 +16,6 @@ def test_right_and_within_the_hardwares_rules(seed, tmp_path):
     except xpu_core.BuildError as error:
         if "result matches ptr type" in error.log and "Coalesce.cpp" in error.log:
             pytest.xfail("Triton 3.3 cannot give a load and a store two layouts of one block pointer")
+        if "'tt.trans' op failed to infer returned types" in error.log:
+            pytest.xfail("Triton 3.3 cannot lay out this transposed product")
         raise
