@@ -244,6 +244,17 @@ def test_columns_before_the_first_of_a_view_are_neither_read_nor_written():
     assert written.sum(0).tolist() == [0] * 24 + [32] * 16 + [0] * 88
 
 
+@triton.jit
+def shifted_by_a_product(a, out, first, second):
+    shifted(a, out, first * second, False, False)
+
+
+def test_nor_where_the_column_is_a_product_of_arguments():
+    out = torch.ones(32, 32)
+    run(shifted_by_a_product, torch.ones(4096).half()[24:], out, -1, 2)
+    assert not out.any()
+
+
 def test_a_column_that_cannot_be_negative_keeps_its_blocks():
     assert "load" in run(shifted, numbers(4096), torch.zeros(32, 32), 2, False, True)
 

@@ -57,7 +57,7 @@ class Fact:
     number: Congruence = Congruence()
     #: For a block pointer or a descriptor, the operations that may have made it.
     makers: frozenset[Operation] = frozenset()
-    #: Whether a subtraction, a negative constant, an argument or a loaded value is among its terms.
+    #: Whether a subtraction, a negative constant, an argument or a loaded value is among its terms or factors.
     may_be_negative: bool = True
 
     def __or__(self, other: Fact) -> Fact:
@@ -135,11 +135,11 @@ class _Walk:
 
 
 def _may_be_negative(operation: Operation, facts: list[Fact], constant: int | None) -> bool:
-    """Remainders, and products and quotients of two variables, are taken for the indices and sizes that they are."""
+    """Remainders, and quotients by a variable, are taken to be positive: tiled products find their tiles so."""
     name, signs = operation.name.partition(".")[2], [fact.may_be_negative for fact in facts]
     if constant is not None:
         return constant < 0
-    if name in ("muli", "divsi") and all(fact.number.constant is None for fact in facts[name == "divsi" :]):
+    if name == "divsi" and facts[1].number.constant is None:
         return False
     if name in ("get_program_id", "get_num_programs", "remsi", "remui", "divui", "extui"):
         return False
